@@ -1,0 +1,42 @@
+"""The package's warnings, and the wording that its errors share."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+_MOST_LISTED = 12
+
+
+class BqrWarning(UserWarning):
+    """Something about the data or the fit that may make the result misleading."""
+
+
+class ConvergenceWarning(BqrWarning):
+    """An optimiser or a sampler did not converge."""
+
+
+def warn(message: str, category: type[Warning] = BqrWarning) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listing(items: Iterable[object]) -> str:
+    """Quote the first few items, and count the rest."""
+    quoted = [repr(item) for item in items]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def unknown(kind: str, name: object, choices: Iterable[object]) -> ValueError:
+    """Make the error for a name that is not among the choices, suggesting the nearest."""
+    choices = list(choices)
+    folded = {str(choice).casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing(choices)}.")

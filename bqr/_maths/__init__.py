@@ -1,0 +1,1 @@
+"""Array-level mathematics, with no knowledge of tables or formulas."""
