@@ -1,1 +1,45 @@
 """Bayesian quantile regression with Gaussian processes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bqr import datasets, priors
+from bqr._errors import BqrWarning, ConvergenceWarning
+from bqr._maths.pinball import pinball_loss
+from bqr._model import Model
+from bqr._results.fit import Fit
+from bqr._version import __version__
+
+if TYPE_CHECKING:
+    from bqr import baselines
+    from bqr._tables import read_table
+
+# These are imported on first use, so that a plain fit does not wait for their libraries.
+_LAZY = {
+    "baselines": "bqr.baselines",
+    "read_table": "bqr._tables",
+}
+
+__all__ = [
+    "BqrWarning",
+    "ConvergenceWarning",
+    "Fit",
+    "Model",
+    "__version__",
+    "baselines",
+    "datasets",
+    "pinball_loss",
+    "priors",
+    "read_table",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'bqr' has no attribute {name!r}")
+    module = importlib.import_module(_LAZY[name])
+    return module if module.__name__ == f"bqr.{name}" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The pilot fit, and the calibrated model that is built on it."""

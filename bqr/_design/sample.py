@@ -1,0 +1,143 @@
+"""The training rows: read, checked, and rid of the rows that cannot be used."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._design.formula import Factor, Formula, GPSpec
+from bqr._design.variables import Frame, Variable, as_table, column
+from bqr._errors import listing, warn
+from bqr._maths.pinball import check_weights
+from bqr._maths.quantiles import SampleQuantiles
+
+FEWEST_ROWS = 5
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The complete rows of positive weight.
+
+    `table` holds the user's own columns, and `kept` marks these rows in the table as it was given.
+    `y` is in the user's units, and `counts` are the frequency weights.
+    """
+
+    table: pd.DataFrame
+    kept: np.ndarray
+    response: Variable
+    variables: dict[Factor, Variable]
+    frame: Frame
+    y: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def read(cls, formula: Formula, data: Any, weights: Any) -> "Sample":
+        """Read what the formula needs from a table."""
+        table = as_table(data)
+        if not len(table):
+            raise ValueError("The data is empty. Pass a table with at least a few rows.")
+        factors = [formula.response, *(f for term in formula.terms for f in term.factors)]
+        names = dict.fromkeys(name for factor in factors for name in factor.expression.columns())
+        counts = _counts(table, weights)
+        # A copy, so that later edits to the user's table cannot change the model.
+        table = pd.DataFrame({name: column(table, name).array for name in names}, index=table.index)
+        kept = _usable_rows(table, counts)
+        if not kept.all():
+            table, counts = table[kept], counts[kept]
+        _check_enough(counts)
+
+        numeric = {f for term in formula.terms if isinstance(term, GPSpec) for f in term.inputs}
+        variables = {f: Variable.learn(f, table, numeric=f in numeric) for f in factors[1:]}
+        response = Variable.learn(formula.response, table, numeric=True)
+        if response.kind != "number":
+            raise TypeError(
+                f"The response {formula.response.name!r} holds times, and must hold numbers. "
+                f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
+            )
+        frame = {factor: variable.read(table) for factor, variable in variables.items()}
+        return cls(table, kept, response, variables, frame, response.read(table), counts)
+
+    @cached_property
+    def total(self) -> float:
+        """The number of rows, counting each by its weight."""
+        return float(self.counts.sum())
+
+    @cached_property
+    def y_quantiles(self) -> SampleQuantiles:
+        """The quantile function of y."""
+        return SampleQuantiles(self.y, self.counts)
+
+    @cached_property
+    def units(self) -> tuple[float, float, float, float]:
+        """The median of y, its sd once far outliers are pulled in, and the fences that do so."""
+        # On a small table the fences skip the last row at each end, which may be the outlier.
+        tail = min(max(0.02, 1.5 / self.total), 0.3)
+        low, median, high = self.y_quantiles(np.array([tail, 0.5, 1 - tail]))
+        if low == high:
+            low, high = self.y.min(), self.y.max()
+        reach = high - low
+        if reach <= 1e-15 * abs(median):
+            return median, abs(median) or 1.0, low, high
+        scaled = (np.clip(self.y, low - reach, high + reach) - median) / reach
+        scaled -= scaled @ self.counts / self.total
+        sd = reach * np.sqrt(scaled**2 @ self.counts / self.total)
+        return median, sd, low - reach, high + reach
+
+    @property
+    def centre(self) -> float:
+        """What is taken from y to standardise it."""
+        return self.units[0]
+
+    @property
+    def scale(self) -> float:
+        """What y is divided by to standardise it."""
+        return self.units[1]
+
+    @cached_property
+    def atoms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of y that hold at least 3 rows and 5% of the data, and their shares."""
+        values, cumulative = self.y_quantiles.values, self.y_quantiles.cumulative
+        candidates = np.unique(self.y_quantiles(np.arange(0.01, 1, 0.02)))
+        ends = np.array([np.searchsorted(values, candidates, side) for side in ("left", "right")])
+        mass = np.diff(np.where(ends > 0, cumulative[ends - 1], 0), axis=0)[0]
+        heavy = mass >= max(3, 0.05 * self.total) - 1e-9
+        return candidates[heavy], mass[heavy] / self.total
+
+
+def _counts(table: pd.DataFrame, weights: Any) -> np.ndarray:
+    if weights is None:
+        return np.ones(len(table))
+    if isinstance(weights, str):
+        weights = column(table, weights).array
+    elif isinstance(weights, pd.Series) and not weights.index.equals(table.index):
+        raise ValueError(
+            "The weights' index differs from the data's. Align them, or pass weights.to_numpy()."
+        )
+    return check_weights(weights, len(table))
+
+
+def _usable_rows(table: pd.DataFrame, counts: np.ndarray) -> np.ndarray:
+    gaps = {name: pd.isna(table[name].array) & (counts > 0) for name in table.columns}
+    missing = np.any(list(gaps.values()), axis=0)
+    kept = (counts > 0) & ~missing
+    if missing.any():
+        where = listing(name for name, gap in gaps.items() if gap.any())
+        if not kept.any():
+            raise ValueError(f"Every row has a missing value, in {where}. Fill or leave these out.")
+        warn(f"Dropped {missing.sum()} of {len(table)} rows for missing values in {where}.")
+    return kept
+
+
+def _check_enough(counts: np.ndarray) -> None:
+    total = counts.sum()
+    if len(counts) < FEWEST_ROWS and total < FEWEST_ROWS:
+        raise ValueError(
+            f"Too few rows: got {len(counts)}, and a fit needs at least {FEWEST_ROWS}. Add data."
+        )
+    if total < FEWEST_ROWS - 1e-9:
+        raise ValueError(
+            f"Too few rows: the weights add up to {total:g}, and a fit needs {FEWEST_ROWS}. A "
+            f"weight counts how often its row was seen, so scale relative weights to a mean of 1."
+        )

@@ -1,0 +1,80 @@
+"""The table of engines.
+
+An engine is a module with a function `fit`, whose keyword-only parameters are the user's options:
+
+- a variational engine has ``fit(problem, **options) -> Estimate``, and is run for each τ;
+- an engine that draws has ``fit(problems, guides, rng, tick, **options) -> list[Estimate]``, where
+  `guides` are the collapsed-VB estimates, and ``tick(text)`` reports that one τ is done.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bqr._engines.problem import Estimate, Problem
+from bqr._errors import unknown
+
+
+class Engine(NamedTuple):
+    """Where an engine lives. `chains` says that its draws are Markov chains."""
+
+    module: str
+    description: str
+    variational: bool = False
+    chains: bool = False
+
+
+ENGINES = {
+    "collapsed_vb": Engine("collapsed_vb", "collapsed variational Bayes", variational=True),
+    "vb": Engine("vb", "mean-field variational Bayes", variational=True),
+    "gibbs": Engine("gibbs", "Gibbs sampling", chains=True),
+    "nuts": Engine("pymc.nuts", "NUTS", chains=True),
+    "advi": Engine("pymc.advi", "ADVI"),
+}
+_COUNTS = {"max_iterations": 1, "draws": 4, "chains": 1, "tune": 0}
+
+
+def load(method: str, options: dict[str, Any]) -> Callable[..., Any]:
+    """Import an engine's `fit`, and check the options against it."""
+    if not isinstance(method, str) or method not in ENGINES:
+        raise unknown("method", method, ENGINES)
+    fit = importlib.import_module(f"bqr._engines.{ENGINES[method].module}").fit
+    if options:
+        parameters = inspect.signature(fit).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        for name, value in options.items():
+            if name not in names and not passes_on:
+                common = ["random_seed", "progressbar", "hyperparameters"]
+                raise unknown(f"option of method={method!r}:", name, names + common)
+            _check_value(name, value)
+    return fit
+
+
+def run(
+    method: str,
+    problems: list[Problem],
+    guides: list[Estimate],
+    rng: np.random.Generator,
+    tick: Callable[[str], None],
+    options: dict[str, Any],
+) -> list[Estimate]:
+    """Solve each τ's problem."""
+    fit = load(method, options)
+    if not ENGINES[method].variational:
+        return fit(problems, guides, rng, tick, **options)
+    estimates = []
+    for problem in problems:
+        estimates.append(fit(problem, **options))
+        tick(f"τ = {problem.tau:g}")
+    return estimates
+
+
+def _check_value(name: str, value: Any) -> None:
+    if name in _COUNTS and not (isinstance(value, int | np.integer) and value >= _COUNTS[name]):
+        raise ValueError(f"{name} must be a whole number, at least {_COUNTS[name]}; got {value!r}.")
+    if name == "tolerance" and not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"tolerance must be a number that is not negative; got {value!r}.")

@@ -1,0 +1,71 @@
+"""Stationary correlation functions of the scaled distance r = ‖(x − x′)/ℓ‖.
+
+Each takes its array module, so that one definition serves NumPy and PyTensor.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ROOT_3, _ROOT_5 = 3**0.5, 5**0.5
+
+
+class Kernel(NamedTuple):
+    """A correlation k(r), and its decay −k′(r)/r, which gives the gradient in log ℓ."""
+
+    value: Callable[[Any, Any], Any]
+    decay: Callable[[np.ndarray], np.ndarray]
+
+
+KERNELS = {
+    "matern12": Kernel(lambda r, xp: xp.exp(-r), lambda r: np.exp(-r) / r),
+    "matern32": Kernel(
+        lambda r, xp: (1 + _ROOT_3 * r) * xp.exp(-_ROOT_3 * r),
+        lambda r: 3 * np.exp(-_ROOT_3 * r),
+    ),
+    "matern52": Kernel(
+        lambda r, xp: (1 + r * (_ROOT_5 + 5 / 3 * r)) * xp.exp(-_ROOT_5 * r),
+        lambda r: (5 / 3 + 5 / 3 * _ROOT_5 * r) * np.exp(-_ROOT_5 * r),
+    ),
+    "rbf": Kernel(lambda r, xp: xp.exp(-0.5 * r * r), lambda r: np.exp(-0.5 * r * r)),
+}
+
+JITTER = 1e-9
+"""Added to the diagonal of a correlation matrix, which close inputs make singular."""
+
+
+def distance(squared: Any, xp: Any = np) -> Any:
+    """Take the root of r², kept off zero, where its gradient would be NaN."""
+    return xp.sqrt(squared + 1e-30)
+
+
+class Geometry(NamedTuple):
+    """A kernel, and how it measures the gap between two inputs."""
+
+    kernel: str
+    period: float | None = None
+    shared: bool = False
+
+    def embed(self, points: np.ndarray) -> np.ndarray:
+        """Wrap a periodic input round a circle whose circumference is the period."""
+        if self.period is None:
+            return points
+        angle = points * (2 * np.pi / self.period)
+        return np.hstack([np.cos(angle), np.sin(angle)]) * (self.period / (2 * np.pi))
+
+    def squared_gaps(self, points: np.ndarray) -> np.ndarray:
+        """Return the squared gaps between points, with shape (lengthscales, points, points)."""
+        points = self.embed(points)
+        if self.shared or self.period is not None:
+            return _squared_distances(points, points)[None]
+        return (points.T[:, :, None] - points.T[:, None, :]) ** 2
+
+    def correlation(self, a: np.ndarray, b: np.ndarray, lengthscale: np.ndarray) -> np.ndarray:
+        """Return k(a, b)."""
+        squared = _squared_distances(self.embed(a) / lengthscale, self.embed(b) / lengthscale)
+        return KERNELS[self.kernel].value(distance(squared), np)
+
+
+def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return sum(np.subtract.outer(a[:, j], b[:, j]) ** 2 for j in range(a.shape[1]))  # type: ignore[return-value]

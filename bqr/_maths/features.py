@@ -1,0 +1,145 @@
+"""The feature matrix X, stored densely or sparsely behind one interface."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from bqr._maths.gaussian import Gaussian, Gram, Sites
+from bqr._maths.linalg import chunks, row_norms
+
+_NO_POOLED = np.empty(0)
+
+
+class Features(ABC):
+    """The products with X that fitting and predicting need."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: np.ndarray | slice) -> "Features":
+        """Select rows."""
+
+    @abstractmethod
+    def dot(self, weights: np.ndarray) -> np.ndarray:
+        """Return X·weights, for a vector or a matrix of column vectors."""
+
+    @abstractmethod
+    def collect(self, values: np.ndarray) -> np.ndarray:
+        """Return Xᵀ·values."""
+
+    @abstractmethod
+    def gram(self, precision: np.ndarray) -> Gram:
+        """Return XᵀΛX."""
+
+    @abstractmethod
+    def variance(self, weights: Gaussian) -> np.ndarray:
+        """Return the variance of each row of X u."""
+
+    def sites(self, precision: np.ndarray, shift: np.ndarray) -> Sites:
+        """Sum the rows' sites (λ, η)."""
+        return Sites(self.gram(precision), self.collect(shift))
+
+
+@dataclass(frozen=True)
+class DenseFeatures(Features):
+    """X as a plain array. It has no pooled part."""
+
+    matrix: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    def take(self, rows: np.ndarray | slice) -> "DenseFeatures":
+        """Select rows."""
+        return DenseFeatures(self.matrix[rows])
+
+    def dot(self, weights: np.ndarray) -> np.ndarray:
+        """Return X·weights."""
+        return self.matrix @ weights
+
+    def collect(self, values: np.ndarray) -> np.ndarray:
+        """Return Xᵀ·values."""
+        return values @ self.matrix
+
+    def gram(self, precision: np.ndarray) -> Gram:
+        """Return XᵀΛX."""
+        weighted = self.matrix * np.sqrt(precision)[:, None]
+        return Gram(weighted.T @ weighted, _NO_POOLED)
+
+    def variance(self, weights: Gaussian) -> np.ndarray:
+        """Return the variance of each row of X u."""
+        return row_norms(self.matrix @ weights.root)
+
+
+@dataclass(frozen=True)
+class SparseFeatures(Features):
+    """X = S·M, where S has the same few entries in each row and M mixes the dense weights.
+
+    For a spline, S holds the four B-splines that are not zero at a row, and M turns values at the
+    knots into B-spline coefficients. A pooled part is the last entry of each row, with value 1.
+    """
+
+    columns: np.ndarray
+    values: np.ndarray
+    mixing: np.ndarray
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray | slice) -> "SparseFeatures":
+        """Select rows."""
+        return SparseFeatures(self.columns[rows], self.values[rows], self.mixing, self.size)
+
+    def dot(self, weights: np.ndarray) -> np.ndarray:
+        """Return X·weights."""
+        return self._local() @ self._mix(self.mixing, weights)
+
+    def collect(self, values: np.ndarray) -> np.ndarray:
+        """Return Xᵀ·values."""
+        return self._mix(self.mixing.T, self._local().T @ values)
+
+    def gram(self, precision: np.ndarray) -> Gram:
+        """Return XᵀΛX."""
+        p = len(self.mixing)
+        columns, pooled = np.zeros((self.size, p)), np.zeros(self.size - p)
+        for rows in chunks(len(self), self.values.shape[1]):
+            part = self.take(rows)._local(np.sqrt(precision[rows]))
+            product = part.T @ part
+            columns += product[:, :p].toarray()
+            pooled += product.diagonal()[p:]
+        return Gram(self._mix(self.mixing.T, columns) @ self.mixing, pooled)
+
+    def variance(self, weights: Gaussian) -> np.ndarray:
+        """Return the variance of each row of X u."""
+        root = np.ascontiguousarray(self._mix(self.mixing, weights.root))
+        variance = np.empty(len(self))
+        for rows in chunks(len(self), root.shape[1]):
+            variance[rows] = row_norms(self.take(rows)._local() @ root)
+        if weights.pooled_sd.size:
+            variance += (
+                self.values[:, -1] * weights.pooled_sd[self.columns[:, -1] - len(self.mixing)]
+            ) ** 2
+        return variance
+
+    def to_dense(self) -> np.ndarray:
+        """Return X as an array."""
+        matrix = np.zeros((len(self), self.size))
+        matrix[np.arange(len(self))[:, None], self.columns] = self.values
+        p = len(self.mixing)
+        matrix[:, :p] = matrix[:, :p] @ self.mixing
+        return matrix
+
+    def _local(self, row_factor: np.ndarray | None = None) -> sparse.csr_array:
+        rows, width = self.values.shape
+        values = self.values if row_factor is None else self.values * row_factor[:, None]
+        starts = np.arange(0, rows * width + 1, width, dtype=self.columns.dtype)
+        return sparse.csr_array((values.ravel(), self.columns.ravel(), starts), (rows, self.size))
+
+    @staticmethod
+    def _mix(mixing: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        p = len(mixing)
+        return np.concatenate([mixing @ weights[:p], weights[p:]])

@@ -1,0 +1,138 @@
+"""The Gaussian update that every NumPy engine reduces to.
+
+The curve is f = X u. Each row adds a site exp(η f − λ f²/2), so the update needs only XᵀΛX and
+Xᵀη. The weights u have a dense part with prior N(0, K), followed by an optional pooled part:
+the intercepts of a grouping, independent N(0, ω²). A row belongs to one group, so the pooled
+block of XᵀΛX is diagonal and is eliminated at a cost linear in the number of groups.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._maths.linalg import cholesky, invert_lower, row_norms
+
+
+class Gaussian(NamedTuple):
+    """Weights u = mean + root·z, plus independent noise of sd `pooled_sd` on the pooled part."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    pooled_sd: np.ndarray
+
+    @property
+    def dense_size(self) -> int:
+        """The number of weights before the pooled part."""
+        return len(self.mean) - len(self.pooled_sd)
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
+        """Draw weights, with shape (*shape, weights)."""
+        weights = self.mean + rng.standard_normal((*shape, self.root.shape[1])) @ self.root.T
+        noise = rng.standard_normal((*shape, len(self.pooled_sd)))
+        weights[..., self.dense_size :] += self.pooled_sd * noise
+        return weights
+
+
+class Gram(NamedTuple):
+    """XᵀΛX: its columns for the dense weights, and its diagonal for the pooled ones."""
+
+    columns: np.ndarray
+    pooled: np.ndarray
+
+    def scaled(self, factor: float) -> "Gram":
+        """Multiply every λ by a factor."""
+        return Gram(factor * self.columns, factor * self.pooled)
+
+    def dot(self, weights: np.ndarray) -> np.ndarray:
+        """Multiply a vector, or a matrix of column vectors."""
+        p = self.columns.shape[1]
+        product = self.columns @ weights[:p]
+        if self.pooled.size:
+            product[:p] += self.columns[p:].T @ weights[p:]
+            product[p:] += (self.pooled * weights[p:].T).T
+        return product
+
+
+class Sites(NamedTuple):
+    """All that the update needs from the rows: XᵀΛX and Xᵀη."""
+
+    gram: Gram
+    shift: np.ndarray
+
+    def towards(self, other: "Sites", step: float) -> "Sites":
+        """Move a fraction of the way to other sites."""
+        old, new = (*self.gram, self.shift), (*other.gram, other.shift)
+        columns, pooled, shift = (a + step * (b - a) for a, b in zip(old, new, strict=True))
+        return Sites(Gram(columns, pooled), shift)
+
+
+class PriorRoot(NamedTuple):
+    """The prior: the Cholesky factor L of K, and the sd ω of the pooled weights."""
+
+    lower: np.ndarray
+    pooled_sd: float
+
+
+class Update(NamedTuple):
+    """A posterior. Its dense weights are u = L z, where z ~ N(white_mean, RᵀR), R = white_root."""
+
+    posterior: Gaussian
+    prior: PriorRoot
+    white_mean: np.ndarray
+    white_root: np.ndarray
+    log_determinant: float
+    log_evidence: float
+
+    def pooled_variance(self) -> np.ndarray:
+        """Return the posterior variance of each pooled weight, divided by ω²."""
+        q = self.posterior
+        return (row_norms(q.root[q.dense_size :]) + q.pooled_sd**2) / self.prior.pooled_sd**2
+
+    def divergence(self) -> float:
+        """Return KL(q ‖ p) = ½(tr S + mᵀm − size − log|S|), for whitened weights N(m, S)."""
+        z, q = self.white_mean, self.posterior
+        total = np.vdot(self.white_root, self.white_root) + z @ z
+        if q.pooled_sd.size:
+            pooled = q.mean[len(z) :] / self.prior.pooled_sd
+            total += self.pooled_variance().sum() + pooled @ pooled
+        return 0.5 * float(total - len(q.mean) + self.log_determinant)
+
+
+def update(prior: PriorRoot, sites: Sites) -> Update:
+    """Return N(μ, Σ) with Σ = (XᵀΛX + K⁻¹)⁻¹ and μ = Σ Xᵀη, without inverting K.
+
+    With A = I + Lᵀ XᵀΛX L, Σ = L A⁻¹ Lᵀ. The log evidence of the sites is ½(μᵀXᵀη − log|A|).
+    """
+    lower, (columns, pooled) = prior.lower, sites.gram
+    p = len(lower)
+    gram, shift, log_determinant = columns[:p], sites.shift[:p], 0.0
+    if pooled.size:
+        precision = pooled + prior.pooled_sd**-2
+        pull = columns[p:] / precision[:, None]
+        gram, shift = gram - columns[p:].T @ pull, shift - sites.shift[p:] @ pull
+        log_determinant = np.log(precision * prior.pooled_sd**2).sum()
+
+    inner = lower.T @ gram @ lower
+    # The excess over 1 outweighs rounding error when the data have next to no noise.
+    inner.flat[:: p + 1] += 1 + 1e-15 * inner.trace()
+    white_root = invert_lower(cholesky(inner))
+    white_mean = white_root @ (shift @ lower) @ white_root
+    mean, root = lower @ white_mean, lower @ white_root.T
+    log_determinant -= 2 * np.log(white_root.diagonal()).sum()
+
+    if pooled.size:
+        mean = np.concatenate([mean, sites.shift[p:] / precision - pull @ mean])
+        posterior = Gaussian(mean, np.vstack([root, -pull @ root]), precision**-0.5)
+    else:
+        posterior = Gaussian(mean, root, pooled)
+    log_evidence = 0.5 * float(mean @ sites.shift - log_determinant)
+    return Update(posterior, prior, white_mean, white_root, log_determinant, log_evidence)
+
+
+def apply_covariance(posterior: Gaussian, vectors: np.ndarray) -> np.ndarray:
+    """Return Σ·vectors."""
+    product = posterior.root @ (posterior.root.T @ vectors)
+    if posterior.pooled_sd.size:
+        p = posterior.dense_size
+        product[p:] += (posterior.pooled_sd**2 * vectors[p:].T).T
+    return product

@@ -1,0 +1,57 @@
+"""Thin calls to LAPACK: SciPy's checked wrappers cost more than the work at bqr's sizes."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy.linalg import lapack
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    """Return the lower-triangular L with L Lᵀ = matrix."""
+    lower, failed = lapack.dpotrf(matrix, lower=1, clean=1)
+    if failed:
+        raise np.linalg.LinAlgError("A covariance matrix is not positive definite.")
+    return lower
+
+
+def invert_lower(lower: np.ndarray) -> np.ndarray:
+    """Invert a Cholesky factor."""
+    return lapack.dtrtri(lower, lower=1)[0]
+
+
+def solve_positive(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve a positive-definite system."""
+    return lapack.dpotrs(cholesky(matrix), right, lower=1)[0]
+
+
+def row_norms(matrix: np.ndarray) -> np.ndarray:
+    """Return the squared length of each row."""
+    return np.einsum("...j,...j->...", matrix, matrix)
+
+
+def chunks(rows: int, width: int, cells: int = 2**18) -> Iterator[slice]:
+    """Split rows so that a rows × width temporary stays in the processor's cache."""
+    step = max(cells // max(width, 1), 64)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def pivoted_cholesky(
+    diagonal: np.ndarray, column: Callable[[int], np.ndarray], rank: int, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Factor a covariance C ≈ R Rᵀ greedily, reading only the columns that it picks.
+
+    Unlike a plain Cholesky factorisation, this cannot fail on a singular matrix. Returns the
+    picked columns and R.
+    """
+    left = diagonal.copy()
+    factor = np.empty((min(rank, len(left)), len(left)))
+    pivots: list[int] = []
+    for k in range(len(factor)):
+        # Single precision, so that rounding noise does not break the ties of a regular grid.
+        pivot = int(np.argmax(left.astype(np.float32)))
+        if left[pivot] <= tolerance:
+            break
+        factor[k] = (column(pivot) - factor[:k, pivot] @ factor[:k]) / np.sqrt(left[pivot])
+        left -= factor[k] ** 2
+        pivots.append(pivot)
+    return np.array(pivots, dtype=int), factor[: len(pivots)].T

@@ -1,0 +1,27 @@
+"""Sample quantiles under frequency weights."""
+
+import numpy as np
+
+
+class SampleQuantiles:
+    """The quantile function of a sample, in which a weight of 2 is exactly a repeated row."""
+
+    def __init__(self, values: np.ndarray, counts: np.ndarray) -> None:
+        if counts.min() == counts.max():
+            self.values = np.sort(values)
+        else:
+            order = np.argsort(values)
+            self.values, counts = values[order], counts[order]
+        self.cumulative = np.cumsum(counts)
+        self.total = float(self.cumulative[-1])
+
+    def __call__(self, levels: np.ndarray) -> np.ndarray:
+        """Interpolate between the order statistics, the k-th of which stands at (k − ½)/n."""
+        units = max(round(self.total), 2)
+        position = np.clip(levels * units - 0.5, 0, units - 1)
+        below = np.floor(position)
+        middles = (np.stack([below, below + 1]) + 0.5) * (self.total / units)
+        # The mean of both sides keeps a level that falls between two rows symmetric in y → −y.
+        sides = np.searchsorted(self.cumulative, [middles * (1 - 1e-12), middles * (1 + 1e-12)])
+        low, high = self.values[np.minimum(sides, len(self.values) - 1)].mean(axis=0)
+        return low + (position - below) * (high - low)

@@ -1,0 +1,276 @@
+"""`Model`: which posterior is wanted."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bqr import priors as prior_types
+from bqr._design.design import Design
+from bqr._design.formula import parse
+from bqr._design.sample import Sample
+from bqr._engines import registry
+from bqr._engines.problem import VAGUE_SIGMA, Estimate, Problem
+from bqr._errors import unknown
+from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.gaussian import Gaussian
+from bqr._maths.pinball import ascending_levels
+from bqr._preparation import Preparation, main_role, prepare
+from bqr._results.curves import Curves
+from bqr._results.fit import Fit
+from bqr._results.record import Record
+from bqr._results.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
+from bqr._runtime import blas_threads, progress, seed_from
+
+
+class Model:
+    """Gaussian-process quantile curves under an asymmetric-Laplace likelihood.
+
+    Parameters
+    ----------
+    formula : str
+        The response and the terms, such as ``"y ~ gp(x) + group"``.
+    data : DataFrame or dict
+        A pandas or Polars table. Rows with a missing value are dropped, with a warning.
+    quantiles : float or sequence of float, default 0.5
+        The levels τ, strictly between 0 and 1.
+    calibrate : bool, default True
+        Whether to set the likelihood's scale so that the bands have their stated coverage. False
+        gives the paper's model, with one σ, whose bands are too narrow.
+    noncrossing : bool, default True
+        Whether to sort the curves, the bounds and every draw across τ.
+    weights : str or array_like, optional
+        Frequency weights, or the column that holds them. A weight of 2 is a row seen twice.
+    priors : dict, optional
+        Priors from `bqr.priors`, in the data's units. A key is ``"sigma"``, ``"amplitude"``,
+        ``"lengthscale"``, or one term's own, such as ``"gp(x) lengthscale"``.
+
+    Examples
+    --------
+    >>> import bqr
+    >>> data = bqr.datasets.load("mcycle")
+    >>> fit = bqr.Model("accel ~ gp(times)", data, quantiles=[0.1, 0.9]).fit()
+    >>> fit.predict({"times": [20.0]}).shape
+    (2, 7)
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        quantiles: ArrayLike = 0.5,
+        *,
+        calibrate: bool = True,
+        noncrossing: bool = True,
+        weights: str | ArrayLike | None = None,
+        priors: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name, flag in (("calibrate", calibrate), ("noncrossing", noncrossing)):
+            if not isinstance(flag, bool | np.bool_):
+                raise TypeError(f"{name} must be True or False; got {flag!r}.")
+        self._taus = ascending_levels(quantiles)
+        self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
+        parsed = parse(formula)
+        self._sample = Sample.read(parsed, data, weights)
+        self._design = Design.bind(parsed, self._sample)
+        self._priors = self._checked_priors(priors)
+        self._prepared: tuple[Preparation, float] | None = None
+
+    @property
+    def formula(self) -> str:
+        """The formula, as it was given."""
+        return self._design.formula.text
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The levels τ, ascending."""
+        return tuple(self._taus.tolist())
+
+    @property
+    def calibrate(self) -> bool:
+        """Whether this is the calibrated model, and not the paper's."""
+        return self._calibrate
+
+    @property
+    def noncrossing(self) -> bool:
+        """Whether the curves are sorted across τ."""
+        return self._noncrossing
+
+    def fit(
+        self,
+        method: str = "collapsed_vb",
+        *,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        hyperparameters: "str | Fit" = "learn",
+        **options: Any,
+    ) -> Fit:
+        """Compute the posterior.
+
+        Parameters
+        ----------
+        method : {"collapsed_vb", "vb", "gibbs", "nuts", "advi"}, default "collapsed_vb"
+            How to compute it. ``"vb"`` is the paper's mean-field scheme, whose bands are narrow.
+        random_seed : int or numpy.random.Generator, optional
+            Makes every draw repeatable.
+        progressbar : bool, default True
+            Whether to show a bar once the work has taken a second.
+        hyperparameters : "learn", "hold" or Fit, default "learn"
+            VB learns amplitudes and lengthscales by optimising them, and the other methods by
+            integrating over them. ``"hold"`` fixes them at the default fit's values, and a VB
+            `Fit` of this model fixes them at its own.
+        **options
+            The method's own options, such as ``max_iterations`` and ``tolerance`` for VB, or
+            ``draws``, ``tune`` and ``chains`` for a sampler.
+
+        Returns
+        -------
+        Fit
+            The same kind of result for every method.
+
+        Warns
+        -----
+        bqr.ConvergenceWarning
+            If the method did not converge.
+        """
+        registry.load(method, options)
+        seed = seed_from(random_seed)
+        rng = np.random.default_rng([seed, 1])
+        is_default = method == "collapsed_vb" and not options and hyperparameters == "learn"
+        steps = len(self._taus) * ((self._prepared is None) + (not is_default))
+        with progress(steps, method, progressbar) as tick, blas_threads(self._design.dense_size):
+            prepared, seconds = self._prepare(tick)
+            started = time.perf_counter()
+            problems = self._problems(prepared, hyperparameters)
+            if is_default and not isinstance(problems[0].sigma, LogDensity):
+                estimates = prepared.guides
+            else:
+                estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
+            curves = self._curves(prepared, estimates, seed, rng)
+        if hyperparameters != "learn":
+            treatment = "held"
+        else:
+            treatment = "integrated" if estimates[0].theta.ndim > 1 else "optimised"
+        record = Record(
+            method=method,
+            options=options,
+            treatment=treatment,
+            seconds=seconds + time.perf_counter() - started,
+            estimates=estimates,
+            hyperparameters=prepared.problems[0].prior.hyperparameters,
+            pilot_hyperparameters=prepared.pilot_hyperparameters(),
+            pilot_converged=prepared.pilot_converged,
+            short_bases=prepared.short_bases,
+            user_priors={key: repr(prior) for key, prior in self._priors.items()},
+            sample=self._sample,
+            row_scale=problems[0].row_scale,
+            problems=problems,
+        )
+        return Fit(curves, record)
+
+    def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
+        """Run the pilot and the default fit once, and return them with the time they took."""
+        if self._prepared is None:
+            started = time.perf_counter()
+            densities = {key: prior._log_density() for key, prior in self._priors.items()}
+            prepared = prepare(
+                self._design,
+                self._sample,
+                self._taus,
+                self._calibrate,
+                self._sigma_prior(),
+                densities,
+                tick,
+            )
+            self._prepared = prepared, time.perf_counter() - started
+        return self._prepared
+
+    def _problems(self, prepared: Preparation, hyperparameters: "str | Fit") -> list[Problem]:
+        """Return the problems, with θ held if that is asked for."""
+        if isinstance(hyperparameters, Fit):
+            source, labels = hyperparameters._record, prepared.problems[0].prior.hyperparameters
+            if (
+                source.treatment == "integrated"
+                or not np.array_equal(hyperparameters._curves.taus, self._taus)
+                or [(h.label, h.unit) for h in source.hyperparameters]
+                != [(h.label, h.unit) for h in labels]
+            ):
+                raise ValueError(
+                    "hyperparameters= needs a VB fit of this model, with the same data and "
+                    "quantiles. Pass model.fit(), or 'hold'."
+                )
+            held = source.estimates
+        elif hyperparameters == "hold":
+            held = prepared.guides
+        elif hyperparameters == "learn":
+            return prepared.problems
+        else:
+            raise unknown("value of hyperparameters", hyperparameters, ["learn", "hold"])
+        return [
+            replace(p, prior=p.prior.held(e.theta), start=p.start._replace(theta=e.theta))
+            for p, e in zip(prepared.problems, held, strict=True)
+        ]
+
+    def _curves(
+        self, prepared: Preparation, estimates: list[Estimate], seed: int, rng: np.random.Generator
+    ) -> Curves:
+        own, reach = [], []
+        for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True)):
+            u, theta = estimate.weights, estimate.theta
+            if isinstance(u, Gaussian):
+                own.append(u._replace(mean=u.mean + problem.prior_mean))
+            else:
+                own.append(u + problem.prior_mean)
+            reach.append(prepared.reach(k, theta.mean(axis=(0, 1)) if theta.ndim > 1 else theta))
+        weights: Weights
+        if isinstance(own[0], Gaussian):
+            weights = GaussianWeights(self._taus, own, prepared.inherited)
+        else:
+            draws = np.stack(own, axis=2)
+            if prepared.inherited is not None:
+                draws += draw_inherited(prepared.inherited, rng, draws.shape[:2])
+            weights = DrawnWeights(draws)
+        return Curves(
+            prepared.design,
+            self._taus,
+            self._sample.centre,
+            self._sample.scale,
+            weights,
+            reach,
+            self._noncrossing,
+            self._calibrate,
+            seed,
+        )
+
+    def _sigma_prior(self) -> InverseGamma | LogDensity:
+        prior, scale = self._priors.get("sigma"), self._sample.scale
+        if prior is None:
+            return VAGUE_SIGMA
+        if isinstance(prior, prior_types.InverseGamma):
+            return InverseGamma(prior.shape, prior.scale / scale)
+        return prior._log_density().times(1 / scale)
+
+    def _checked_priors(self, priors: Mapping[str, Any] | None) -> dict[str, prior_types._Prior]:
+        if priors is None:
+            return {}
+        if not isinstance(priors, Mapping):
+            raise TypeError(f"priors must be a dict of priors by name; got {priors!r}.")
+        entries = self._design.prior(main_role(self._sample, {}, False)).hyperparameters
+        keys = [k for h in entries if h.free for k in (h.kind, f"{h.term} {h.kind}", h.label)]
+        for key, prior in priors.items():
+            if key == "sigma" and self._calibrate:
+                raise ValueError(
+                    "The calibrated model sets sigma itself, so it cannot honour a prior on it. "
+                    "Pass calibrate=False, or leave that prior out."
+                )
+            if key not in ["sigma", *keys]:
+                raise unknown("learnt parameter in priors:", key, dict.fromkeys(["sigma", *keys]))
+            if not isinstance(prior, prior_types._Prior):
+                raise TypeError(
+                    f"The prior for {key!r} must come from bqr.priors, such as "
+                    f"bqr.priors.LogNormal(1, 0.5); got {type(prior).__name__}."
+                )
+        return dict(priors)
