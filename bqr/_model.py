@@ -166,7 +166,7 @@ class Model:
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self._priors.items()},
             sample=self._sample,
-            row_scale=problems[0].row_scale,
+            row_scales=[problem.row_scale for problem in problems],
             problems=problems,
         )
         return Fit(curves, record)

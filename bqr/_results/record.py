@@ -29,5 +29,5 @@ class Record:
     short_bases: list[str]
     user_priors: dict[str, str]
     sample: Sample | None
-    row_scale: np.ndarray | None
+    row_scales: list[np.ndarray] | None
     problems: list[Problem] | None

@@ -1,0 +1,1 @@
+"""Checking fits: cross-validation, simulation studies and comparison of posteriors."""
