@@ -1,0 +1,1 @@
+"""Plots of arrays and tables. Each takes `ax` and returns it."""
