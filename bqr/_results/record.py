@@ -16,6 +16,9 @@ class Record:
     `hyperparameters` names the entries of each estimate's θ, and `treatment` says what was done
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `sample` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
+    `digest` stands in for the rows in coefficients, effects and plots. It is None until a fit is
+    saved: save the float arrays of ``digest.digest_of(design, record)._asdict()``, and load them
+    here.
     """
 
     method: str
@@ -31,3 +34,4 @@ class Record:
     sample: Sample | None
     row_scales: list[np.ndarray] | None
     problems: list[Problem] | None
+    digest: dict[str, np.ndarray] | None = None
