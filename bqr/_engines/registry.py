@@ -4,7 +4,7 @@ An engine is a module with a function `fit`, whose keyword-only parameters are t
 
 - a variational engine has ``fit(problem, **options) -> Estimate``, and is run for each τ;
 - an engine that draws has ``fit(problems, guides, rng, tick, **options) -> list[Estimate]``, where
-  `guides` are the collapsed-VB estimates, and ``tick(text)`` reports that one τ is done.
+  `guides` are the collapsed-VB estimates, and ``tick(text, steps=1)`` reports work, in units of τ.
 """
 
 import importlib
@@ -34,7 +34,8 @@ ENGINES = {
     "nuts": Engine("pymc.nuts", "NUTS", chains=True),
     "advi": Engine("pymc.advi", "ADVI"),
 }
-_COUNTS = {"max_iterations": 1, "draws": 4, "chains": 1, "tune": 0}
+_COUNTS = {"max_iterations": 1, "draws": 4, "chains": 1, "tune": 0, "thin": 1, "cores": 1}
+_FLAGS = ("latent", "full_rank")
 
 
 def load(method: str, options: dict[str, Any]) -> Callable[..., Any]:
@@ -59,7 +60,7 @@ def run(
     problems: list[Problem],
     guides: list[Estimate],
     rng: np.random.Generator,
-    tick: Callable[[str], None],
+    tick: Callable[..., None],
     options: dict[str, Any],
 ) -> list[Estimate]:
     """Solve each τ's problem."""
@@ -74,6 +75,10 @@ def run(
 
 
 def _check_value(name: str, value: Any) -> None:
+    if name in _FLAGS and not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; got {value!r}.")
+    if name in ("thin", "cores") and value is None:
+        return
     if name in _COUNTS and not (isinstance(value, int | np.integer) and value >= _COUNTS[name]):
         raise ValueError(f"{name} must be a whole number, at least {_COUNTS[name]}; got {value!r}.")
     if name == "tolerance" and not (isinstance(value, int | float) and value >= 0):

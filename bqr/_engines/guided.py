@@ -1,0 +1,79 @@
+"""What the engines that draw take from a guide, the collapsed-VB fit of their problem.
+
+The guide's sites stand in for the likelihood, and give a Gaussian q(u | θ) at every θ. The exact
+posterior is that Gaussian, times the sites' evidence, times what the sites miss:
+
+    log p(u, θ, σ | y) = log q(u | θ) + log evidence(θ) + log p(θ) + log p(σ)
+                         + log p(y | u, σ) − log sites(u) + constant.
+
+So a guide shapes moves and coordinates, and a poor one costs time but never accuracy.
+"""
+
+import numpy as np
+
+from bqr._engines.problem import Estimate, Problem
+from bqr._gp.evidence import slope
+from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.gaussian import Sites, update
+from bqr._maths.linalg import cholesky, chunks, invert_lower
+from bqr._maths.pinball import pinball
+
+MOST_KEPT_LATENTS = 30_000_000
+MOST_DRAWN_WEIGHTS = 250_000_000
+
+
+def guide_sites(guide: Estimate) -> Sites:
+    """Return the sites of a guide."""
+    assert guide.sites is not None
+    return guide.sites
+
+
+def guide_theta(problem: Problem, guide: Estimate) -> np.ndarray:
+    """Return the guide's θ, with the entries that the problem holds at the problem's values."""
+    theta = problem.prior.start.copy()
+    theta[problem.prior.free] = guide.theta[problem.prior.free]
+    return theta
+
+
+def theta_root(problem: Problem, guide: Estimate) -> np.ndarray:
+    """Return a root of the covariance of θ[free], from the curvature of the guide's evidence."""
+    prior, theta = problem.prior, guide_theta(problem, guide)
+    if not prior.free.size:
+        return np.empty((0, 0))
+    curvature = slope(prior, theta, update(prior.root(theta), guide_sites(guide))).curvature
+    return invert_lower(cholesky(curvature)).T
+
+
+def log_sigma_density(sigma: InverseGamma | LogDensity) -> LogDensity:
+    """Return the density of log σ."""
+    if isinstance(sigma, LogDensity):
+        return sigma
+    return LogDensity(np.log(sigma.scale), power=-sigma.shape, rate=1.0, exponent=-1.0)
+
+
+def log_sites(sites: Sites, weights: np.ndarray) -> np.ndarray:
+    """Return ηᵀXu − ½uᵀXᵀΛXu for each row u of `weights`."""
+    return weights @ sites.shift - 0.5 * np.einsum("ij,ji->i", weights, sites.gram.dot(weights.T))
+
+
+def log_likelihood(problem: Problem, weights: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+    """Return log p(y | u, σ) = constant − n log σ − Σkρ/σ for each row u of `weights`."""
+    y, rates, loss = problem.target(), problem.rates(), np.zeros(len(weights))
+    for rows in chunks(len(y), len(weights), 2**21):
+        residual = y[rows, None] - problem.features.take(rows).dot(weights.T)
+        loss += rates[rows] @ pinball(residual, problem.tau)
+    return problem.log_likelihood_constant() - problem.counts.sum() * np.log(sigma) - loss / sigma
+
+
+def keeps_latents(problems: list[Problem], draws: int) -> bool:
+    """Say whether there is room to keep every draw of w."""
+    return len(problems) * draws * len(problems[0].y) <= MOST_KEPT_LATENTS
+
+
+def check_room(problems: list[Problem], draws: int) -> None:
+    """Refuse a run whose draws of the weights would not fit in memory."""
+    if (size := len(problems) * draws * len(problems[0].prior_mean)) > MOST_DRAWN_WEIGHTS:
+        raise ValueError(
+            f"These draws would hold {size:,} weights, and the limit is {MOST_DRAWN_WEIGHTS:,}. "
+            f"Ask for fewer draws, chains or quantiles."
+        )
