@@ -86,6 +86,12 @@ def pinball_loss(
     return loss if np.ndim(quantile) else float(loss[0])
 
 
+def merge_rows(rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct rows of positive weight, sorted, and the total weight of each."""
+    distinct, merged = np.unique(rows[counts > 0], axis=0, return_inverse=True)
+    return distinct, np.bincount(merged.ravel(), counts[counts > 0])
+
+
 def check_weights(weights: ArrayLike, rows: int) -> np.ndarray:
     """Return frequency weights as a vector of finite, non-negative numbers."""
     try:
