@@ -1,0 +1,61 @@
+"""How numbers, dates and missing values are written.
+
+Patterns apply to lower-case text, and keep to the syntax that `re` and Arrow's RE2 share.
+"""
+
+import re
+import unicodedata
+
+MISSING = frozenset(
+    ["", "na", "n/a", "n.a.", "nan", "-nan", "nat", "null", "<na>", "#n/a", "#na"]
+    + [f"#{error}" for error in ["div/0!", "value!", "ref!", "num!", "null!", "name?"]]
+)
+# Among labels these may be labels themselves, such as the treatment "none".
+MISSING_VALUE = frozenset(["none", "nil", "missing", "-", "--", "—", ".", "..", "?", "\\n"])
+
+
+def _number(mark: str, grouped: str) -> str:
+    whole = rf"(?:\d+|{grouped}|[1-9]\d{{0,2}}(?:[ '’]\d{{3}})+)"
+    return rf"[+-]?(?:(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:e[+-]?\d+)?|inf|infinity)"
+
+
+# By decimal mark. The other mark may group thousands, also in the Indian way (1,23,456).
+NUMBER = {
+    ".": _number(r"\.", r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"),
+    ",": _number(",", r"[1-9]\d{0,2}(?:\.\d{3})+"),
+}
+AMOUNT = r"[-+($€£¥₹ ]*\d[\d.,' ]*[-)%$€£¥₹ ]*|[+-]?inf"
+MEASUREMENT = r"[^\w]*\d[\d.,:' ]*[^\d]*"
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?|[12]\d{3}[-/]\d\d"
+YEAR_LAST = r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)"
+MONTH_YEAR = r"(\d\d?)[-/]([12]\d{3})"
+MONTH_NAMED = (
+    rf"(?:[a-z]+,? )?(?:{_DAY}[-/. ]*{_MONTH}[-/., ]*|{_MONTH}[-/. ]+{_DAY}[-/, ]+)(?:\d{{4}}|\d\d)"
+    rf"|{_MONTH}[-/., ]+\d{{4}}|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?"
+)
+DATE = f"(?:{YEAR_FIRST}|{YEAR_LAST}|{MONTH_YEAR}|{MONTH_NAMED})"
+CLOCK = r"[t ,]+\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
+ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)"
+DURATION = r"(?:-?\d+ days?,? \+?)?\d+:\d\d:\d\d(?:\.\d+)?|-?\d+ days?"
+
+_VALUE = re.compile(f"{NUMBER['.']}|{NUMBER[',']}|{DATE}(?:{CLOCK}.*)?|{DURATION}|true|false")
+
+
+def plain(cell: str) -> str:
+    """Fold letter case, wide characters, odd spaces and typographic minus signs."""
+    folded = unicodedata.normalize("NFKC", cell)
+    return folded.replace("−", "-").replace("–", "-").strip().lower()
+
+
+def is_value(cell: str) -> bool:
+    """Tell a number, date or gap from a word that could name a column."""
+    cell = plain(cell)
+    return bool(cell) and (cell in MISSING or bool(_VALUE.fullmatch(cell)))
+
+
+def decimal_marks(cell: str) -> set[str]:
+    """Return the decimal marks under which the cell is a number: both, for 12 or 1,234."""
+    return {mark for mark, pattern in NUMBER.items() if re.fullmatch(pattern, plain(cell))}
