@@ -150,10 +150,10 @@ class Model:
             else:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
             curves = self._curves(prepared, estimates, seed, rng)
-        if hyperparameters != "learn":
-            treatment = "held"
+        if hyperparameters == "learn" and registry.ENGINES[method].variational:
+            treatment = "optimised"
         else:
-            treatment = "integrated" if estimates[0].theta.ndim > 1 else "optimised"
+            treatment = "integrated" if estimates[0].theta.ndim > 1 else "held"
         record = Record(
             method=method,
             options=options,

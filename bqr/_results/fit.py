@@ -1,5 +1,6 @@
 """`Fit`: a thin front over predicting, summarising, reporting, plotting and saving."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -64,6 +65,18 @@ class Fit:
         """
         seed = self._curves.seed if random_seed is None else seed_from(random_seed)
         return prediction.predict_draws(self._curves, self._rows(new), draws, seed)
+
+    @cached_property
+    def idata(self) -> Any:
+        """The fit as the installed ArviZ takes it: an `InferenceData`, or a `DataTree` for ArviZ 1.
+
+        The posterior has ``f`` at the training rows, and ``sigma``, ``w`` and the hyperparameters
+        where the fit has a posterior for them. Select one level with ``.sel(tau=...)`` for
+        ``az.loo``. On a large table the draws are thinned, with a warning.
+        """
+        from bqr._results.inference_data import inference_data
+
+        return inference_data(self._curves, self._record)
 
     def _rows(self, new: Any) -> Any:
         if new is not None:
