@@ -12,10 +12,18 @@ from bqr._version import __version__
 
 if TYPE_CHECKING:
     from bqr import baselines
+    from bqr._estimator import GPQuantileRegressor
     from bqr._tables import read_table
+    from bqr._validation.cross_validation import CrossValidation, cross_validate
+    from bqr._validation.study import SimulationStudy, simulation_study
 
 # These are imported on first use, so that a plain fit does not wait for their libraries.
 _LAZY = {
+    "CrossValidation": "bqr._validation.cross_validation",
+    "cross_validate": "bqr._validation.cross_validation",
+    "SimulationStudy": "bqr._validation.study",
+    "simulation_study": "bqr._validation.study",
+    "GPQuantileRegressor": "bqr._estimator",
     "baselines": "bqr.baselines",
     "read_table": "bqr._tables",
 }
@@ -23,14 +31,19 @@ _LAZY = {
 __all__ = [
     "BqrWarning",
     "ConvergenceWarning",
+    "CrossValidation",
     "Fit",
+    "GPQuantileRegressor",
     "Model",
+    "SimulationStudy",
     "__version__",
     "baselines",
+    "cross_validate",
     "datasets",
     "pinball_loss",
     "priors",
     "read_table",
+    "simulation_study",
 ]
 
 

@@ -14,15 +14,16 @@ from bqr._gp.kernels import KERNELS
 
 _TOKEN = re.compile(
     r"""(?P<literal>"[^"]*"|'[^']*'|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?:True|False|None)\b)"""
-    r"|`(?P<quoted>[^`]+)`|(?P<name>[^\W\d][\w.]*)|(?P<other>.)",
+    r"|`(?P<quoted>(?:[^`]|``)+)`|(?P<name>[^\W\d][\w.]*)|(?P<other>.)",
     re.DOTALL,
 )
 # ":" must bind tighter than "*", as "**" does, so a real power is spelt "^" or "**" and a colon
 # is told from it by the plus sign that follows.
-_SPELLINGS = {":": "**+", "^": "**", "\n": " ", "#": "?"}
+_SPELLINGS = {":": "**+", "^": "**", "\n": " ", "\r": " ", "#": "?", "\0": "?"}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared"]
 _EXAMPLE = "such as 'y ~ gp(x)'"
+MOST_TERMS = 2000
 
 
 class Factor(NamedTuple):
@@ -89,15 +90,27 @@ def parse(text: str) -> Formula:
     try:
         left, right = (ast.parse(side.strip(), mode="eval").body for side in sides)
         response, terms = Factor(parser.expression(left)), parser.terms(right)
-    except (SyntaxError, RecursionError):
-        raise parser.error("Check its brackets, and put `backticks` round odd names.") from None
+    except (SyntaxError, OverflowError):
+        raise parser.error(
+            "Name each column, join terms with +, check the brackets, and put `backticks` round "
+            "a name with spaces or signs."
+        ) from None
+    except (RecursionError, MemoryError):
+        raise parser.error(f"It is nested too deeply, or has over {MOST_TERMS:,} terms.") from None
     unique: dict[Any, TermSpec] = {}
     for term in [LinearSpec(()), *terms]:
         unique.setdefault(frozenset(term.factors) if isinstance(term, LinearSpec) else term, term)
+    outcome = set(response.expression.columns())
     for term in unique.values():
-        if any(factor.expression == response.expression for factor in term.factors):
+        if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
             raise parser.error(f"The response {response.name!r} cannot also be an input.")
     return Formula(text, response, tuple(unique.values()))
+
+
+def quote(name: str) -> str:
+    """Spell a column's name as a formula needs it."""
+    token = _TOKEN.match(name)
+    return name if token and token["name"] == name else f"`{name.replace('`', '``')}`"
 
 
 class _Parser:
@@ -107,16 +120,31 @@ class _Parser:
 
     def translate(self, token: re.Match[str]) -> str:
         """Swap each name for a placeholder, so that keywords and odd names are plain columns."""
-        if name := token["quoted"] or token["name"]:
+        if name := token["name"] or (token["quoted"] or "").replace("``", "`"):
             placeholder = f"n{len(self.names)}"
             self.names[placeholder] = name
             return f" {placeholder} "
         return "\0" if token[0] == "~" else _SPELLINGS.get(token[0], token[0])
 
     def error(self, remedy: str) -> ValueError:
-        return ValueError(f"Cannot read the formula {self.text!r}. {remedy}")
+        shown = self.text if len(self.text) < 200 else f"{self.text[:200]}…"
+        return ValueError(f"Cannot read the formula {shown!r}. {remedy}")
+
+    def check_count(self, terms: int) -> None:
+        if terms > MOST_TERMS:
+            raise self.error(f"It has more terms than the limit of {MOST_TERMS:,}. Use fewer.")
 
     def terms(self, node: ast.expr) -> list[TermSpec]:
+        # A loop, since a long sum is deeper than Python's recursion limit.
+        summands = []
+        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            summands.append(node.right)
+            node = node.left
+        terms = [term for part in [node, *reversed(summands)] for term in self.summand(part)]
+        self.check_count(len(terms))
+        return terms
+
+    def summand(self, node: ast.expr) -> list[TermSpec]:
         match node:
             case ast.Constant(1):
                 return []
@@ -125,16 +153,22 @@ class _Parser:
                     "Every model has an intercept, and terms cannot be removed. "
                     "For a difference, write I(a - b); for a name with a hyphen, `a-b`."
                 )
-            case ast.BinOp(left, ast.Add(), right):
-                return self.terms(left) + self.terms(right)
+            case ast.BinOp(op=ast.Add()):
+                return self.terms(node)
+            case ast.BinOp(ast.Constant(), ast.Mult()) | ast.BinOp(_, ast.Mult(), ast.Constant()):
+                raise self.error("Put arithmetic inside I(), as in I(2 * x).")
             case ast.BinOp(left, ast.Mult(), right):
-                return self.terms(left) + self.terms(right) + self.products(left, right)
+                first, second = self.terms(left), self.terms(right)
+                return first + second + self.products(first, second)
             case ast.BinOp(left, ast.Pow(), ast.UnaryOp(ast.UAdd(), right)):
-                return self.products(left, right)
+                return self.products(self.terms(left), self.terms(right))
             case ast.BinOp(ast.Constant(1), ast.BitOr(), ast.Name() as group):
                 return [GroupSpec((Factor(self.expression(group), True),))]
             case ast.BinOp(op=ast.BitOr()):
-                raise self.error("A group term is (1 | g), in brackets. Slopes cannot be pooled.")
+                raise self.error(
+                    "A group term is (1 | g), in brackets, with one column. Slopes cannot be "
+                    "pooled. For nested groups, make a column that joins their labels."
+                )
             case ast.BinOp():
                 raise self.error("Put arithmetic inside I(), as in I(x**2).")
             case ast.Call(ast.Name(name)) if self.names[name] == "gp":
@@ -143,9 +177,10 @@ class _Parser:
                 return [LinearSpec((spec.by,)), spec] if spec.by else [spec]
         return [LinearSpec((self.factor(node),))]
 
-    def products(self, left: ast.expr, right: ast.expr) -> list[TermSpec]:
-        pairs = [(a, b) for a in self.terms(left) for b in self.terms(right)]
-        if not all(isinstance(term, LinearSpec) for pair in pairs for term in pair):
+    def products(self, left: list[TermSpec], right: list[TermSpec]) -> list[TermSpec]:
+        self.check_count(len(left) * len(right))
+        pairs = [(a, b) for a in left for b in right]
+        if not pairs or not all(isinstance(term, LinearSpec) for pair in pairs for term in pair):
             raise self.error("Only linear terms can interact. Write gp(x, by=g) or gp(a, b).")
         return [LinearSpec(tuple(dict.fromkeys(a.factors + b.factors))) for a, b in pairs]
 

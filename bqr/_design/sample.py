@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from bqr._design.formula import Factor, Formula, GPSpec
-from bqr._design.variables import Frame, Variable, as_table, column
+from bqr._design.variables import Frame, Variable, as_table, column, gaps
 from bqr._errors import listing, warn
 from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
 
 FEWEST_ROWS = 5
+_LEAST_MEAN_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class Sample:
                 f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
             )
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
-        return cls(table, kept, response, variables, frame, response.read(table), counts)
+        y = response.read(table)
+        _warn_of_relative_weights([y, *frame.values()], counts)
+        return cls(table, kept, response, variables, frame, y, counts)
 
     @cached_property
     def total(self) -> float:
@@ -119,15 +122,27 @@ def _counts(table: pd.DataFrame, weights: Any) -> np.ndarray:
 
 
 def _usable_rows(table: pd.DataFrame, counts: np.ndarray) -> np.ndarray:
-    gaps = {name: pd.isna(table[name].array) & (counts > 0) for name in table.columns}
-    missing = np.any(list(gaps.values()), axis=0)
+    empty = {name: gaps(values) & (counts > 0) for name, values in table.items()}
+    missing = np.any(list(empty.values()), axis=0)
     kept = (counts > 0) & ~missing
     if missing.any():
-        where = listing(name for name, gap in gaps.items() if gap.any())
+        where = listing(name for name, gap in empty.items() if gap.any())
         if not kept.any():
             raise ValueError(f"Every row has a missing value, in {where}. Fill or leave these out.")
         warn(f"Dropped {missing.sum()} of {len(table)} rows for missing values in {where}.")
     return kept
+
+
+def _warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> None:
+    """Warn if the distinct rows count for far less than one each, as shares of a whole would."""
+    if counts.mean() >= _LEAST_MEAN_WEIGHT:
+        return
+    distinct = len(np.unique(np.column_stack(columns), axis=0))
+    if counts.sum() < _LEAST_MEAN_WEIGHT * distinct:
+        warn(
+            f"The weights add up to {counts.sum():g}, so {distinct:,} different rows count as only "
+            f"that many, and the curves will be stiff. Scale relative weights to a mean of 1."
+        )
 
 
 def _check_enough(counts: np.ndarray) -> None:

@@ -105,6 +105,11 @@ class Term(ABC):
         return None
 
 
+def is_constant(low: float, high: float) -> bool:
+    """Say whether a range is no wider than rounding."""
+    return high - low <= 1e-15 * max(abs(low), abs(high))
+
+
 class Number(NamedTuple):
     """A numeric factor, read as (x − centre)/spread, and its range in the training data."""
 
@@ -118,7 +123,7 @@ class Number(NamedTuple):
     def learn(cls, factor: Factor, values: np.ndarray, counts: np.ndarray) -> "Number":
         """Measure a factor, refusing a constant one."""
         low, high = float(values.min()), float(values.max())
-        if high - low <= 1e-15 * max(abs(low), abs(high)):
+        if is_constant(low, high):
             raise ValueError(
                 f"{factor.name!r} is constant (always {low:g}), so it cannot explain anything. "
                 f"Leave it out of the formula."

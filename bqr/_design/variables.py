@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from bqr._design.formula import Factor
+from bqr._design.formula import Factor, quote
 from bqr._errors import listing, unknown
 
 Frame = dict[Factor, np.ndarray]
@@ -47,7 +47,13 @@ def as_table(data: Any) -> pd.DataFrame:
         data = data.to_dict()
     if isinstance(data, Mapping):
         one_row = not any(types.is_list_like(column) for column in data.values())
-        return pd.DataFrame([data] if one_row else dict(data))
+        try:
+            return pd.DataFrame([data] if one_row else dict(data))
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot make a table of the columns {listing(data)}: {error}. Give each as a "
+                f"flat list, all of one length."
+            ) from None
     if not isinstance(data, pd.DataFrame):
         raise TypeError(
             f"Expected a pandas or Polars DataFrame, or a dict of columns; got "
@@ -67,6 +73,13 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
     if name in table.index.names:
         return table.index.get_level_values(name).to_series()
     raise unknown("column", name, labels)
+
+
+def gaps(values: pd.Series) -> np.ndarray:
+    """Find a column's missing values. A nullable float can hold NaN as well as NA."""
+    if values.dtype.kind == "f":
+        return np.isnan(values.to_numpy(dtype=float, na_value=np.nan))
+    return np.asarray(pd.isna(values.array))
 
 
 @dataclass(frozen=True)
@@ -92,8 +105,9 @@ class Variable:
             return cls(factor, kind, zone=str(_dates(values).dt.tz))
         if kind != "category":
             return cls(factor, kind)
-        present = pd.Categorical(values).remove_unused_categories().categories
-        if numeric or not (factor.categorical or isinstance(values.dtype, pd.CategoricalDtype)):
+        present = _levels(values)
+        declared = factor.categorical or isinstance(_plain(values).dtype, pd.CategoricalDtype)
+        if numeric or not declared:
             _refuse_text(factor.name, present, numeric=numeric)
         return cls(factor, kind, tuple(dict.fromkeys(map(_label, present))))
 
@@ -128,14 +142,14 @@ class Variable:
         return dates if self.kind == "datetime" else dates.tz_localize("UTC").tz_convert(self.zone)
 
     def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
-        codes, found = pd.factorize(values)
+        codes, found = pd.factorize(_plain(values))
         position = {level: code for code, level in enumerate(self.levels)}
         recode = [position.setdefault(_label(value), len(position)) for value in found]
         if len(position) > len(self.levels) and not new_levels:
             raise ValueError(
                 f"{self.factor.name!r} has levels that the fit has not seen: "
-                f"{listing(list(position)[len(self.levels) :])}. Use one of {listing(self.levels)}, "
-                f"or fit (1 | {self.factor.name}), which allows new groups."
+                f"{listing(list(position)[len(self.levels) :])}. Use one of "
+                f"{listing(self.levels)}, or fit (1 | {self.factor.name}), which takes new groups."
             )
         return np.array([*recode, -1], dtype=np.int32)[codes]
 
@@ -151,12 +165,32 @@ def _label(value: Any) -> str:
     return str(int(value) if whole else value)
 
 
+def _levels(values: pd.Series) -> pd.Index:
+    """List the levels that occur: in a categorical's own order, or else sorted."""
+    try:
+        return pd.Categorical(_plain(values)).remove_unused_categories().categories
+    except (TypeError, NotImplementedError):
+        raise TypeError(
+            f"Column {values.name!r} holds lists or other containers. Give each cell one value."
+        ) from None
+
+
+def _plain(values: pd.Series) -> pd.Series:
+    """Turn an Arrow column into its NumPy-backed equal, whose dates and levels pandas knows."""
+    if not isinstance(values.dtype, pd.ArrowDtype):
+        return values
+    return values.array.__arrow_array__().to_pandas().rename(values.name)
+
+
 def _kind(values: pd.Series, *, numeric: bool) -> str:
     if values.dtype.kind in "iuf":
         return "number"
+    values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return _kind(values.cat.categories.to_series(), numeric=True) if numeric else "category"
-    inferred = types.infer_dtype(values, skipna=True)
+        labels = values.cat.categories.to_series(name=values.name)
+        return _kind(labels, numeric=True) if numeric else "category"
+    # Without the gaps, since NaT among numbers or NaN among dates would read as a mixture.
+    inferred = types.infer_dtype(values.dropna() if values.dtype == object else values)
     if inferred == "complex":
         raise TypeError(f"Column {values.name!r} holds complex numbers. Take their real part.")
     if inferred == "boolean" and numeric:
@@ -166,15 +200,30 @@ def _kind(values: pd.Series, *, numeric: bool) -> str:
 
 
 def _dates(values: pd.Series) -> pd.Series:
+    values = _plain(values)
+    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype == object:
+        values = values.astype(object).infer_objects()
     if isinstance(values.dtype, pd.PeriodDtype):
         return values.dt.to_timestamp()
-    return values if types.is_datetime64_any_dtype(values) else pd.to_datetime(values)
+    if types.is_datetime64_any_dtype(values):
+        return values
+    # Dates that each carry an offset, such as summer and winter time, share no zone but UTC.
+    zoned = {pd.Timestamp(value).tz is not None for value in values.dropna().unique()}
+    if len(zoned) > 1:
+        raise TypeError(
+            f"Column {values.name!r} mixes dates with and without a time zone. Give all a zone."
+        )
+    return pd.to_datetime(values, utc=True in zoned, format="ISO8601")
 
 
 def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarray:
+    values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
     kind = _kind(values, numeric=True)
+    if kind == "category" and expected in ("datetime", "zoned") and _is_iso(values):
+        values = _dates(values)
+        kind = _kind(values, numeric=True)
     if kind != expected:
         if values.isna().all():
             return np.full(len(values), np.nan)
@@ -187,6 +236,8 @@ def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarr
     elif kind != "number":
         epoch = pd.Timestamp(0, tz="UTC" if kind == "zoned" else None).as_unit("s")
         values = (_dates(values) - epoch) / _DAY.as_unit("s")
+    elif values.dtype == object:
+        values = values.where(values.notna(), np.nan)
     numbers = values.to_numpy(dtype=float, na_value=np.nan)
     if np.isinf(numbers).any():
         raise ValueError(
@@ -196,20 +247,25 @@ def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarr
     return numbers
 
 
+def _is_iso(values: pd.Series) -> bool:
+    """Say whether text is all year-month-day, the one spelling of a date that is never in doubt."""
+    return bool(values.dropna().astype(str).str.match(r"\d{4}-\d\d-\d\d").all())
+
+
 def _refuse_text(name: str, levels: pd.Index, *, numeric: bool) -> None:
     """Stop text where numbers are needed, and numbers or dates stored as text anywhere."""
     text = pd.Series(levels.astype(str))
     is_number = text.str.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
     is_date = text.str.fullmatch(r"\s*(\d{4}[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d).*")
-    as_labels = f"If they are labels, write C({name})."
+    as_labels = "" if numeric else f" If they are labels, write C({quote(name)})."
     if is_number.mean() > 0.5:
         strays = text[~is_number]
         cause = f", among them {listing(strays)}" if len(strays) else ""
         remedy = "Convert it with pd.to_numeric."
-        raise TypeError(f"Column {name!r} holds numbers as text{cause}. {remedy} {as_labels}")
+        raise TypeError(f"Column {name!r} holds numbers as text{cause}. {remedy}{as_labels}")
     if is_date.mean() > 0.5:
         raise TypeError(
-            f"Column {name!r} holds dates as text. Convert it with pd.to_datetime. {as_labels}"
+            f"Column {name!r} holds dates as text. Convert it with pd.to_datetime.{as_labels}"
         )
     if numeric:
         raise TypeError(
