@@ -11,8 +11,9 @@ from bqr._results.fit import Fit
 from bqr._version import __version__
 
 if TYPE_CHECKING:
-    from bqr import baselines
+    from bqr import baselines, plots
     from bqr._estimator import GPQuantileRegressor
+    from bqr._results.storage import load
     from bqr._tables import read_table
     from bqr._validation.cross_validation import CrossValidation, cross_validate
     from bqr._validation.study import SimulationStudy, simulation_study
@@ -25,6 +26,8 @@ _LAZY = {
     "simulation_study": "bqr._validation.study",
     "GPQuantileRegressor": "bqr._estimator",
     "baselines": "bqr.baselines",
+    "plots": "bqr.plots",
+    "load": "bqr._results.storage",
     "read_table": "bqr._tables",
 }
 
@@ -40,7 +43,9 @@ __all__ = [
     "baselines",
     "cross_validate",
     "datasets",
+    "load",
     "pinball_loss",
+    "plots",
     "priors",
     "read_table",
     "simulation_study",

@@ -18,6 +18,10 @@ class ConvergenceWarning(BqrWarning):
     """An optimiser or a sampler did not converge."""
 
 
+class MissingFileError(FileNotFoundError, ValueError):
+    """A path that leads nowhere: a user's mistake, and what `open` would raise."""
+
+
 def warn(message: str, category: type[Warning] = BqrWarning) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
     frame, level = sys._getframe(), 1

@@ -109,7 +109,7 @@ class Variable:
         declared = factor.categorical or isinstance(_plain(values).dtype, pd.CategoricalDtype)
         if numeric or not declared:
             _refuse_text(factor.name, present, numeric=numeric)
-        return cls(factor, kind, tuple(dict.fromkeys(map(_label, present))))
+        return cls(factor, kind, tuple(dict.fromkeys(map(level_label, present))))
 
     def read(self, table: pd.DataFrame, *, new_levels: bool = False) -> np.ndarray:
         """Return the values. A missing one is NaN or code −1; new levels follow the known ones."""
@@ -144,7 +144,7 @@ class Variable:
     def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
         codes, found = pd.factorize(_plain(values))
         position = {level: code for code, level in enumerate(self.levels)}
-        recode = [position.setdefault(_label(value), len(position)) for value in found]
+        recode = [position.setdefault(level_label(value), len(position)) for value in found]
         if len(position) > len(self.levels) and not new_levels:
             raise ValueError(
                 f"{self.factor.name!r} has levels that the fit has not seen: "
@@ -159,7 +159,7 @@ def is_missing(values: np.ndarray) -> np.ndarray:
     return np.isnan(values) if values.dtype.kind == "f" else values < 0
 
 
-def _label(value: Any) -> str:
+def level_label(value: Any) -> str:
     """Name a level. 3 and 3.0 are one level, since a missing value turns integers into floats."""
     whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return str(int(value) if whole else value)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bqr._errors import unknown, warn
+from bqr._errors import MissingFileError, unknown, warn
 from bqr._tables import formats
 from bqr._tables.layout import WHITE_SPACE
 from bqr._tables.values import interpret
@@ -19,10 +19,6 @@ _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _PARQUET = {".parquet", ".pq"}
 _SEPARATOR_NAMES = {r"\t": "\t", r"\s+": WHITE_SPACE}
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\W*", re.IGNORECASE)
-
-
-class MissingFileError(FileNotFoundError, ValueError):
-    """A path that leads nowhere: a user's mistake, and what `open` would raise."""
 
 
 def read_table(

@@ -1,0 +1,79 @@
+"""The schema of the training rows: plain arrays as they were fitted, and the user's own table."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bqr._design.design import Design
+from bqr._design.sample import Sample
+from bqr._design.variables import level_label
+from bqr._results.record import Record
+from bqr._results.storage.container import Node
+
+
+def write(design: Design, record: Record) -> Node | None:
+    """Describe the rows, if the record has them."""
+    sample, scales = record.sample, record.row_scales
+    if sample is None or scales is None:
+        return None
+    return {
+        "y": sample.y,
+        "counts": sample.counts,
+        "kept": sample.kept,
+        "values": [sample.frame[factor] for factor in design.variables],
+        "scales": np.stack(scales),
+        "table": _to_arrow(sample.table),
+    }
+
+
+def read(node: Node | None, design: Design) -> tuple[Sample | None, list[np.ndarray] | None]:
+    """Rebuild the sample and each τ's row scales."""
+    if node is None:
+        return None, None
+    sample = Sample(
+        table=pa.ipc.open_stream(pa.py_buffer(node["table"])).read_all().to_pandas(),
+        kept=node["kept"],
+        response=design.response,
+        variables=design.variables,
+        frame=dict(zip(design.variables, node["values"], strict=True)),
+        y=node["y"],
+        counts=node["counts"],
+    )
+    return sample, list(node["scales"])
+
+
+def _to_arrow(table: pd.DataFrame) -> np.ndarray:
+    """Return the bytes of an Arrow stream, which keeps time zones, categories and the index."""
+    index = table.index
+    if isinstance(index, pd.MultiIndex):
+        levels = [_storable(index.get_level_values(j)) for j in range(index.nlevels)]
+        index = pd.MultiIndex.from_arrays(levels)
+    else:
+        index = _storable(index)
+    index = index.set_names([None if name is None else str(name) for name in table.index.names])
+    columns = {name: _storable(values).array for name, values in table.items()}
+    arrow, sink = pa.Table.from_pandas(pd.DataFrame(columns, index)), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, arrow.schema) as stream:
+        stream.write_table(arrow)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _storable(values: Any) -> Any:
+    """Return a column or an index, as its labels if Arrow has no type for it (as for a mixture)."""
+    if isinstance(values.dtype, pd.SparseDtype):
+        return values.astype(values.dtype.subtype)
+    if isinstance(values.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
+        values.dtype.pyarrow_dtype
+    ):
+        return values.astype(object).astype("category")
+    if values.dtype != object and not isinstance(values.dtype, pd.CategoricalDtype):
+        return values
+    values = values.infer_objects()
+    try:
+        if not pa.types.is_nested(pa.array(values).type):
+            return values
+    except (pa.ArrowException, OverflowError):
+        pass
+    return values.astype(object).map(level_label)
