@@ -19,9 +19,12 @@ from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.pinball import ascending_levels
 from bqr._preparation import Preparation, main_role, prepare
+from bqr._results.checks import warn_if_bad
 from bqr._results.curves import Curves
+from bqr._results.display import Card
 from bqr._results.fit import Fit
 from bqr._results.record import Record
+from bqr._results.summary import model_card
 from bqr._results.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
 from bqr._runtime import blas_threads, progress, seed_from
 
@@ -78,6 +81,12 @@ class Model:
         self._design = Design.bind(parsed, self._sample)
         self._priors = self._checked_priors(priors)
         self._prepared: tuple[Preparation, float] | None = None
+
+    def __repr__(self) -> str:
+        return self._card().text()
+
+    def _repr_html_(self) -> str:
+        return self._card().html()
 
     @property
     def formula(self) -> str:
@@ -169,7 +178,12 @@ class Model:
             row_scales=[problem.row_scale for problem in problems],
             problems=problems,
         )
+        warn_if_bad(curves, record)
         return Fit(curves, record)
+
+    def _card(self) -> Card:
+        rows = self._sample.total
+        return model_card(self._design, self._taus, rows, self._calibrate, self._noncrossing)
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
         """Run the pilot and the default fit once, and return them with the time they took."""

@@ -111,7 +111,7 @@ class Fit(Plots):
         -------
         pandas.DataFrame
             ``mean``, ``sd``, ``lower`` and ``upper`` by τ. VB adds the ``shape`` and ``scale`` of
-            its inverse-gamma q(σ). The calibrated model sets a σ for each row, and gives their mean.
+            its inverse-gamma q(σ). The calibrated model sets a σ for each row, and gives the mean.
         """
         return parameters.sigma(self._curves, self._record, ci_prob)
 

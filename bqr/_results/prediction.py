@@ -7,10 +7,13 @@ import numpy as np
 import pandas as pd
 
 from bqr._design.variables import as_table, column
+from bqr._errors import listing
 from bqr._results.curves import Curves
 
 if TYPE_CHECKING:
     import xarray as xr
+
+INTERVAL = ("mean", "sd", "lower", "upper")
 
 
 def check_probability(value: Any, name: str = "ci_prob") -> float:
@@ -18,6 +21,28 @@ def check_probability(value: Any, name: str = "ci_prob") -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must lie strictly between 0 and 1, such as 0.95; got {value!r}.")
     return float(value)
+
+
+def check_count(value: Any, name: str) -> None:
+    """Check a number of draws or bins."""
+    if not (isinstance(value, int | np.integer) and value > 0):
+        raise ValueError(f"{name} must be a positive whole number; got {value!r}.")
+
+
+def find_level(taus: np.ndarray, tau: Any, name: str) -> int:
+    """Return the position of a fitted level."""
+    if not isinstance(tau, Real) or np.abs(taus - float(tau)).min() > 1e-9:
+        raise ValueError(
+            f"{name}={tau!r} is not among the fitted quantiles, {listing(taus.round(9).tolist())}. "
+            f"Choose one of them, or add it to the model's quantiles."
+        )
+    return int(np.abs(taus - float(tau)).argmin())
+
+
+def summarise_draws(draws: np.ndarray, probability: float) -> np.ndarray:
+    """Stack the `INTERVAL` figures of draws that run along the first axis."""
+    ends = np.quantile(draws, [0.5 - probability / 2, 0.5 + probability / 2], axis=0)
+    return np.array([draws.mean(axis=0), draws.std(axis=0), *ends])
 
 
 def restore_rows(values: np.ndarray, complete: np.ndarray, fill: Any = np.nan) -> np.ndarray:
@@ -52,7 +77,7 @@ def predict(curves: Curves, new: Any, ci_prob: float, simultaneous: bool) -> pd.
     frame, complete = curves.design.read(table)
     bands = curves.bands(frame, int(complete.sum()), probability, simultaneous)
     results = {"tau": np.repeat(curves.taus, len(table))}
-    for name in ("mean", "sd", "lower", "upper"):
+    for name in INTERVAL:
         results[name] = restore_rows(getattr(bands, name), complete).ravel()
     flags = restore_rows(bands.extrapolated, complete, False)
     results["extrapolated"] = np.tile(flags, len(curves.taus))
@@ -63,8 +88,8 @@ def predict_draws(curves: Curves, new: Any, draws: int | None, seed: int) -> "xr
     """Draw whole curves, labelled (chain, draw, tau, obs)."""
     import xarray as xr
 
-    if draws is not None and not (isinstance(draws, int | np.integer) and draws > 0):
-        raise ValueError(f"draws must be a positive whole number; got {draws!r}.")
+    if draws is not None:
+        check_count(draws, "draws")
     table, rng = as_table(new), np.random.default_rng(seed)
     frame, complete = curves.design.read(table)
     values = curves.draws(frame, int(complete.sum()), curves.draw_weights(rng, draws), rng)

@@ -1,0 +1,116 @@
+"""What several plots draw: an axis of any kind of input, the data's points, and a credible band."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.patches import Patch
+from pandas.api import types
+
+from bqr._errors import unknown
+from bqr.plots._style import GREY, plain
+
+MOST_POINTS = 5000
+_MOST_TICKS = 25
+_BAND_OPACITY = 0.2
+
+
+class Scale:
+    """Places numbers, dates, durations or categories along an axis."""
+
+    def __init__(self, values: Any) -> None:
+        column = _column(values)
+        self.is_date = types.is_datetime64_any_dtype(column)
+        self.is_duration = types.is_timedelta64_dtype(column)
+        self.is_category = not (self.is_date or self.is_duration or column.dtype.kind in "iuf")
+        self.levels = pd.Index(column.dropna().astype(object).unique() if self.is_category else [])
+        self._zone = column.dt.tz if self.is_date else None
+
+    def __call__(self, values: Any) -> np.ndarray:
+        """Return positions. A missing value or an unknown level gives NaN."""
+        column = _column(values)
+        if self.is_category:
+            codes = self.levels.get_indexer(column.astype(object))
+            return np.where(codes < 0, np.nan, codes)
+        if self.is_date:
+            return dates.date2num(pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy())
+        if self.is_duration:
+            column = column / pd.Timedelta(days=1)
+        return column.to_numpy(dtype=float, na_value=np.nan)
+
+    def label(self, axis: Any, name: str) -> str:
+        """Set the ticks of an axis, and return its label."""
+        if self.is_date:
+            locator = dates.AutoDateLocator(tz=self._zone)
+            axis.set_major_locator(locator)
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=self._zone))
+        elif self.is_category:
+            ticks = np.arange(0, len(self.levels), -(-len(self.levels) // _MOST_TICKS))
+            labels = [plain(level) for level in self.levels[ticks]]
+            axis.set_ticks(ticks, labels, rotation=90 * (sum(map(len, labels)) > 50))
+        return f"{name} (days)" if self.is_duration else name
+
+
+def require(table: Any, names: Sequence[str]) -> None:
+    """Check that a table has some columns, and at least one row."""
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"Expected a pandas DataFrame; got {type(table).__name__}.")
+    for name in names:
+        if name not in table.columns:
+            raise unknown("column", name, table.columns)
+    if table.empty:
+        raise ValueError("The table is empty, so there is nothing to plot. Pass some rows.")
+
+
+def shown_rows(count: int) -> np.ndarray:
+    """Pick the rows to draw: all, or a fixed random sample of many."""
+    if count <= MOST_POINTS:
+        return np.arange(count)
+    return np.random.default_rng(0).choice(count, MOST_POINTS, replace=False)
+
+
+def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict[str, Any]:
+    """Draw the data, and return its legend entry. `colours` is one colour, or one for each row."""
+    x, y = _column(x), _column(y)
+    if len(x) != len(y):
+        raise ValueError(f"The points need as many x as y; got {len(x)} and {len(y)}.")
+    rows = shown_rows(len(y))
+    if not rows.size:
+        return {}
+    at = scale(x.iloc[rows])
+    if scale.is_category:
+        at = at + np.random.default_rng(0).uniform(-0.3, 0.3, len(at))
+    size, opacity = (10, 0.6) if len(rows) < 1000 else (4, 0.3)
+    colours = colours if isinstance(colours, str) else colours[rows]
+    ax.scatter(at, y.iloc[rows], s=size, c=colours, alpha=opacity, linewidths=0, zorder=1.5)
+    label = "data" if len(rows) == len(y) else f"data ({len(rows):,} of {len(y):,} rows)"
+    return {label: ax.plot([], [], ".", color=GREY)[0]}
+
+
+def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str) -> None:
+    """Draw a credible band: pale, in its line's colour, with dotted edges."""
+    ax.fill_between(x, lower, upper, **_band_style(colour))
+
+
+def band_entry(ci_prob: float, of: str) -> dict[str, Any]:
+    """Make the legend entry for credible bands."""
+    return {f"{100 * ci_prob:g}% credible band for {of}": Patch(**_band_style(GREY))}
+
+
+def _band_style(colour: str) -> dict[str, Any]:
+    face = to_rgba(colour, _BAND_OPACITY)
+    return {"facecolor": face, "edgecolor": colour, "linestyle": ":", "linewidth": 0.8}
+
+
+def _column(values: Any) -> pd.Series:
+    if isinstance(values, pd.Series):
+        return values
+    if np.ndim(values) == 2 and np.shape(values)[1] == 1:
+        values = pd.DataFrame(values).iloc[:, 0]
+    if np.ndim(values) != 1:
+        raise ValueError(f"Expected one column of values; got the shape {np.shape(values)}.")
+    return pd.Series(values)
