@@ -1,5 +1,6 @@
 """`Fit`: a thin front over predicting, summarising, reporting, plotting and saving."""
 
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -185,3 +186,18 @@ class Fit(Plots):
         from bqr._results.inference_data import inference_data
 
         return inference_data(self._curves, self._record)
+
+    def save(self, path: str | os.PathLike[str], *, include_data: bool = True) -> None:
+        """Write the fit to one netCDF file, which `bqr.load` and ArviZ read.
+
+        Parameters
+        ----------
+        path : path
+            The file, such as ``"fit.nc"``. If writing fails, any file already there is kept.
+        include_data : bool, default True
+            Whether to keep the training rows. Without them the file still holds the labels of
+            categories and the points of each basis, which are training inputs.
+        """
+        from bqr._results.storage import save
+
+        save(self._curves, self._record, path, include_data)
