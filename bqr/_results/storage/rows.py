@@ -70,7 +70,13 @@ def _storable(values: Any) -> Any:
         return values.astype(object).astype("category")
     if values.dtype != object and not isinstance(values.dtype, pd.CategoricalDtype):
         return values
+    # Arrow writes categories that are intervals or periods, but cannot read them back.
+    levels = getattr(values.dtype, "categories", None)
+    if isinstance(levels, pd.IntervalIndex | pd.PeriodIndex):
+        values = values.astype(object)
     values = values.infer_objects()
+    if isinstance(values.dtype, pd.IntervalDtype):
+        return values
     try:
         if not pa.types.is_nested(pa.array(values).type):
             return values

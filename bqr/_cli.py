@@ -1,0 +1,218 @@
+"""The ``bqr`` command: ``demo``, ``fit`` and ``predict``."""
+
+import argparse
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
+
+import pandas as pd
+
+from bqr import datasets
+from bqr._engines.registry import ENGINES
+from bqr._model import Model
+from bqr._results.fit import Fit
+from bqr._results.prediction import check_probability
+from bqr._tables import read_table
+from bqr._version import __version__
+
+_OUTPUTS = ("summary.csv", "predictions.csv", "fit.nc", "fit.png")
+_READING: dict[str, dict[str, Any]] = {
+    "sep": {"help": "the character between columns"},
+    "decimal": {"help": "the decimal mark: . or ,"},
+    "dayfirst": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "whether 01/02/2024 is the first of February",
+    },
+    "encoding": {"help": "the encoding of a text file (default: UTF-8)"},
+    "sheet": {"help": "the name of a workbook's sheet"},
+    "skip_rows": {"type": int, "metavar": "N", "help": "lines above the column names"},
+    "missing": {"action": "append", "metavar": "TEXT", "help": "a spelling of a missing value"},
+    "text": {"action": "append", "metavar": "COLUMN", "help": "a column to keep as labels"},
+}
+# The library's remedies name its keywords, which are flags here.
+_AS_FLAGS = {
+    r"column in text=:": "column",
+    r"dayfirst=True": "--dayfirst",
+    r"dayfirst=False": "--no-dayfirst",
+    r"text=\[(.+?)\]": r"--text \1",
+    r"\b(sep|decimal|encoding|sheet|missing|text)=(?=['\d])": r"--\1 ",
+    r"\b(sep|decimal|encoding|sheet|missing|text)=": r"--\1",
+    r"skip_rows=(?=\d)": "--skip-rows ",
+    r"skip_rows=?": "--skip-rows",
+}
+_PLAIN_NUMBER = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"
+_TYPED_LEVEL = re.compile(rf"{_PLAIN_NUMBER}|True|False|\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d.*")
+_SPREADSHEET_FORMULA = re.compile(rf"(?!{_PLAIN_NUMBER}\Z)(\s*[-=+@]|[\t\r])")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            options = _parser().parse_args(arguments)
+            options.run(options)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # A reader such as head has left. Python would complain as it flushed again on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (ValueError, TypeError, OSError) as error:
+            _say("error", error)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    line = re.sub(r"\s*\n\s*", " ", str(message))
+    for keyword, flag in _AS_FLAGS.items():
+        line = re.sub(keyword, flag, line)
+    print(f"bqr: {kind}: {line}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See '{self.prog} --help'.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="bqr", description="Bayesian quantile regression with GPs.")
+    parser.add_argument("--version", action="version", version=f"bqr {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{demo,fit,predict}")
+
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        # With abbreviations, every later flag could break somebody's script.
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    demo = command("demo", _demo, "Fit the bundled motorcycle data.")
+    fit = command("fit", _fit, "Fit quantile curves to a table.")
+    fit.add_argument("file", metavar="FILE", help="a CSV, TSV, white-space, Excel or Parquet file")
+    fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ gp(x)", in quotes')
+    fit.add_argument(
+        "--quantiles",
+        type=float,
+        nargs="+",
+        default=[0.05, 0.5, 0.95],
+        metavar="TAU",
+        help="levels between 0 and 1 (default: 0.05 0.5 0.95)",
+    )
+    fit.add_argument(
+        "--method",
+        default="collapsed_vb",
+        help=f"one of {', '.join(ENGINES)} (default: %(default)s)",
+    )
+    fit.add_argument(
+        "--no-calibrate",
+        dest="calibrate",
+        action="store_false",
+        help="fit the paper's model, whose bands are too narrow",
+    )
+    fit.add_argument("--weights", metavar="COLUMN", help="the column of frequency weights")
+    fit.add_argument("--seed", type=int, help="makes the draws repeatable")
+    predict = command("predict", _predict, "Print a saved fit's curves at new rows, as CSV.")
+    predict.add_argument("fit", metavar="FIT", help="a saved fit, such as bqr-fit/fit.nc")
+    predict.add_argument("file", metavar="FILE", help="a table of inputs")
+
+    for writer, folder in ((demo, "bqr-demo"), (fit, "bqr-fit")):
+        about = "the folder for the results (default: %(default)s)"
+        writer.add_argument("--out", type=Path, default=folder, metavar="DIR", help=about)
+    for reader in (fit, predict):
+        about = "the probability of the credible bands (default: %(default)s)"
+        reader.add_argument("--ci-prob", type=float, default=0.95, metavar="P", help=about)
+        group = reader.add_argument_group("reading FILE", "needed only if a message asks for one")
+        for name, settings in _READING.items():
+            group.add_argument(f"--{name.replace('_', '-')}", **settings)
+    return parser
+
+
+def _demo(options: argparse.Namespace) -> None:
+    model = Model("accel ~ gp(times)", datasets.load("mcycle"), [0.05, 0.25, 0.5, 0.75, 0.95])
+    folder = _folder(options.out)
+    _report(model.fit(random_seed=0), folder, 0.95)
+
+
+def _fit(options: argparse.Namespace) -> None:
+    probability = check_probability(options.ci_prob, "--ci-prob")
+    model = Model(
+        options.formula,
+        _read(options),
+        options.quantiles,
+        calibrate=options.calibrate,
+        weights=options.weights,
+    )
+    folder = _folder(options.out)
+    for name in _OUTPUTS:
+        if (folder / name).exists() and (folder / name).samefile(Path(options.file).expanduser()):
+            raise ValueError(f"The results would replace {options.file}. Choose another --out.")
+    _report(model.fit(options.method, random_seed=options.seed), folder, probability)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from bqr._results.storage import load
+
+    probability, fit = check_probability(options.ci_prob, "--ci-prob"), load(options.fit)
+    # Labels such as 007 or A7 must not be read as numbers because the new file has only the 007.
+    options.text = (options.text or []) + [
+        factor.name
+        for factor, variable in fit._curves.design.variables.items()
+        if not all(map(_TYPED_LEVEL.fullmatch, variable.levels))
+    ]
+    _write_predictions(fit.predict(_read(options), probability), sys.stdout)
+
+
+def _read(options: argparse.Namespace) -> pd.DataFrame:
+    given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
+    return read_table(options.file, **given)
+
+
+def _folder(path: Path) -> Path:
+    """Make the folder before fitting, so that a bad one costs no work."""
+    path = path.expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"Cannot make the folder {str(path)!r}: {error.strerror}. Choose another --out."
+        ) from error
+    return path
+
+
+def _report(fit: Fit, folder: Path, probability: float) -> None:
+    from matplotlib.figure import Figure
+
+    files = summary_file, table_file, fit_file, picture_file = [folder / n for n in _OUTPUTS]
+    summary = fit.summary()
+    fit.save(fit_file)
+    summary.to_csv(summary_file)
+    with table_file.open("w", encoding="utf-8", newline="") as stream:
+        _write_predictions(fit.predict(ci_prob=probability), stream)
+    figure = Figure(figsize=(8.5, 4.8), layout="constrained")
+    if fit._curves.design.variables:
+        fit.plot(ci_prob=probability, ax=figure.subplots())
+    else:
+        fit.plot_quantile_function(ci_prob=probability, ax=figure.subplots())
+    figure.savefig(picture_file, dpi=150)
+    print(summary, fit.diagnose(), f"Wrote {', '.join(map(str, files))}", sep="\n\n")
+
+
+def _write_predictions(table: pd.DataFrame, stream: TextIO) -> None:
+    """Write CSV in which a spreadsheet finds no formula."""
+    for name, values in table.items():
+        if values.dtype.kind == "O":
+            table[name] = values.astype(object).map(_as_text)
+    table.rename(columns=_as_text).to_csv(stream, index=False, lineterminator="\n")
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _SPREADSHEET_FORMULA.match(cell) else cell

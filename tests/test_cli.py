@@ -1,0 +1,137 @@
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+
+import bqr
+from bqr._cli import main
+
+RANDOM = np.random.default_rng(0)
+DATA = pd.DataFrame({"x": RANDOM.uniform(0, 1, 90).round(4), "w": np.arange(90) % 3 + 1})
+DATA["y"] = (np.sin(5 * DATA["x"]) + RANDOM.normal(0, 0.2, 90)).round(4)
+FIT = ["fit", "data.csv", "y ~ gp(x)"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    DATA.to_csv("data.csv", index=False)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        found = main(arguments)
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+def test_the_demo_writes_its_results(run):
+    printed = run("demo")
+    assert "accel ~ gp(times)" in printed.out
+    assert not printed.err
+    summary = pd.read_csv("bqr-demo/summary.csv")
+    np.testing.assert_allclose(summary["share_below"], summary["tau"], atol=0.05)
+    assert len(pd.read_csv("bqr-demo/predictions.csv")) == 5 * 133
+    assert matplotlib.image.imread("bqr-demo/fit.png").std() > 0.05
+
+
+def test_fit_and_predict_give_what_the_library_gives(run):
+    DATA.to_csv("data.csv", index=False, sep=";", decimal=",")
+    flags = "--quantiles 0.8 0.2 --method vb --no-calibrate --weights w --seed 3 --ci-prob 0.5"
+    run(*FIT, *flags.split(), "--out", "a/b")
+    model = bqr.Model("y ~ gp(x)", DATA, [0.2, 0.8], calibrate=False, weights="w")
+    fit = model.fit("vb", random_seed=3)
+    printed = run("predict", "a/b/fit.nc", "data.csv", "--ci-prob", "0.5").out
+    assert printed == Path("a/b/predictions.csv").read_text()
+    expected = fit.predict(ci_prob=0.5).reset_index(drop=True)
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(printed)), expected)
+    np.testing.assert_allclose(bqr.load("a/b/fit.nc").predict_draws(), fit.predict_draws())
+
+
+@pytest.mark.parametrize("formula", ["y ~ 1", "y ~ C(w)", "y ~ (1 | w)"])
+def test_a_formula_with_no_curve_still_gets_a_picture(run, formula):
+    run("fit", "data.csv", formula)
+    assert matplotlib.image.imread("bqr-fit/fit.png").std() > 0.02
+
+
+def test_gaps_give_a_plain_warning_and_an_empty_prediction(run):
+    DATA.assign(x=DATA["x"].mask(DATA.index == 1, -999)).to_csv("data.csv", index=False)
+    printed = run(*FIT, "--missing", "-999")
+    assert printed.err == "bqr: warning: Dropped 1 of 90 rows for missing values in 'x'.\n"
+    lines = run("predict", "bqr-fit/fit.nc", "data.csv", "--missing", "-999").out.splitlines()
+    assert lines[2] == ",0.05,,,,,False"
+
+
+@pytest.mark.parametrize(
+    ("labels", "written"),
+    [(["007", "A", "B"], "007"), (["1.50", "A", "B"], "1.50"), ([1, 2, 3], "1.0")],
+)
+def test_labels_keep_their_meaning_in_a_new_file(run, labels, written):
+    fit = bqr.Model("y ~ (1 | g)", DATA.assign(g=labels * 30)).fit()
+    fit.save("fit.nc")
+    Path("new.csv").write_text(f"g,other\n{written},1\n")
+    found = pd.read_csv(io.StringIO(run("predict", "fit.nc", "new.csv").out))
+    assert found["sd"].item() == pytest.approx(fit.predict({"g": labels[0]})["sd"].item())
+
+
+def test_a_spreadsheet_finds_no_formula(run):
+    labels = ["=1+1", "@a", "-b", "+c", "plain", "é, $d$"]
+    table = DATA.assign(**{"=g": labels * 15, "x": -DATA["x"]})
+    table.to_csv("data.csv", index=False)
+    run("fit", "data.csv", "y ~ x + `=g`")
+    found = pd.read_csv("bqr-fit/predictions.csv")
+    assert list(found["'=g"][:6]) == ["'=1+1", "'@a", "'-b", "'+c", "plain", "é, $d$"]
+    np.testing.assert_allclose(found["x"][:90], table["x"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "required"),
+        (["fit", "data.csv"], "FORMULA"),
+        (["fit", "absent.csv", "y ~ x"], "no file"),
+        (["fit", "data.csv", "y ~ gp(xx)"], "Did you mean 'x'"),
+        (["fit", "dates.csv", "y ~ day"], "--dayfirst for day, month, year or --no-dayfirst"),
+        ([*FIT, "--quantiles", "90"], "write 0.9"),
+        ([*FIT, "--quantiles", "0.1,0.9"], "--quantiles"),
+        ([*FIT, "--method", "mcmc"], "Unknown method"),
+        ([*FIT, "--ci-prob", "95"], "--ci-prob must lie"),
+        ([*FIT, "--weights", "count"], "Unknown column 'count'"),
+        ([*FIT, "--sheet", "a"], "--sheet does not apply"),
+        ([*FIT, "--out", "data.csv"], "another --out"),
+        (["fit", "predictions.csv", "y ~ x", "--out", "."], "would replace"),
+        (["predict", "data.csv", "data.csv"], "not a saved bqr fit"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, arguments, cause):
+    Path("dates.csv").write_text("day,y\n01/02/2024,1\n05/03/2024,2\n04/07/2024,3\n")
+    DATA.to_csv("predictions.csv", index=False)
+    printed = run(*arguments, status=2)
+    (line,) = printed.err.splitlines()
+    assert line.startswith("bqr: error: ")
+    assert cause in line
+    assert not printed.out
+
+
+def test_a_new_process_predicts_and_stops_quietly_when_its_reader_leaves():
+    bqr.Model("y ~ gp(x)", DATA).fit().save("fit.nc")
+    pd.concat([DATA] * 100).to_csv("data.csv", index=False)
+    with subprocess.Popen(
+        [sys.executable, "-m", "bqr", "predict", "fit.nc", "data.csv"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": str(Path(bqr.__file__).parents[1])},
+    ) as process:
+        assert process.stdout.readline().strip() == b"x,tau,mean,sd,lower,upper,extrapolated"
+        process.stdout.close()
+        assert process.stderr.read() == b""
