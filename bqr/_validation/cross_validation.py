@@ -1,0 +1,209 @@
+"""Cross-validation: held-out pinball loss, shares below the curves, and paired differences."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._engines import registry
+from bqr._errors import unknown
+from bqr._maths.pinball import pinball
+from bqr._model import Model
+from bqr._runtime import seed_from
+from bqr._validation.contenders import Rows, line_up
+from bqr._validation.folds import Fold, group_codes, split, without_new_levels
+from bqr._validation.tasks import Outcome, failure_table, report, run_tasks
+
+# Levels are matched between models after rounding, since 0.15 and 3 × 0.05 differ as floats.
+_LEVEL_DIGITS = 12
+
+
+class CrossValidation:
+    """The result of `cross_validate`.
+
+    Attributes
+    ----------
+    failures : pandas.DataFrame
+        The ``fold``, ``model`` and ``error`` of each fit that failed. No model is scored there.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        groups: np.ndarray | None,
+        folds: dict[int, Fold],
+        curves: dict[str, dict[float, np.ndarray]],
+        failures: pd.DataFrame,
+    ) -> None:
+        self.failures, self._curves = failures, curves
+        held = np.concatenate([fold.test for fold in folds.values()])
+        self._fold = np.repeat(list(folds), [len(fold.test) for fold in folds.values()])
+        self._index, self._y, self._counts = rows.table.index[held], rows.y[held], rows.counts[held]
+        # A unit is what is taken as independent: a group, or else each of a row's `count` copies.
+        found, self._unit = np.unique(held if groups is None else groups[held], return_inverse=True)
+        self._copies = rows.counts[found] if groups is None else np.ones(len(found))
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """The held-out ``predicted`` and ``observed`` values, under the data's own index."""
+        shared = {"fold": self._fold, "weight": self._counts, "observed": self._y}
+        return pd.concat(
+            pd.DataFrame({"model": name, "tau": tau, **shared, "predicted": curve}, self._index)
+            for name, curves in self._curves.items()
+            for tau, curve in curves.items()
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """Score each model on the held-out rows.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each ``model`` and ``tau``: the ``pinball_loss``, where lower is better, and
+            the ``share_below`` the curve, which should be near τ. Each has a standard error, such
+            as ``pinball_loss_se``. To rank models use `compare`, whose errors are much smaller.
+        """
+        rows = [
+            (name, tau, *self._mean(self._loss(name, tau)), *self._mean(self._y < curve))
+            for name, curves in self._curves.items()
+            for tau, curve in curves.items()
+        ]
+        measures = ["pinball_loss", "pinball_loss_se", "share_below", "share_below_se"]
+        return pd.DataFrame(rows, columns=["model", "tau", *measures])
+
+    def compare(self, reference: str | None = None, *, average: bool = False) -> pd.DataFrame:
+        """Compare the other models with one, by differences in pinball loss paired row by row.
+
+        Parameters
+        ----------
+        reference : str, optional
+            The name of that model. By default the first.
+        average : bool, default False
+            Whether to average the loss over the levels τ, for one row a model.
+
+        Returns
+        -------
+        pandas.DataFrame
+            For each other ``model``, and each ``tau`` that it shares with the ``reference``: its
+            loss less the reference's (``difference``, with ``difference_se``), and their
+            ``ratio``. A positive difference favours the reference.
+        """
+        reference = next(iter(self._curves)) if reference is None else reference
+        if reference not in self._curves:
+            raise unknown("reference", reference, self._curves)
+        if len(self._curves) < 2:
+            raise ValueError("There is one model. Pass cross_validate a dict of several by name.")
+        rows = []
+        for name in [name for name in self._curves if name != reference]:
+            shared = [tau for tau in self._curves[name] if tau in self._curves[reference]]
+            if not shared:
+                raise ValueError(
+                    f"{name!r} and {reference!r} have no quantile in common. Give them the same."
+                )
+            for taus in [shared] if average else [[tau] for tau in shared]:
+                own, base = (
+                    np.mean([self._loss(model, tau) for tau in taus], axis=0)
+                    for model in (name, reference)
+                )
+                ratio = own @ self._counts / (base @ self._counts)
+                rows.append((name, reference, taus[0], *self._mean(own - base), ratio))
+        columns = ["model", "reference", "tau", "difference", "difference_se", "ratio"]
+        return pd.DataFrame(rows, columns=columns).drop(columns=["tau"] if average else [])
+
+    def _loss(self, name: str, tau: float) -> np.ndarray:
+        return pinball(self._y - self._curves[name][tau], tau)
+
+    def _mean(self, values: np.ndarray) -> tuple[float, float]:
+        """Return m = Σ wᵢvᵢ/W and its error: se² = G/(G−1) · Σ_units (Σ wᵢ(vᵢ − m))²/W²."""
+        total, units = self._counts.sum(), self._copies.sum()
+        mean = values @ self._counts / total
+        sums = np.bincount(self._unit, self._counts * (values - mean))
+        correction = units / (units - 1) if units > 1 else np.nan
+        return mean, np.sqrt(correction * np.sum(sums**2 / self._copies)) / total
+
+    def __repr__(self) -> str:
+        return (
+            f"Cross-validation on {len(np.unique(self._fold))} folds, with {len(self._y):,} "
+            f"held-out rows; {len(self.failures)} fits failed\n"
+            + self.summary().to_string(index=False, float_format="{:.4g}".format)
+        )
+
+
+def cross_validate(
+    model: Model | Mapping[str, Any],
+    cv: Any = 5,
+    *,
+    groups: Any = None,
+    method: str = "collapsed_vb",
+    random_seed: Any = 0,
+    executor: Executor | None = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> CrossValidation:
+    """Refit models without some of their rows, and score them on those rows.
+
+    Parameters
+    ----------
+    model : Model or dict
+        One model, or several by name on the same table. The dict may also hold scikit-learn
+        estimators with a ``quantile`` or ``quantiles`` setting, such as those of `bqr.baselines`,
+        or a list of them for several levels. They get the first Model's input columns and weights.
+    cv : int, scikit-learn splitter or iterable, default 5
+        A number of shuffled folds, a splitter, or pairs of training and test positions. Positions
+        count the rows as they were given. A stratified splitter balances the quarters of y.
+    groups : array_like or str, optional
+        A label for each row, or the name of a column in the formula. With a number of folds or a
+        grouped splitter, a group stays in one fold. Standard errors take groups as independent.
+    method : str, default "collapsed_vb"
+        How each Model is fitted.
+    random_seed : int or numpy.random.Generator, default 0
+        Seeds the folds, the fits, and any estimator whose ``random_state`` is None.
+    executor : concurrent.futures.Executor, optional
+        Where to run the fits, such as a Dask client's ``get_executor()``. By default, in turn.
+    progressbar : bool, default True
+        Whether to show a bar once the work has taken a second.
+    **options
+        Passed to `Model.fit`.
+
+    Returns
+    -------
+    CrossValidation
+        With ``summary()``, ``compare()``, ``predictions`` and ``failures``.
+
+    Warns
+    -----
+    bqr.BqrWarning
+        If rows or folds are left out. All models are always scored on the same rows.
+    """
+    registry.load(method, {name: v for name, v in options.items() if name != "hyperparameters"})
+    rows, contenders = line_up(model, {"method": method, **options})
+    rng = np.random.default_rng(seed_from(random_seed))
+    codes = None if groups is None else group_codes(groups, rows)
+    levels = {name: c for each in contenders.values() for name, c in each.levels.items()}
+    folds = without_new_levels(split(cv, rows, codes, int(rng.integers(2**32))), levels)
+    seeds = {number: int(rng.integers(2**32)) for number in folds}
+    tasks = {
+        (number, name): partial(contender.predict, *fold, seeds[number])
+        for number, fold in folds.items()
+        for name, contender in contenders.items()
+    }
+    outcomes = dict.fromkeys(tasks, Outcome())
+    run_tasks(tasks, executor, "cross-validation", progressbar, outcomes.__setitem__)
+
+    failures = failure_table(outcomes, "fold")
+    folds = {number: fold for number, fold in folds.items() if number not in set(failures["fold"])}
+    report(outcomes, failures, "No model is scored on those folds.", usable=bool(folds))
+    curves = {
+        name: dict(
+            zip(
+                contender.taus.round(_LEVEL_DIGITS).tolist(),
+                np.hstack([outcomes[number, name].value for number in folds]),
+                strict=True,
+            )
+        )
+        for name, contender in contenders.items()
+    }
+    return CrossValidation(rows, codes, folds, curves, failures)
