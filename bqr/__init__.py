@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from bqr._estimator import GPQuantileRegressor
     from bqr._results.storage import load
     from bqr._tables import read_table
+    from bqr._validation.comparison import PosteriorComparison, compare_posteriors
     from bqr._validation.cross_validation import CrossValidation, cross_validate
     from bqr._validation.study import SimulationStudy, simulation_study
 
 # These are imported on first use, so that a plain fit does not wait for their libraries.
 _LAZY = {
+    "PosteriorComparison": "bqr._validation.comparison",
+    "compare_posteriors": "bqr._validation.comparison",
     "CrossValidation": "bqr._validation.cross_validation",
     "cross_validate": "bqr._validation.cross_validation",
     "SimulationStudy": "bqr._validation.study",
@@ -38,9 +41,11 @@ __all__ = [
     "Fit",
     "GPQuantileRegressor",
     "Model",
+    "PosteriorComparison",
     "SimulationStudy",
     "__version__",
     "baselines",
+    "compare_posteriors",
     "cross_validate",
     "datasets",
     "load",

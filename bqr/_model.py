@@ -3,30 +3,36 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bqr import priors as prior_types
+from bqr._calibration.roles import main_role
 from bqr._design.design import Design
 from bqr._design.formula import parse
 from bqr._design.sample import Sample
 from bqr._engines import registry
-from bqr._engines.problem import VAGUE_SIGMA, Estimate, Problem
+from bqr._engines.problem import Estimate, Problem
 from bqr._errors import unknown
-from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.pinball import ascending_levels
-from bqr._preparation import Preparation, main_role, prepare
+from bqr._preparation import Preparation, prepare
 from bqr._results.checks import warn_if_bad
 from bqr._results.curves import Curves
 from bqr._results.display import Card
 from bqr._results.fit import Fit
+from bqr._results.prior_draws import prior_draws
 from bqr._results.record import Record
 from bqr._results.summary import model_card
 from bqr._results.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
 from bqr._runtime import blas_threads, progress, seed_from
+from bqr._user_priors import checked_priors, sigma_prior
+
+if TYPE_CHECKING:
+    import pymc as pm
+    import xarray as xr
 
 
 class Model:
@@ -79,7 +85,10 @@ class Model:
         parsed = parse(formula)
         self._sample = Sample.read(parsed, data, weights)
         self._design = Design.bind(parsed, self._sample)
-        self._priors = self._checked_priors(priors)
+        self._priors = {}
+        if priors is not None:
+            entries = self._design.prior(main_role(self._sample, {}, False)).hyperparameters
+            self._priors = checked_priors(priors, entries, self._calibrate)
         self._prepared: tuple[Preparation, float] | None = None
 
     def __repr__(self) -> str:
@@ -169,7 +178,7 @@ class Model:
             treatment=treatment,
             seconds=seconds + time.perf_counter() - started,
             estimates=estimates,
-            hyperparameters=prepared.problems[0].prior.hyperparameters,
+            hyperparameters=prepared.hyperparameters(),
             pilot_hyperparameters=prepared.pilot_hyperparameters(),
             pilot_converged=prepared.pilot_converged,
             short_bases=prepared.short_bases,
@@ -181,6 +190,63 @@ class Model:
         warn_if_bad(curves, record)
         return Fit(curves, record)
 
+    def to_pymc(self, *, latent: bool = True) -> "pm.Model":
+        """Write the model in PyMC, in the data's units, to read, extend or sample.
+
+        Parameters
+        ----------
+        latent : bool, default True
+            Whether to write the scale mixture, with ``w ~ Exponential(1)`` and a Normal likelihood.
+            False integrates w out, which suits NUTS much better.
+
+        Returns
+        -------
+        pymc.Model
+            It has the curves ``f``, the scale ``sigma``, ``w`` and the observed ``y``, over the
+            dimensions ``tau`` and ``obs``. The curves are not sorted across τ.
+        """
+        registry.check_value("latent", latent)
+        from bqr._engines.pymc.readable import Writer
+
+        prepared = self._prepare_quietly()
+        writer = Writer(self._sample, prepared.problems, prepared.guides, prepared.inherited)
+        return writer.model(latent)
+
+    def prior_draws(
+        self, new: Any = None, *, draws: int = 200, random_seed: Any = None
+    ) -> "xr.DataArray":
+        """Draw whole curves from the prior that the formula and ``priors=`` describe.
+
+        In the calibrated model that is the prior of the central curve on which all quantiles are
+        built, so every τ shows the same curve.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs. By default, the training rows.
+        draws : int, default 200
+            How many curves. Each has its own amplitudes and lengthscales.
+        random_seed : int or numpy.random.Generator, optional
+            Makes the draws repeatable.
+
+        Returns
+        -------
+        xarray.DataArray
+            Dimensions ``(chain, draw, tau, obs)``, as from `Fit.predict_draws`.
+        """
+        seed, prepared = seed_from(random_seed), self._prepare_quietly()
+        prior = prepared.design.prior(main_role(self._sample, self._densities(), self._calibrate))
+        template = self._curves(prepared, prepared.guides, seed, np.random.default_rng(seed))
+        with blas_threads(prepared.design.dense_size):
+            return prior_draws(template, prior, self._sample.table if new is None else new, draws)
+
+    def _prepare_quietly(self) -> Preparation:
+        with progress(0, "", False) as tick, blas_threads(self._design.dense_size):
+            return self._prepare(tick)[0]
+
+    def _densities(self) -> dict[str, LogDensity]:
+        return {key: prior._log_density() for key, prior in self._priors.items()}
+
     def _card(self) -> Card:
         rows = self._sample.total
         return model_card(self._design, self._taus, rows, self._calibrate, self._noncrossing)
@@ -189,14 +255,13 @@ class Model:
         """Run the pilot and the default fit once, and return them with the time they took."""
         if self._prepared is None:
             started = time.perf_counter()
-            densities = {key: prior._log_density() for key, prior in self._priors.items()}
             prepared = prepare(
                 self._design,
                 self._sample,
                 self._taus,
                 self._calibrate,
-                self._sigma_prior(),
-                densities,
+                sigma_prior(self._priors.get("sigma"), self._sample.scale),
+                self._densities(),
                 tick,
             )
             self._prepared = prepared, time.perf_counter() - started
@@ -205,7 +270,7 @@ class Model:
     def _problems(self, prepared: Preparation, hyperparameters: "str | Fit") -> list[Problem]:
         """Return the problems, with θ held if that is asked for."""
         if isinstance(hyperparameters, Fit):
-            source, labels = hyperparameters._record, prepared.problems[0].prior.hyperparameters
+            source, labels = hyperparameters._record, prepared.hyperparameters()
             if (
                 source.treatment == "integrated"
                 or not np.array_equal(hyperparameters._curves.taus, self._taus)
@@ -258,33 +323,3 @@ class Model:
             self._calibrate,
             seed,
         )
-
-    def _sigma_prior(self) -> InverseGamma | LogDensity:
-        prior, scale = self._priors.get("sigma"), self._sample.scale
-        if prior is None:
-            return VAGUE_SIGMA
-        if isinstance(prior, prior_types.InverseGamma):
-            return InverseGamma(prior.shape, prior.scale / scale)
-        return prior._log_density().times(1 / scale)
-
-    def _checked_priors(self, priors: Mapping[str, Any] | None) -> dict[str, prior_types._Prior]:
-        if priors is None:
-            return {}
-        if not isinstance(priors, Mapping):
-            raise TypeError(f"priors must be a dict of priors by name; got {priors!r}.")
-        entries = self._design.prior(main_role(self._sample, {}, False)).hyperparameters
-        keys = [k for h in entries if h.free for k in (h.kind, f"{h.term} {h.kind}", h.label)]
-        for key, prior in priors.items():
-            if key == "sigma" and self._calibrate:
-                raise ValueError(
-                    "The calibrated model sets sigma itself, so it cannot honour a prior on it. "
-                    "Pass calibrate=False, or leave that prior out."
-                )
-            if key not in ["sigma", *keys]:
-                raise unknown("learnt parameter in priors:", key, dict.fromkeys(["sigma", *keys]))
-            if not isinstance(prior, prior_types._Prior):
-                raise TypeError(
-                    f"The prior for {key!r} must come from bqr.priors, such as "
-                    f"bqr.priors.LogNormal(1, 0.5); got {type(prior).__name__}."
-                )
-        return dict(priors)

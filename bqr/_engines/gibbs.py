@@ -7,9 +7,11 @@ have w integrated out.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.blas import dasum
 
 from bqr._engines import guided, mixing
 from bqr._engines.moves import Proposal, slice_ellipse
@@ -76,22 +78,19 @@ class Sweeper:
         q = (self.held or update(state.root, self.sites)).posterior
         # Rows: u − mean, then a fresh direction for each move.
         axes = np.vstack([state.weights, q.draw(rng, (_SLICE_MOVES,))]) - q.mean
-        curves = np.ascontiguousarray(features.dot(axes.T).T)
-        centre = r + curves[0]
+        curves = k * features.dot(axes.T).T
+        centre = k * r + curves[0]
         # With ρ(r) = |r|/2 + (τ − ½)r, all but Σk|r|/2 is quadratic in the axes' coefficients.
-        linear = (tau - 0.5) * (curves @ k) - axes @ (self.sites.shift - gram.dot(q.mean))
+        linear = (tau - 0.5) * curves.sum(axis=1) - axes @ (self.sites.shift - gram.dot(q.mean))
         quadratic = 0.5 * axes @ gram.dot(axes.T)
 
         here, *directions = np.eye(len(axes))
         for direction in directions:
             plane = np.array([here, direction])
-
-            def missed(cos: float, sin: float, plane: np.ndarray = plane) -> float:
-                a = np.dot((cos, sin), plane)
-                return a @ (linear + quadratic @ a) - 0.5 * (k @ np.abs(centre - a @ curves))
-
+            terms = (plane @ linear).tolist(), (plane @ quadratic @ plane.T).tolist()
+            missed = partial(_missed, centre, plane @ curves, *terms)
             here = np.dot(slice_ellipse(missed, rng), plane)
-        return centre - here @ curves
+        return (centre - here @ curves) / k
 
     def _move_theta(
         self, theta: np.ndarray, f: Update, sites: Sites, rng: np.random.Generator
@@ -100,7 +99,7 @@ class Sweeper:
         if self.proposal is None:
             return theta, f, 1.0
         prior, accepted = self.problem.prior, 0
-        moves = min(1 + len(prior.free) // 2, _MOST_THETA_MOVES)
+        moves = min((1 + len(prior.free)) // 2, _MOST_THETA_MOVES)
         height = f.log_evidence + prior.log_hyperprior(theta)
         for _ in range(moves):
             moved = theta.copy()
@@ -114,6 +113,15 @@ class Sweeper:
             if reached - height + correction > -rng.standard_exponential():
                 theta, f, height, accepted = moved, trial, reached, accepted + 1
         return theta, f, accepted / moves
+
+
+def _missed(
+    centre: np.ndarray, curves: np.ndarray, linear: list, quadratic: list, cos: float, sin: float
+) -> float:
+    """Return log likelihood − log sites on an ellipse, up to a constant."""
+    (a, b), ((aa, ab), (_, bb)) = linear, quadratic
+    loss = 0.5 * dasum(centre - np.dot((cos, sin), curves))
+    return cos * (a + aa * cos + 2 * ab * sin) + sin * (b + bb * sin) - loss
 
 
 class Chains:

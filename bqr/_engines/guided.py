@@ -77,3 +77,12 @@ def check_room(problems: list[Problem], draws: int) -> None:
             f"These draws would hold {size:,} weights, and the limit is {MOST_DRAWN_WEIGHTS:,}. "
             f"Ask for fewer draws, chains or quantiles."
         )
+
+
+def check_room_for_latents(problems: list[Problem], draws: int) -> None:
+    """Refuse a run that has w among its unknowns, if there is no room to keep it."""
+    if not keeps_latents(problems, draws):
+        raise ValueError(
+            f"latent=True keeps w for every draw, quantile and row, and the limit is "
+            f"{MOST_KEPT_LATENTS:,} values. Ask for fewer draws or quantiles, or leave out latent=."
+        )

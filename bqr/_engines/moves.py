@@ -60,7 +60,7 @@ def slice_ellipse(
 ) -> tuple[float, float]:
     """Return the cosine and sine of an elliptical slice move (Murray, Adams and MacKay, 2010).
 
-    `log_density` takes the two, leaves out the Gaussian factor, and has the present point at (1, 0).
+    `log_density` takes the two, leaves out the Gaussian factor, and starts at (1, 0).
     """
     level = log_density(1.0, 0.0) - rng.standard_exponential()
     angle = 2 * math.pi * rng.random()

@@ -51,7 +51,7 @@ def load(method: str, options: dict[str, Any]) -> Callable[..., Any]:
             if name not in names and not passes_on:
                 common = ["random_seed", "progressbar", "hyperparameters"]
                 raise unknown(f"option of method={method!r}:", name, names + common)
-            _check_value(name, value)
+            check_value(name, value)
     return fit
 
 
@@ -74,7 +74,8 @@ def run(
     return estimates
 
 
-def _check_value(name: str, value: Any) -> None:
+def check_value(name: str, value: Any) -> None:
+    """Check an option that several engines share."""
     if name in _FLAGS and not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False; got {value!r}.")
     if name in ("thin", "cores") and value is None:

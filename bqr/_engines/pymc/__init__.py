@@ -1,0 +1,1 @@
+"""The engines and the readable model that use PyMC. Nothing else imports it."""

@@ -1,0 +1,62 @@
+"""Curves drawn from the prior, each at its own hyperparameters."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bqr._design.variables import as_table
+from bqr._gp.bases import Reach
+from bqr._gp.prior import Prior
+from bqr._results.curves import MOST_DRAWN_VALUES, Curves
+from bqr._results.prediction import check_count, predict_draws
+from bqr._results.weights import DrawnWeights
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def prior_draws(template: Curves, prior: Prior, new: Any, draws: int) -> "xr.DataArray":
+    """Draw θ, then u ~ N(0, K(θ)), then a curve. `template` gives all but the weights and reach."""
+    import xarray as xr
+
+    check_count(draws, "draws")
+    rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)
+    if (size := draws * taus * len(table)) > MOST_DRAWN_VALUES:
+        raise ValueError(
+            f"These draws would hold {size:,} values, and the limit is {MOST_DRAWN_VALUES:,}. "
+            f"Ask for fewer rows or draws."
+        )
+    curves = []
+    for _ in range(draws):
+        # Calibrated quantiles are all built on one curve; the paper's each have their own.
+        drawn = [_draw(template, prior, rng) for _ in range(1 if template.calibrated else taus)]
+        weights, reach = zip(*drawn * (taus // len(drawn)), strict=True)
+        one = replace(template, weights=DrawnWeights(np.array([[weights]])), reach=list(reach))
+        curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
+    coords = {dim: curves[0][dim] for dim in curves[0].dims} | {"draw": np.arange(draws)}
+    return xr.DataArray(np.concatenate(curves, axis=1), coords, curves[0].dims, name="f")
+
+
+def _draw(
+    template: Curves, prior: Prior, rng: np.random.Generator
+) -> tuple[np.ndarray, list[Reach]]:
+    theta = np.array(
+        [h.prior.draw(rng, 1)[0] if h.free else h.start for h in prior.hyperparameters]
+    )
+    if not (np.abs(theta) < 100).all():
+        raise ValueError(
+            "A prior on an amplitude or lengthscale is so vague that its draws overflow. Use a "
+            "tighter one, such as bqr.priors.LogNormal."
+        )
+    (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(template.design.size)
+    weights[: len(lower)] = lower @ weights[: len(lower)]
+    weights[len(lower) :] *= pooled_sd
+    reach = [
+        Reach(
+            prior.values(theta, term.name, "amplitude"),
+            prior.values(theta, term.name, "lengthscale")[None],
+        )
+        for term in template.design.terms
+    ]
+    return weights, reach

@@ -1,0 +1,110 @@
+"""From the fits of a comparison to the arrays that its plots draw."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from bqr._design.variables import Variable
+from bqr._maths.distributions import Known
+from bqr._results.curves import Bands
+from bqr._results.digest import digest_of, inputs
+from bqr._results.fit import Fit
+from bqr._results.prediction import find_level, predict_draws
+from bqr._results.slices import Slicer, describe_values, find_input
+from bqr._results.weights import DrawnWeights
+from bqr.plots import _comparison as plots
+
+_DRAWS = 4000
+
+
+class Pictures:
+    """Draws fits at one τ along one input. The reference comes first, and chooses the slice."""
+
+    def __init__(
+        self, fits: dict[str, Fit], reference: str, ci_prob: float, tau: Any, x: Any, at: Any
+    ) -> None:
+        self.fits, self.ci_prob = {reference: fits[reference]} | fits, ci_prob
+        self.curves = {n: replace(fit._curves, noncrossing=False) for n, fit in self.fits.items()}
+        base, ranges = self.curves[reference], {}
+        for fit in self.fits.values():
+            design = fit._curves.design
+            ends = digest_of(design, fit._record).input_ranges
+            ranges |= dict(zip(inputs(design), ends, strict=True))
+        self.slicer, self.along = Slicer(base, ranges), find_input(base.design, x)
+        self.held = self.slicer.held({self.along: None} if self.along else {}, at)
+        middle = int(np.abs(base.taus - 0.5).argmin())
+        self.k = middle if tau is None else find_level(base.taus, tau, "tau")
+        self.response = base.design.response.factor.name
+        self.title = f"τ = {base.taus[self.k]:g}"
+        if self.held:
+            self.title += f", at {describe_values(self.held)}"
+
+    def bands(self, ax: Axes | None) -> Axes:
+        """Overlay the curves and their bands."""
+        x, xlabel, bands = self._along()
+        rows = {n: (b.mean[self.k], b.lower[self.k], b.upper[self.k]) for n, b in bands.items()}
+        title = f"Means and {100 * self.ci_prob:g}% bands, {self.title}"
+        return plots.bands(x, rows, xlabel, self.response, title, ax)
+
+    def sd_ratio(self, ax: Axes | None) -> Axes:
+        """Draw each sd ÷ the reference's."""
+        x, xlabel, bands = self._along()
+        sds = {name: band.sd[self.k] for name, band in bands.items()}
+        return plots.sd_ratio(x, sds, xlabel, f"Width of the bands, {self.title}", ax)
+
+    def forest(self) -> np.ndarray:
+        """Draw ArviZ's forest plot."""
+        title = f"Medians and {100 * self.ci_prob:g}% intervals, {self.title}"
+        return plots.forest(self._draws(), self.ci_prob, self.response, title)
+
+    def density(self) -> np.ndarray:
+        """Draw ArviZ's density plot."""
+        return plots.density(self._draws(), self.response, self.title)
+
+    def _along(self) -> tuple[Any, str, dict[str, Bands]]:
+        varied = {self.along: self.slicer.grid(self.along)} if self.along else {}
+        bands = {
+            name: replace(self.slicer, curves=curves).bands(varied | self.held, self.ci_prob)
+            for name, curves in self.curves.items()
+        }
+        if self.along is None:
+            return np.array(["all rows"]), "input", bands
+        return self.along.restore(varied[self.along]), self.along.factor.name, bands
+
+    def _draws(self) -> dict[str, xr.Dataset]:
+        """Return, for each fit, as many draws of σ and of the curve at three places."""
+        labels, columns = ["f"], {v: np.array([value]) for v, value in self.held.items()}
+        if self.along:
+            grid = self.slicer.grid(self.along, 11)
+            grid = grid[:3] if self.along.levels else grid[[1, 5, 9]]
+            labels = [f"f{i}: {describe_values({self.along: x})}" for i, x in enumerate(grid, 1)]
+            columns[self.along] = grid
+        table = pd.DataFrame(
+            {v.factor.name: _restore(v, np.resize(x, len(labels))) for v, x in columns.items()},
+            index=range(len(labels)),
+        )
+        sigmas = {name: fit._record.estimates[self.k].sigma for name, fit in self.fits.items()}
+        learnt, posteriors = not any(isinstance(s, Known) for s in sigmas.values()), {}
+        for name, curves in self.curves.items():
+            count = None if isinstance(curves.weights, DrawnWeights) else _DRAWS
+            f = predict_draws(curves, table, count, curves.seed).to_numpy()[:, :, self.k]
+            values = dict(zip(labels, f.reshape(-1, len(labels)).T, strict=True))
+            if learnt:
+                sigma = sigmas[name]
+                if not isinstance(sigma, np.ndarray):
+                    sigma = sigma.draw(np.random.default_rng(curves.seed), (_DRAWS,))
+                values["σ"] = curves.scale * sigma.ravel()
+            posteriors[name] = values
+        return plots.equal_datasets(posteriors)
+
+
+def _restore(variable: Variable, values: np.ndarray) -> Any:
+    """Return values as a user would give them. A code past the levels is a new group."""
+    if variable.kind != "category":
+        return variable.restore(values)
+    unseen = max(variable.levels, key=len) + " (new)"
+    return np.array([*variable.levels, unseen], dtype=object)[values.astype(int)]
