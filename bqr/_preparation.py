@@ -2,24 +2,39 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from bqr._calibration.departure import Calibration
 from bqr._calibration.noise import sparsity
-from bqr._calibration.pilot import Guess, T, first_guess, fit_pilot
+from bqr._calibration.roles import main_role
+from bqr._calibration.search import Found, PilotSearch
 from bqr._design.design import Design
 from bqr._design.refinement import Fitted, Refiner
 from bqr._design.sample import Sample
-from bqr._design.terms import Role
 from bqr._engines import collapsed_vb
 from bqr._engines.problem import VAGUE_SIGMA, Estimate, Problem, Start
 from bqr._gp.bases import Reach
+from bqr._gp.prior import Hyperparameter, Prior
 from bqr._maths.distributions import InverseGamma, LogDensity
-from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.gaussian import Gaussian, Sites, update
+from bqr._maths.pinball import pinball
 from bqr._maths.quantiles import SampleQuantiles
 
-LN = LogDensity.log_normal
+_MOST_SHARPENINGS = 3
+_MOST_ENLARGEMENTS = 4
+_LINE_LENGTHSCALE = 2.0
+"""Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
+
+
+class PilotPart(NamedTuple):
+    """One of the pilot's GPs, with the factor by which it enters each τ's curve."""
+
+    name: str
+    prior: Prior
+    theta: np.ndarray
+    factors: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -27,84 +42,132 @@ class Preparation:
     """All that is settled before an engine runs, so that every engine solves the same problems.
 
     `guides` are the collapsed-VB fits. `inherited` is, for each τ, the zero-mean uncertainty of the
-    pilot that is added to any engine's weights; its normal variables are shared by all τ. It is
-    None for the paper's model.
+    pilot that is added to any engine's weights; its normal variables are shared by all τ. The
+    paper's model uses the pilot only as a start, so it inherits nothing and has no `pilot_parts`.
     """
 
     design: Design
     problems: list[Problem]
     guides: list[Estimate]
     inherited: list[Gaussian] | None
-    calibration: Calibration | None
+    pilot_parts: list[PilotPart]
     pilot_converged: bool
     short_bases: list[str]
 
     def reach(self, index: int, theta: np.ndarray) -> list[Reach]:
-        """Return each term's fitted covariance at one τ."""
+        """Return each term's fitted covariance at one τ: the sum of its parts' covariances."""
         parts = [(self.problems[index].prior, theta, 1.0)]
-        if self.calibration:
-            parts += [(c.prior, c.theta, f) for c, f in self.calibration.reach_parts(index)]
-        out = []
+        parts += [(part.prior, part.theta, part.factors[index]) for part in self.pilot_parts]
+        reaches = []
         for term in self.design.terms:
-            a, l = [], []
-            for prior, th, f in parts:
-                ls = prior.values(th, term.name, "lengthscale")
-                for amp in prior.values(th, term.name, "amplitude"):
-                    a.append(f * amp); l.append(ls)
-                for amp in prior.values(th, term.name, "trend"):
-                    a.append(f * amp * 1.5); l.append(np.full(len(ls), 2.0))
-            out.append(Reach(np.array(a), np.array(l)))
-        return out
+            amplitudes, lengthscales = [], []
+            for prior, values, factor in parts:
+                own = prior.values(values, term.name, "lengthscale")
+                for amplitude in prior.values(values, term.name, "amplitude"):
+                    amplitudes.append(factor * amplitude)
+                    lengthscales.append(own)
+                for slope in prior.values(values, term.name, "trend"):
+                    amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
+                    lengthscales.append(np.full(len(own), _LINE_LENGTHSCALE))
+            reaches.append(Reach(np.array(amplitudes), np.array(lengthscales)))
+        return reaches
+
+    def hyperparameters(self) -> list[Hyperparameter]:
+        """Name the entries of the engines' θ, which in the calibrated model are the departure's."""
+        entries = self.problems[0].prior.hyperparameters
+        if not self.pilot_parts:
+            return entries
+        return [entry._replace(kind=f"departure {entry.kind}") for entry in entries]
 
     def pilot_hyperparameters(self) -> dict[str, float]:
         """Return the hyperparameters of the pilot's curves by label, in the user's units."""
-        return {}
+        return {
+            entry._replace(kind=part.name + entry.kind).label: float(np.exp(value) * entry.unit)
+            for part in self.pilot_parts
+            for entry, value in zip(part.prior.hyperparameters, part.theta, strict=True)
+        }
 
 
-def main_role(sample, priors, calibrate):
-    return Role(LN(T.get("ga", 0.7), T.get("gas", 1.5)), LN(T.get("gl", 0.5), T.get("gls", 1.0)), trend=LN(T.get("gt", 1.0), 1.5) if calibrate else None, main=True, response_scale=sample.scale, user_priors=priors)
-
-
-def prepare(design: Design, sample: Sample, taus: np.ndarray, calibrate: bool, sigma, priors: Mapping[str, LogDensity], tick: Callable[[str], None]) -> Preparation:
-    y = (sample.y - sample.centre) / sample.scale
-    counts = sample.counts
-    main = main_role(sample, priors, calibrate)
-    sa = LN(T.get("sa", 0.2), T.get("sas", 1.5))
-    spread = Role(sa, LN(T.get("sl", 0.5), T.get("sls", 0.7)), trend=LN(T.get("st", 0.5), 1.5), coefficient=LN(0.1, 1.5))
-    refiner, guess, restarts = Refiner(design, sample), None, 0
-    for attempt in range(12):
-        features = design.features(sample.frame, len(y), training=True)
-        location, scale = design.prior(main), design.prior(spread)
-        if guess is None:
-            low, high = (np.array(sample.units[2:]) - sample.centre) / sample.scale
-            theta = location.start.copy()
-            for i, h in enumerate(location.hyperparameters):
-                if h.kind == "lengthscale" and h.free:
-                    theta[i] -= 0.7 + (restarts * 1.3 if restarts and h.term in rough else 0)
-            guess = first_guess(features, np.clip(y, low, high), counts, location, scale, theta)
-        pilot = fit_pilot(features, y, counts, location, scale, guess, 0.0)
-        e = (y - pilot.location.values) / pilot.scale
-        fits = []
-        for c in (pilot.location, pilot.log_scale):
-            fits.append(Fitted(c.prior, c.theta, c.sites.gram.columns[0, 0] / sample.total, len(c.update.white_root) - np.vdot(c.update.white_root, c.update.white_root)))
-        rough = refiner.rough_terms(design, counts * np.tanh(e)) if restarts < 3 else []
-        better = refiner.refine(design, fits, rough)
-        if attempt == 11 or (better is None and not rough):
-            break
-        design = better or design
-        restarts += bool(rough)
-        guess = None if rough else Guess(pilot.location.theta, pilot.log_scale.theta, pilot.location.values, pilot.scale, pilot.variance)
+def prepare(
+    design: Design,
+    sample: Sample,
+    taus: np.ndarray,
+    calibrate: bool,
+    sigma: InverseGamma | LogDensity,
+    priors: Mapping[str, LogDensity],
+    tick: Callable[..., None],
+) -> Preparation:
+    """Run the pilot, pose each τ's problem, and solve it by collapsed VB."""
+    refiner = Refiner(design, sample)
+    search = PilotSearch(refiner, main_role(sample, priors, calibrate), lambda: tick("pilot", 0))
+    found = search.run(design)
     if calibrate:
-        calibration = Calibration(design, features, y, counts, pilot, taus, np.isin(sample.y, sample.atoms[0]))
-        guides = [collapsed_vb.fit(p) for p in calibration.problems]
-        return Preparation(design, calibration.problems, guides, calibration.inherited(guides), calibration, pilot.converged, refiner.short)
-    sq = SampleQuantiles(e, counts)
+        return _calibrated(found, refiner, taus, tick)
+
+    for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
+        prior = found.design.prior(search.role)
+        problems, guides = _papers_problems(found, prior, taus, sigma), []
+        for problem in problems:
+            conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
+            guides.append(collapsed_vb.fit(replace(problem, sigma=conjugate)))
+            tick(f"τ = {problem.tau:g}")
+        fits = [_as_fitted(prior, guide, sample.total) for guide in guides]
+        larger = refiner.refine(found.design, fits, move_anchors=False)
+        if larger is None or not enlargements_left:
+            break
+        found = found._replace(design=larger, data=search.data(larger))
+    return Preparation(found.design, problems, guides, None, [], True, refiner.short)
+
+
+def _calibrated(
+    found: Found, refiner: Refiner, taus: np.ndarray, tick: Callable[..., None]
+) -> Preparation:
+    calibration, pilot = Calibration(found, refiner.sample, taus), found.pilot
+    problems, guides, inherited = [], [], []
+    for k, tau in enumerate(taus):
+        problem = calibration.problem(k)
+        guide = collapsed_vb.fit(problem)
+        for _ in range(_MOST_SHARPENINGS):
+            if (sharper := calibration.sharpened(problem, guide)) is None:
+                break
+            problem, guide = sharper, collapsed_vb.fit(sharper)
+        problems.append(problem)
+        guides.append(guide)
+        inherited.append(calibration.inherited(k, guide))
+        tick(f"τ = {tau:g}")
+    spread = calibration.mean_scale * np.abs(calibration.quantiles)
+    parts = [
+        PilotPart("", pilot.location.prior, pilot.location.theta, np.ones(len(taus))),
+        PilotPart("log-scale ", pilot.log_scale.prior, pilot.log_scale.theta, spread),
+    ]
+    return Preparation(
+        found.design, problems, guides, inherited, parts, pilot.converged, refiner.short
+    )
+
+
+def _papers_problems(
+    found: Found, prior: Prior, taus: np.ndarray, sigma: InverseGamma | LogDensity
+) -> list[Problem]:
+    """Pose the paper's model, starting at the pilot's quantile with the precision p/σ expected."""
+    design, (features, y, counts, _), pilot = found
+    residuals = SampleQuantiles((y - pilot.g) / pilot.s, counts)
+    gram = features.gram(counts / pilot.s)
+    g, s = features.collect(counts / pilot.s * pilot.g), features.collect(counts)
+    ones, zeros, row_sd = np.ones(len(y)), np.zeros(design.size), np.sqrt(pilot.variance)
     problems = []
-    for tau, q, sp in zip(taus, sq(taus), sparsity(sq, taus)):
-        curve = pilot.location.values + q * pilot.scale
-        r = y - curve
-        loss = counts @ (r * (tau - (r < 0))) / sample.total + 1e-6
-        lam = counts / (sp * pilot.scale * loss)
-        problems.append(Problem(tau, features, y, counts, np.ones(len(y)), np.zeros(design.size), location, sigma, Start(pilot.location.theta, features.sites(lam, lam * curve))))
-    guides = [collapsed_vb.fit(replace(p, sigma=VAGUE_SIGMA) if isinstance(sigma, LogDensity) else p) for p in problems]
-    return Preparation(design, problems, guides, None, None, pilot.converged, refiner.short)
+    for tau, q, inverse_density in zip(
+        taus, residuals(taus), sparsity(residuals, taus), strict=True
+    ):
+        loss = counts @ (pinball(y - pilot.g - q * pilot.s, tau) + 1e-3 * pilot.s) / counts.sum()
+        factor = 1 / (inverse_density * loss)
+        start = Start(
+            pilot.location.theta, Sites(gram.scaled(factor), factor * (g + q * s)), row_sd
+        )
+        problems.append(Problem(tau, features, y, counts, ones, zeros, prior, sigma, start))
+    return problems
+
+
+def _as_fitted(prior: Prior, guide: Estimate, total: float) -> Fitted:
+    assert guide.sites is not None
+    freedom = update(prior.root(guide.theta), guide.sites).freedom()
+    return Fitted(prior, guide.theta, guide.sites.gram.columns[0, 0] / total, freedom)

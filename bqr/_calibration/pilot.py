@@ -1,99 +1,145 @@
-"""The pilot fit y = g(x) + s(x)·ε, with the formula's terms for both g and log s."""
+"""The pilot fit y = g(x) + s(x)·ε, with the formula's terms for both g and log s.
 
-import os
-from dataclasses import dataclass, replace
+Each sweep is a Fisher-scoring step for both curves, with one step for their hyperparameters.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from bqr._calibration.scores import Scores, T, adapted_scores, student_scores
 from bqr._gp.evidence import improve
 from bqr._gp.prior import Prior
 from bqr._maths.features import Features
-from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.gaussian import Gram, Sites, Update, update
 
-T = eval(os.environ.get("T", "{}"))
-_DEGREES = T.get("nu", 6.0)
-_LEAST_SCALE = 1e-5
+LEAST_SCALE = 1e-5
+"""Noise below this share of the spread of y is not resolved."""
 _MOST_SWEEPS = 100
+_MOST_LEVERAGE = 0.8
+
+
+class Data(NamedTuple):
+    """The rows, with y standardised. `blur` is the variance that rounding of y leaves unknown."""
+
+    features: Features
+    y: np.ndarray
+    counts: np.ndarray
+    blur: float
+
+    def take(self, rows: np.ndarray) -> "Data":
+        """Select rows."""
+        return Data(self.features.take(rows), self.y[rows], self.counts[rows], self.blur)
 
 
 class Curve(NamedTuple):
-    """A GP fitted by scoring, and its values at the rows."""
+    """One of the pilot's GPs: its hyperparameters, its last sites and their posterior."""
 
     prior: Prior
     theta: np.ndarray
     sites: Sites
     update: Update
-    values: np.ndarray
+
+    def step(self, sites: Sites, steps: int = 1) -> "tuple[Curve, float]":
+        """Fit new sites. Also returns the gain that its hyperparameters still promised."""
+        theta, fitted = self.theta, update(self.update.prior, sites)
+        for _ in range(steps):
+            theta, fitted, promised = improve(self.prior, theta, fitted, sites, T.get("ht", 0.02))
+            if promised < 0.5:
+                break
+        return Curve(self.prior, theta, sites, fitted), promised
+
+    def under(self, prior: Prior, sites: Sites) -> "Curve":
+        """Carry the hyperparameters over to another basis."""
+        return Curve(prior, self.theta, sites, update(prior.root(self.theta), sites))
 
 
-@dataclass(frozen=True)
-class Pilot:
+class Pilot(NamedTuple):
+    """The two curves, with g, s and Var g at the rows.
+
+    A row's precision about g is `information`/s².
+    """
+
     location: Curve
     log_scale: Curve
-    scale: np.ndarray
+    g: np.ndarray
+    s: np.ndarray
     variance: np.ndarray
     information: float
-    converged: bool
-    sweeps: int
+    converged: bool = False
+
+    def leverage(self) -> np.ndarray:
+        """Return how far each row pulls g towards itself, h = information·Var g/s²."""
+        return np.minimum(self.information * self.variance / self.s**2, _MOST_LEVERAGE)
+
+    def at(self, features: Features) -> "Pilot":
+        """Evaluate the curves at other rows. Var g is left at zero for the next sweep to fill."""
+        g = features.dot(self.location.update.posterior.mean)
+        s = np.exp(features.dot(self.log_scale.update.posterior.mean))
+        return self._replace(g=g, s=s, variance=np.zeros(len(g)))
 
 
-class Guess(NamedTuple):
-    location_theta: np.ndarray
-    scale_theta: np.ndarray
-    location: np.ndarray
-    scale: np.ndarray
-    variance: np.ndarray
+def begin(data: Data, gram: Gram, location: Prior, log_scale: Prior, theta: np.ndarray) -> Pilot:
+    """Start from a least-squares fit of g with constant noise. `gram` is Xᵀ·counts·X."""
+    features, y, counts, blur = data
+    shift, root, noise = features.collect(counts * y), location.root(theta), 0.05
+    sites = Sites(gram.scaled(1 / noise), shift / noise)
+    centre = Curve(location, theta, sites, update(root, sites))
+    g, variance = features.dot(centre.update.posterior.mean), np.zeros(len(y))
+    noise = counts @ (y - g) ** 2 / max(counts.sum() - centre.update.freedom(), 1) + blur
+    s = np.full(len(y), 0.85 * noise**0.5 + LEAST_SCALE)
+    variance += s**2 * centre.update.freedom() / counts.sum()
+    spread = Curve(
+        log_scale, log_scale.start, sites, update(log_scale.root(log_scale.start), sites)
+    )
+    return Pilot(centre, spread, g, s, variance, 1.0)
 
 
-def first_guess(features, y, counts, location: Prior, scale: Prior, theta) -> Guess:
-    gram, shift = features.sites(counts, counts * y)
-    root, noise, total = location.root(theta), 0.1, counts.sum()
-    for _ in range(2):
-        fitted = update(root, Sites(gram.scaled(1 / noise), shift / noise)).posterior
-        g, variance = features.dot(fitted.mean), features.variance(fitted)
-        noise = counts @ ((y - g) ** 2 + variance) / total + _LEAST_SCALE**2
-    return Guess(theta, scale.start, g, np.full(len(y), 0.85 * noise**0.5), variance)
+def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pilot:
+    """Sweep with Student-t scores until neither the curves nor their hyperparameters move."""
+    share = data.counts / data.counts.sum()
+    for _ in range(_MOST_SWEEPS):
+        blur = (pilot.variance + (data.blur + LEAST_SCALE**2)) / pilot.s**2
+        scores = student_scores((data.y - pilot.g) / pilot.s, blur, share)
+        pilot, moved, promised = _sweep(data, gram, pilot, scores)
+        tick()
+        # A move of this size is a fraction of the curves' own sds, and later sweeps shrink it.
+        freedom = pilot.location.update.freedom() + pilot.log_scale.update.freedom()
+        if moved < T.get("t1", 0.25) * freedom and promised < T.get("t2", 0.5):
+            return pilot._replace(converged=True)
+    return pilot._replace(converged=False)
 
 
-def _step(features, prior, theta, root, sites) -> tuple[Curve, float]:
-    theta, fitted, promised = improve(prior, theta, update(root, sites), sites, 0.01)
-    return Curve(prior, theta, sites, fitted, features.dot(fitted.posterior.mean)), promised
+def sharpen(data: Data, gram: Gram, pilot: Pilot, sweeps: int) -> Pilot:
+    """Sweep with scores that are adapted to the residuals."""
+    for _ in range(sweeps):
+        leverage = pilot.leverage()
+        inflation = (1 - leverage) ** -0.5
+        e = (data.y - pilot.g) / pilot.s * inflation
+        scores = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
+        scores = scores._replace(location=scores.location / inflation)
+        pilot = _sweep(data, gram, pilot, scores, 3)[0]._replace(converged=pilot.converged)
+    return pilot
 
 
-def fit_pilot(features: Features, y, counts, location: Prior, scale: Prior, guess: Guess, floor) -> Pilot:
-    nu, total = _DEGREES, counts.sum()
-    share = counts / total
-    theta_g, theta_s, g, s, variance = guess
-    root_g, root_s = location.root(theta_g), scale.root(theta_s)
-    log_s = np.log(s)
-    gram = features.gram(counts)
-    for sweep in range(_MOST_SWEEPS):
-        squared = (y - g) ** 2 + variance + (_LEAST_SCALE**2 + floor)
-        e2 = squared / s**2
-        w = (nu + 1) / (nu + e2)
-        score = w * e2 - 1
-        slope = 2 * nu / (nu + 1) * (share @ (w * w * e2))
-        information_s = np.clip(slope**2 / (share @ score**2), 0.5, 3.0)
-        working = log_s + score / max(slope, 0.7)
-        sites = Sites(gram.scaled(information_s), features.collect(information_s * counts * working))
-        spread, promised_s = _step(features, scale, theta_s, root_s, sites)
-        moved = information_s * (counts @ (spread.values - log_s) ** 2)
-        theta_s, root_s, log_s = spread.theta, spread.update.prior, spread.values
-        s = np.exp(log_s)
+def _sweep(
+    data: Data, gram: Gram, pilot: Pilot, scores: Scores, steps: int = 1
+) -> tuple[Pilot, float, float]:
+    """Return the new pilot, its squared move in sds, and the gain that θ still promised."""
+    features, counts, old_log_s = data.features, data.counts, np.log(pilot.s)
+    precision = scores.scale_information * counts
+    shift = features.collect(precision * (old_log_s + scores.log_scale))
+    sites = Sites(gram.scaled(scores.scale_information), shift)
+    log_scale, promised_s = pilot.log_scale.step(sites, steps)
+    log_s = np.maximum(features.dot(log_scale.update.posterior.mean), np.log(LEAST_SCALE / 10))
+    moved, s = precision @ (log_s - old_log_s) ** 2, np.exp(log_s)
 
-        e2 = squared / s**2
-        w = (nu + 1) / (nu + e2)
-        power = share @ (w * w * e2)
-        slope = share @ w - 2 / (nu + 1) * power
-        information = slope**2 / power
-        precision = information * counts / s**2
-        sites = features.sites(precision, precision * (g + w * (y - g) / max(slope, 0.6)))
-        centre, promised_g = _step(features, location, theta_g, root_g, sites)
-        moved += precision @ (centre.values - g) ** 2
-        theta_g, root_g, g = centre.theta, centre.update.prior, centre.values
-        variance = features.variance(centre.update.posterior)
-        converged = moved < T.get("tol", 0.05) and max(promised_g, promised_s) < T.get("tol", 0.05)
-        if converged:
-            break
-    return Pilot(centre, spread, s, variance, information, converged, sweep + 1)
+    precision = scores.location_information * counts / s**2
+    sites = features.sites(precision, precision * (pilot.g + pilot.s * scores.location))
+    location, promised_g = pilot.location.step(sites, steps)
+    g = features.dot(location.update.posterior.mean)
+    moved += precision @ (g - pilot.g) ** 2
+    variance = features.variance(location.update.posterior)
+    pilot = Pilot(location, log_scale, g, s, variance, scores.location_information)
+    return pilot, float(moved), max(promised_g, promised_s)

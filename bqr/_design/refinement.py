@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._design.design import Design
+from bqr._design.design import Design, take
 from bqr._design.gp_term import GPTerm
 from bqr._design.sample import Sample
-from bqr._gp.bases import InducingBasis, distinct_rows, thin
+from bqr._gp.bases import InducingBasis, distinct_rows
 from bqr._gp.prior import Prior
+from bqr._maths.linalg import thin
 
 LARGEST_BASIS = 500
 _GROWTH = 1.6
 _PROBES = 100
-_MOST_TESTED_ROWS = 50_000
+_PATTERN_SDS = 3.5
 
 
 class Fitted(NamedTuple):
@@ -38,32 +39,66 @@ class Refiner:
         terms = [term for term in design.terms if isinstance(term, GPTerm)]
         self._distinct = {term.name: distinct_rows(term.inputs(sample.frame)) for term in terms}
 
-    def refine(self, design: Design, fits: list[Fitted], rough: list[str]) -> Design | None:
-        """Return a better design, or None if this one will do.
+    def refine(
+        self, design: Design, fits: list[Fitted], *, move_anchors: bool = True
+    ) -> Design | None:
+        """Return a better design, or None if this one will do. The first fit sets the anchors."""
+        self.short, better = [], design
+        for term in design.terms:
+            if isinstance(term, GPTerm) and term.basis.kind != "exact":
+                better = self._swap(better, term, self._improve(term, fits, move_anchors))
+        return None if better is design else better
 
-        `rough` names the terms whose residuals hold a pattern; the first fit sets the anchors.
+    def patterns(
+        self, design: Design, rows: np.ndarray | slice, scores: np.ndarray
+    ) -> dict[str, int]:
+        """Find one-input terms along which the residuals of some rows hold a pattern.
+
+        The sums of `scores` in adjacent bins are then correlated. Returns, for each such term, the
+        number of bins that shows it best.
         """
-        self.short, changed = [], False
-        for position, term in enumerate(design.terms):
-            if not isinstance(term, GPTerm) or term.basis.kind == "exact":
+        found, frame = {}, take(self.sample.frame, rows)
+        for term in design.terms:
+            if not isinstance(term, GPTerm) or len(term.numbers) > 1:
                 continue
-            better = self._improve(term, fits, term.name in rough)
-            if better is not term:
-                terms = (*design.terms[:position], better, *design.terms[position + 1 :])
-                larger = replace(design, terms=terms)
-                if larger.refusal(len(self.sample.y)):
-                    self.short.append(term.name)
-                else:
-                    design, changed = larger, True
-        return design if changed else None
+            edges = thin(self._distinct[term.name][:, 0], 4 * LARGEST_BASIS)
+            bins = np.searchsorted(edges, term.inputs(frame)[:, 0])
+            sums, best = np.bincount(bins, scores[term.rows(frame)]), _PATTERN_SDS
+            while len(sums) >= 24:
+                products = sums[1:] * sums[:-1]
+                z = products.sum() / np.sqrt(products @ products + 1e-300)
+                if z > best:
+                    found[term.name], best = len(sums), z
+                sums = np.add.reduceat(sums, np.arange(0, len(sums), 3))
+        return found
 
-    def _improve(self, term: GPTerm, fits: list[Fitted], rough: bool) -> GPTerm:
-        distinct = self._distinct[term.name]
+    def resolve(self, design: Design, patterns: dict[str, int]) -> Design:
+        """Enlarge the bases so that they can hold the patterns."""
+        for term in design.terms:
+            if isinstance(term, GPTerm) and term.name in patterns and term.automatic:
+                size = min(max(2 * term.size, patterns[term.name] // 3), LARGEST_BASIS)
+                larger = term.resized(self._distinct[term.name], size, np.ones(1))
+                design = self._swap(design, term, larger)
+        return design
+
+    def _swap(self, design: Design, old: GPTerm, new: GPTerm) -> Design:
+        if new is old:
+            return design
+        larger = replace(design, terms=tuple(new if term is old else term for term in design.terms))
+        if larger.refusal(len(self.sample.y)):
+            self.short.append(old.name)
+            return design
+        return larger
+
+    def _improve(self, term: GPTerm, fits: list[Fitted], move_anchor: bool) -> GPTerm:
+        distinct, size = self._distinct[term.name], term.size
         anchor = fits[0].prior.values(fits[0].theta, term.name, "lengthscale")
-        size = min(3 * term.size, LARGEST_BASIS) if rough and term.automatic else term.size
         several = isinstance(term.basis, InducingBasis)
-        if size > term.size or (several and _differ(term.basis.anchor, anchor)):  # type: ignore[attr-defined]
-            term = term.resized(distinct, size, anchor)
+        if isinstance(term.basis, InducingBasis):
+            if not move_anchor:
+                anchor = term.basis.anchor
+            elif _differ(term.basis.anchor, anchor):
+                term = term.resized(distinct, size, anchor)
         while term.basis.kind != "exact" and any(self._too_coarse(term, fit) for fit in fits):
             if size >= LARGEST_BASIS or not term.automatic:
                 self.short.append(term.name)
@@ -85,28 +120,19 @@ class Refiner:
         lost = rows * fit.precision * amplitude**2 * term.basis.error(probes, lengthscale)
         return lost > 0.1 * fit.freedom
 
-    def rough_terms(self, design: Design, scores: np.ndarray) -> list[str]:
-        """Name the one-input terms along which neighbouring residuals agree in sign too often.
 
-        A curve that is finer than the basis, or than the starting lengthscale, looks like noise to
-        the fit. Sums of `scores` in adjacent bins are then correlated.
-        """
-        rough = []
-        for term in design.terms:
-            if not isinstance(term, GPTerm) or len(term.numbers) > 1:
-                continue
-            distinct, frame = self._distinct[term.name][:, 0], self.sample.frame
-            x = thin(term.inputs(frame)[:, 0], _MOST_TESTED_ROWS)
-            values = thin(scores[term.rows(frame)], _MOST_TESTED_ROWS)
-            edges = thin(distinct, 4 * LARGEST_BASIS)
-            sums = np.bincount(np.searchsorted(edges, x), values)
-            while len(sums) >= 24:
-                products = sums[1:] * sums[:-1]
-                if products.sum() > 3.5 * np.sqrt(products @ products):
-                    rough.append(term.name)
-                    break
-                sums = np.add.reduceat(sums, np.arange(0, len(sums), 3))
-        return rough
+def short_start(prior: Prior, patterns: dict[str, int]) -> np.ndarray:
+    """Return a θ with short lengthscales, shorter still for a term whose residuals had a pattern.
+
+    From a long lengthscale the fit can settle on a flat curve that calls the signal noise.
+    """
+    theta = prior.start.copy()
+    for position, entry in enumerate(prior.hyperparameters):
+        if entry.kind == "lengthscale" and entry.free:
+            theta[position] -= 1.2
+            if entry.term in patterns:
+                theta[position] = min(theta[position] - 1, np.log(5 / patterns[entry.term]))
+    return theta
 
 
 def _differ(anchor: np.ndarray, lengthscale: np.ndarray) -> bool:

@@ -98,6 +98,22 @@ class Sample:
         """What y is divided by to standardise it."""
         return self.units[1]
 
+    @property
+    def fences(self) -> tuple[float, float]:
+        """The values of y past which a row is a far outlier."""
+        return self.units[2:]
+
+    @cached_property
+    def resolution(self) -> float:
+        """The typical gap from a heavily tied y to its nearest other value, or 0 with no ties."""
+        values, atoms = self.y_quantiles.values, self.atoms[0]
+        if not atoms.size or values[0] == values[-1]:
+            return 0.0
+        padded = np.concatenate([[-np.inf], values, [np.inf]])
+        below = padded[np.searchsorted(values, atoms, "left")]
+        above = padded[np.searchsorted(values, atoms, "right") + 1]
+        return min(float(np.median(np.minimum(atoms - below, above - atoms))), self.scale)
+
     @cached_property
     def atoms(self) -> tuple[np.ndarray, np.ndarray]:
         """The values of y that hold at least 3 rows and 5% of the data, and their shares."""

@@ -5,99 +5,122 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from bqr._engines.near_rows import Rows, solve_near
-from bqr._engines.problem import Estimate, Problem, Start, conjugate_sigma
+from bqr._engines.problem import Estimate, Problem, conjugate_sigma
 from bqr._engines.vb import LEAST_VARIANCE
 from bqr._gp.evidence import improve
 from bqr._maths.distributions import InverseGamma, Known
-from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.features import Features
+from bqr._maths.gaussian import Gaussian, Sites, Update, update
+from bqr._maths.linalg import thin
 
-_FIRST_STEP = 0.7
+ALL_ROWS_NEAR = 1500
+"""Up to this many rows, finding those near the curve costs more than it saves."""
+_FAR_SDS = 4.0
+_PROBES = 100
 _LONGEST_STEP = 0.9
 _SHORTEST_STEP = 1e-4
 
 
 class State(NamedTuple):
-    """q(f) with the sites and θ that made it, then q(σ), the bound and the rows' sites under it."""
+    """q(f) with the sites and θ that made it, then q(σ), the bound, and the loss's derivatives.
+
+    `pull` is −∂⟨kρ⟩/∂μ for every row, and `bend` is ∂²⟨kρ⟩/∂μ² for the rows of `near`.
+    """
 
     sites: Sites
     theta: np.ndarray
     f: Update
     sigma: InverseGamma | Known
     bound: float
-    precision: np.ndarray
-    shift: np.ndarray
+    pull: np.ndarray
+    near: Features
+    bend: np.ndarray
+
+    def target(self, features: Features) -> Sites:
+        """Return the sites under this q: λ = ⟨1/σ⟩·bend and η = λμ + ⟨1/σ⟩·pull."""
+        gram = self.near.gram(self.sigma.mean_inverse * self.bend)
+        pull = self.sigma.mean_inverse * features.collect(self.pull)
+        return Sites(gram, gram.dot(self.f.posterior.mean) + pull)
 
 
-def evaluate(problem: Problem, rows: Rows, sites: Sites, theta: np.ndarray, f: Update) -> State:
-    """Update q(σ), and compute the bound and the rows' sites.
+class Objective:
+    """The lower bound of a problem, with q(σ) at its optimum."""
 
-    With the residual r, the sd e of f, and z = r/e: ⟨ρ⟩ = r(τ − Φ(−z)) + eφ(z), the site precision
-    is λ = k⟨1/σ⟩φ(z)/e, and the site shift is η = λμ + k⟨1/σ⟩(τ − Φ(−z)).
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.sigma_prior = problem, conjugate_sigma(problem, "collapsed_vb")
+        self.y, self.k, self.n = problem.target(), problem.rates(), problem.counts.sum()
+        self.constant = problem.log_likelihood_constant()
+        if len(self.y) > ALL_ROWS_NEAR:
+            row_sd = problem.start.row_sd
+            widest = np.argpartition(row_sd, -_PROBES)[-_PROBES:]
+            probes = np.concatenate([widest, thin(np.arange(len(row_sd)), _PROBES)])
+            self._probes, self._probe_sd = problem.features.take(probes), row_sd[probes]
+
+    def at(self, sites: Sites, theta: np.ndarray, f: Update) -> State:
+        """Evaluate it.
+
+        With the residual r, the sd e of f, and z = r/e: ⟨ρ⟩ = r(τ − Φ(−z)) + eφ(z). So
+        pull = k(τ − Φ(−z)) and bend = kφ(z)/e. A row many sds from the curve has φ = 0 and Φ = 0
+        or 1, so on a large table e is computed for the near rows alone.
+        """
+        tau, features = self.problem.tau, self.problem.features
+        r = self.y - features.dot(f.posterior.mean)
+        rows = self._near_rows(r, f.posterior)
+        near = features.take(rows)
+        e = np.sqrt(near.variance(f.posterior) + LEAST_VARIANCE)
+        z = r[rows] / e
+        pull = tau - (r < 0)
+        pull[rows] = tau - ndtr(-z)
+        pull *= self.k
+        density = self.k[rows] * np.exp(np.maximum(-0.5 * z * z, -100)) * (2 * np.pi) ** -0.5
+        loss = r @ pull + e @ density
+
+        sigma = self.sigma_prior
+        if isinstance(sigma, InverseGamma):
+            sigma = InverseGamma(sigma.shape + self.n, sigma.scale + loss)
+        # n log c − n⟨log σ⟩ − ⟨1/σ⟩Σk⟨ρ⟩ − KL(q(f)) − KL(q(σ)) + log p(θ)
+        bound = (
+            self.constant
+            - self.n * sigma.mean_log
+            - sigma.mean_inverse * loss
+            - f.divergence()
+            - sigma.divergence(self.sigma_prior)  # type: ignore[arg-type]
+            + self.problem.prior.log_hyperprior(theta)
+        )
+        return State(sites, theta, f, sigma, bound, pull, near, density / e)
+
+    def _near_rows(self, r: np.ndarray, f: Gaussian) -> np.ndarray | slice:
+        """Bound each row's sd by the start's, times the largest ratio on some probe rows."""
+        if len(r) <= ALL_ROWS_NEAR:
+            return slice(None)
+        ratio = (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
+        return np.flatnonzero(np.abs(r) < _FAR_SDS * ratio * self.problem.start.row_sd)
+
+
+def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.02) -> Estimate:
+    """Move the sites towards their targets, until a full step would gain under `tolerance`.
+
+    A step that lowers the bound is cut back, so the bound never falls.
     """
-    mean = rows.features.dot(f.posterior.mean)
-    e = np.sqrt(rows.features.variance(f.posterior) + LEAST_VARIANCE)
-    r = rows.y - mean
-    z = r / e
-    pull = rows.rates * (problem.tau - ndtr(-z))
-    density = rows.rates * np.exp(np.maximum(-0.5 * z * z, -100)) * (2 * np.pi) ** -0.5
-    loss = r @ pull + e @ density + rows.far_loss - rows.far_pull @ f.posterior.mean
-
-    sigma = sigma_prior = conjugate_sigma(problem, "collapsed_vb")
-    if isinstance(sigma_prior, InverseGamma):
-        sigma = InverseGamma(sigma_prior.shape + rows.total, sigma_prior.scale + loss)
-    # n log c − n⟨log σ⟩ − ⟨1/σ⟩Σk⟨ρ⟩ − KL(q(f)) − KL(q(σ)) + log p(θ)
-    bound = (
-        rows.constant
-        - rows.total * sigma.mean_log
-        - sigma.mean_inverse * loss
-        - f.divergence()
-        - sigma.divergence(sigma_prior)  # type: ignore[arg-type]
-        + problem.prior.log_hyperprior(theta)
-    )
-    precision = sigma.mean_inverse * density / e
-    return State(
-        sites, theta, f, sigma, bound, precision, precision * mean + sigma.mean_inverse * pull
-    )
-
-
-def climb(
-    problem: Problem, rows: Rows, start: Start, max_iterations: int, tolerance: float
-) -> Estimate:
-    """Move the sites towards their targets, cutting back any step that lowers the bound."""
-    prior = problem.prior
-    state = evaluate(
-        problem, rows, start.sites, start.theta, update(prior.root(start.theta), start.sites)
-    )
-    trace, step, converged = [state.bound], _FIRST_STEP, False
+    objective, prior, (theta, sites, _) = Objective(problem), problem.prior, problem.start
+    state = objective.at(sites, theta, update(prior.root(theta), sites))
+    trace, step, converged = [state.bound], _LONGEST_STEP, False
     while not converged and len(trace) <= max_iterations:
-        gram, shift = rows.features.sites(state.precision, state.shift)
-        target = Sites(gram, shift + state.sigma.mean_inverse * rows.far_pull)
+        target = state.target(problem.features)
         while True:
             sites = state.sites.towards(target, step)
-            f = update(state.f.prior, sites)
-            theta, f, promised = improve(
-                prior, state.theta, f, sites, tolerance, step / _LONGEST_STEP
-            )
-            trial = evaluate(problem, rows, sites, theta, f)
-            if trial.bound >= state.bound or step < _SHORTEST_STEP:
+            f, damping = update(state.f.prior, sites), step / _LONGEST_STEP
+            theta, f, promised = improve(prior, state.theta, f, sites, tolerance, damping)
+            trial = objective.at(sites, theta, f)
+            gain = trial.bound - state.bound
+            if gain >= 0 or step < _SHORTEST_STEP:
                 break
             step /= 2
-        # No step, however short, gains anything once the bound is flat to rounding.
-        stalled = trial.bound < state.bound
-        converged = stalled or (
-            trial.bound - state.bound < tolerance * step and promised < tolerance
-        )
-        if not stalled:
+        # If even the shortest step gains nothing, the bound is flat to within rounding.
+        converged = gain < 0 or (gain < tolerance * step and promised < tolerance)
+        if gain >= 0:
             state, step = trial, min(1.3 * step, _LONGEST_STEP)
             trace.append(state.bound)
     return Estimate(
         state.f.posterior, state.theta, state.sigma, converged, None, np.array(trace), state.sites
-    )
-
-
-def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.005) -> Estimate:
-    """Fit until a full step would gain the bound less than `tolerance`."""
-    return solve_near(
-        problem, lambda rows, start: climb(problem, rows, start, max_iterations, tolerance)
     )

@@ -14,10 +14,14 @@ VAGUE_SIGMA = InverseGamma(1e-6, 1e-6)
 
 
 class Start(NamedTuple):
-    """Where an engine begins: hyperparameters, and Gaussian sites that stand in for the rows."""
+    """Where an engine begins: hyperparameters, and Gaussian sites that stand in for the rows.
+
+    `row_sd` is roughly proportional to the posterior sd of the curve at each row.
+    """
 
     theta: np.ndarray
     sites: Sites
+    row_sd: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6
     tau, prior, sigma_prior = problem.tau, problem.prior, conjugate_sigma(problem, "vb")
     y, k, n = problem.target(), problem.rates(), problem.counts.sum()
     constant = problem.log_likelihood_constant()
-    theta, sites = problem.start
+    theta, sites, _ = problem.start
     f, sigma, trace = update(prior.root(theta), sites), sigma_prior, []
 
     for iteration in range(max_iterations + 1):

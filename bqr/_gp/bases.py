@@ -12,7 +12,7 @@ import numpy as np
 from scipy.interpolate import BSpline
 
 from bqr._gp.kernels import JITTER, Geometry
-from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms
+from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms, thin
 
 _MOST_CANDIDATES = 4000
 
@@ -59,11 +59,6 @@ class Kriging:
 def distinct_rows(x: np.ndarray) -> np.ndarray:
     """Return the distinct inputs, sorted, so that nothing depends on row order or repeats."""
     return np.unique(x)[:, None] if x.shape[1] == 1 else np.unique(x, axis=0)
-
-
-def thin(points: np.ndarray, most: int) -> np.ndarray:
-    """Keep at most `most` evenly spaced rows."""
-    return points[:: -(-len(points) // most)]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from bqr._maths.gaussian import Gaussian, Gram, Sites
 from bqr._maths.linalg import chunks, row_norms
 
 _NO_POOLED = np.empty(0)
+_FEWEST_ROWS_A_FEATURE = 10
 
 
 class Features(ABC):
@@ -37,6 +38,10 @@ class Features(ABC):
     @abstractmethod
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
+
+    def covering_rows(self, count: int) -> np.ndarray:
+        """Pick about `count` rows at random, the same ones every time."""
+        return np.unique(np.random.default_rng(0).integers(len(self), size=count))
 
     def sites(self, precision: np.ndarray, shift: np.ndarray) -> Sites:
         """Sum the rows' sites (λ, η)."""
@@ -124,6 +129,15 @@ class SparseFeatures(Features):
                 self.values[:, -1] * weights.pooled_sd[self.columns[:, -1] - len(self.mixing)]
             ) ** 2
         return variance
+
+    def covering_rows(self, count: int) -> np.ndarray:
+        """Also pick the rows of rare features, such as a small level, that chance would miss."""
+        rows = super().covering_rows(count)
+        seen = np.bincount(self.columns[rows].ravel(), minlength=self.size)
+        rare = seen < _FEWEST_ROWS_A_FEATURE
+        if not rare.any():
+            return rows
+        return np.union1d(rows, np.flatnonzero(rare[self.columns].any(axis=1)))
 
     def to_dense(self) -> np.ndarray:
         """Return X as an array."""

@@ -88,14 +88,21 @@ class Update(NamedTuple):
         q = self.posterior
         return (row_norms(q.root[q.dense_size :]) + q.pooled_sd**2) / self.prior.pooled_sd**2
 
+    def freedom(self) -> float:
+        """Return the effective number of weights, size − tr(K⁻¹Σ)."""
+        left = np.vdot(self.white_root, self.white_root)
+        if self.posterior.pooled_sd.size:
+            left += self.pooled_variance().sum()
+        return len(self.posterior.mean) - float(left)
+
     def divergence(self) -> float:
         """Return KL(q ‖ p) = ½(tr S + mᵀm − size − log|S|), for whitened weights N(m, S)."""
         z, q = self.white_mean, self.posterior
-        total = np.vdot(self.white_root, self.white_root) + z @ z
+        total = z @ z
         if q.pooled_sd.size:
             pooled = q.mean[len(z) :] / self.prior.pooled_sd
-            total += self.pooled_variance().sum() + pooled @ pooled
-        return 0.5 * float(total - len(q.mean) + self.log_determinant)
+            total += pooled @ pooled
+        return 0.5 * float(total - self.freedom() + self.log_determinant)
 
 
 def update(prior: PriorRoot, sites: Sites) -> Update:

@@ -35,6 +35,11 @@ def chunks(rows: int, width: int, cells: int = 2**18) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def thin(values: np.ndarray, most: int) -> np.ndarray:
+    """Keep at most `most` evenly spaced rows."""
+    return values[:: -(-len(values) // most)]
+
+
 def pivoted_cholesky(
     diagonal: np.ndarray, column: Callable[[int], np.ndarray], rank: int, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
