@@ -74,8 +74,9 @@ def _chain_failures(taus: np.ndarray, mixing: Mixing) -> list[str]:
         )
     if (bad := ~(mixing.ess_bulk >= LEAST_ESS)).any():
         found.append(
-            f"The bulk ESS (effective sample size) falls to {np.floor(mixing.ess_bulk.min()):.0f} at "
-            f"{at_levels(taus[bad])}, below {LEAST_ESS}, so the bands are noisy. Raise draws=."
+            f"The bulk ESS (effective sample size) falls to "
+            f"{np.floor(mixing.ess_bulk.min()):.0f} at {at_levels(taus[bad])}, below {LEAST_ESS}, "
+            f"so the bands are noisy. Raise draws=."
         )
     if (bad := mixing.divergent > _MOST_DIVERGENT).any():
         found.append(

@@ -68,7 +68,7 @@ class Plots(Reports):
         x, at, ax
             As in `plot`.
         regions : sequence of (float, float), optional
-            Such as ``[(0.25, 0.75), (0.05, 0.95)]``. By default, up to four pairs of fitted levels.
+            Such as ``[(0.25, 0.75), (0.05, 0.95)]``. The default is that of `bqr.plots.fan_chart`.
 
         Returns
         -------
@@ -125,19 +125,22 @@ class Plots(Reports):
         self,
         term: str | None = None,
         *,
+        x: str | None = None,
         tau: float | None = None,
         at: Any = None,
         ci_prob: float = 0.95,
         ax: "Axes | None" = None,
     ) -> "Axes":
-        """Draw one term's centred effect at each τ, or a map if the term has two inputs.
+        """Draw one term's centred effect at each τ, or a map if it reads several numbers.
 
         Parameters
         ----------
         term : str, optional
             A term as `effects` names it. By default, the first GP.
+        x : str, optional
+            An input of the term, along which to draw curves in place of a map.
         tau : float, optional
-            The level that a map shows. By default, the nearest to the median.
+            The one level to show. By default all, or on a map the nearest to the median.
         at, ci_prob, ax
             As in `plot`.
 
@@ -145,7 +148,7 @@ class Plots(Reports):
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().effect(self._digest.feature_means, term, tau, at, ci_prob, ax)
+        return self._painter().effect(self._digest.feature_means, term, x, tau, at, ci_prob, ax)
 
     def plot_coefficients(
         self,

@@ -23,7 +23,7 @@ def hyperparameters(curves: Curves, record: Record) -> pd.DataFrame:
         if getattr(term, kind) is not None
     )
     unknown = (np.nan,) * 3
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (label, np.nan, value, *unknown, "fixed" if label.startswith(fixed) else "pilot")
         for label, value in record.pilot_hyperparameters.items()
     ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from scipy.spatial import KDTree
 
 from bqr import plots
 from bqr._design.gp_term import GPTerm
@@ -18,17 +19,22 @@ from bqr._results.slices import Slicer, Values, describe_values, find_input
 from bqr.plots._style import COLOURS
 
 _MAP_SIZE = 80
+_FARTHEST = 0.15
 
 
 @dataclass(frozen=True)
 class Painter:
-    """Draws some curves: a fit's own, or one term's effect. `caption` names the model."""
+    """Draws some curves: a fit's own, or one term's effect. `caption` names the model.
+
+    `tau` keeps a plot of curves to one level.
+    """
 
     slicer: Slicer
     sample: Sample | None
     caption: str
     ylabel: str
     is_effect: bool = False
+    tau: float | None = None
 
     def curves(self, x: Any, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any) -> Axes:
         """Draw the curves along one input. `whole` asks for simultaneous bands."""
@@ -46,6 +52,8 @@ class Painter:
             names = np.array([f"{split.factor.name} = {k}" for k in split.levels], dtype=object)
             table["level"] = names[varied[split][rows]]
             points = points and (*points, names[self._observed(split, held)])
+        if self.tau is not None:
+            table = table[table["tau"] == taus[find_level(taus, self.tau, "tau")]]
         ax = plots.curves(
             table,
             "x",
@@ -122,7 +130,11 @@ class Painter:
         bands = self.slicer.bands(varied | held)
         # A new group, or a held input beyond its range, flags every place.
         far = bands.extrapolated & ~bands.extrapolated.all()
-        seen = self.sample and tuple(v.restore(self._observed(v, held)) for v in (across, up))
+        seen = None
+        if self.sample:
+            observed = {v: self._observed(v, held) for v in (across, up)}
+            far |= self._gaps(observed, varied) > _FARTHEST
+            seen = across.restore(observed[across]), up.restore(observed[up])
         ax = plots.surface(
             across.restore(grids[1][1]),
             up.restore(grids[0][1]),
@@ -140,9 +152,9 @@ class Painter:
         return self._scaled(ax, across)
 
     def effect(
-        self, means: np.ndarray, term: Any, tau: Any, at: Any, ci_prob: float, ax: Any
+        self, means: np.ndarray, term: Any, x: Any, tau: Any, at: Any, ci_prob: float, ax: Any
     ) -> Axes:
-        """Draw one term: a map if it has two numbers or is given a τ, and otherwise curves."""
+        """Draw one term: curves along `x`, or by default a map if it reads several numbers."""
         curves = self.slicer.curves
         if term is None:
             gps = [t.family for t in curves.design.terms if isinstance(t, GPTerm)]
@@ -150,10 +162,10 @@ class Painter:
             term = (gps or names[1:] or names)[0]
         slicer = self.slicer.within(effects.effect(curves, means, term))
         ylabel = f"effect of {term} on {self.ylabel}"
-        painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True)
-        if tau is not None or sum(not variable.levels for variable in slicer.ranges) == 2:
+        painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau)
+        if x is None and sum(not variable.levels for variable in slicer.ranges) > 1:
             return painter.surface(None, None, tau, at, ax)
-        return painter.curves(None, None, at, ci_prob, False, ax)
+        return painter.curves(x, None, at, ci_prob, False, ax)
 
     def coefficients(self, table: pd.DataFrame, terms: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw chosen coefficients: by default the first few, without the intercept."""
@@ -188,6 +200,16 @@ class Painter:
         ]
         return suited[0] if suited else None
 
+    def _gaps(self, observed: Values, grid: Values) -> np.ndarray:
+        """Return each grid point's distance from the data, on a map whose sides are 1."""
+        data, places = [], []
+        for variable, values in observed.items():
+            warp = np.log if self.slicer.is_logged(variable) else np.asarray
+            side = np.ptp(warp(grid[variable]))
+            data.append(warp(values) / side)
+            places.append(warp(grid[variable]) / side)
+        return KDTree(np.column_stack(data)).query(np.column_stack(places))[0]
+
     @staticmethod
     def _mesh(*grids: tuple[Variable, np.ndarray]) -> dict[Variable, np.ndarray]:
         mesh = np.meshgrid(*(grid for _, grid in grids), indexing="ij")
@@ -206,7 +228,7 @@ class Painter:
         assert self.sample is not None
         return variable.read(self.sample.table)[self._matching(held)]
 
-    def _points(self, along: Variable | None, held: Values) -> tuple[Any, Any] | None:
+    def _points(self, along: Variable | None, held: Values) -> tuple[Any, ...] | None:
         if self.sample is None:
             return None
         y = self.sample.y[self._matching(held)]

@@ -41,8 +41,11 @@ def find_level(taus: np.ndarray, tau: Any, name: str) -> int:
 
 def summarise_draws(draws: np.ndarray, probability: float) -> np.ndarray:
     """Stack the `INTERVAL` figures of draws that run along the first axis."""
-    ends = np.quantile(draws, [0.5 - probability / 2, 0.5 + probability / 2], axis=0)
-    return np.array([draws.mean(axis=0), draws.std(axis=0), *ends])
+    # Sorting contiguous rows first is several times faster than selecting along a strided axis.
+    rows = np.moveaxis(draws, 0, -1).copy()
+    rows.sort()
+    ends = np.quantile(rows, [0.5 - probability / 2, 0.5 + probability / 2], axis=-1)
+    return np.array([rows.mean(axis=-1), rows.std(axis=-1), *ends])
 
 
 def restore_rows(values: np.ndarray, complete: np.ndarray, fill: Any = np.nan) -> np.ndarray:

@@ -7,6 +7,10 @@ MEAN_FIELD = (
     "Mean-field bands are too narrow, often by a third or more. For bands to report, use "
     "method='collapsed_vb', 'gibbs' or 'nuts'."
 )
+_GUIDED = (
+    "Mean-field ADVI takes its correlations from collapsed VB and learns no others, so its bands "
+    "can be narrow. Check them with full_rank=True or method='gibbs'."
+)
 _PAPER = (
     "The paper's model (calibrate=False) has one σ, and its bands hold the true curve less often "
     "than they state."
@@ -19,16 +23,25 @@ def model_name(calibrated: bool) -> str:
 
 
 def is_mean_field(record: Record) -> bool:
-    """Say whether the engine ignores correlations that matter to the bands."""
-    return record.method == "vb" or not record.options.get("full_rank", True)
+    """Say whether the engine treats f and w as independent, which is what narrows the bands."""
+    return record.method == "vb" or (
+        _is_diagonal_advi(record) and bool(record.options.get("latent"))
+    )
 
 
 def caption(calibrated: bool, record: Record) -> str:
-    """Name the model and the method in one line."""
-    narrow = " (mean-field bands are too narrow)" if is_mean_field(record) else ""
+    """Name the model and the method for the title of a plot."""
+    narrow = "\nmean-field bands are too narrow" if is_mean_field(record) else ""
     return f"{model_name(calibrated)}, {ENGINES[record.method].description}{narrow}"
 
 
 def caveats(calibrated: bool, record: Record) -> list[str]:
     """List the reasons why this kind of fit has narrow bands."""
-    return [_PAPER] * (not calibrated) + [MEAN_FIELD] * is_mean_field(record)
+    found = [] if calibrated else [_PAPER]
+    if is_mean_field(record):
+        return [*found, MEAN_FIELD]
+    return [*found, _GUIDED] if _is_diagonal_advi(record) else found
+
+
+def _is_diagonal_advi(record: Record) -> bool:
+    return record.method == "advi" and not record.options.get("full_rank")

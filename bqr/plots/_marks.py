@@ -17,6 +17,8 @@ from bqr.plots._style import GREY, plain
 MOST_POINTS = 5000
 _MOST_TICKS = 25
 _BAND_OPACITY = 0.2
+_SEED = 5_407_919
+"""Not a seed that people use, or the jitter would echo the inputs of their simulated data."""
 
 
 class Scale:
@@ -70,7 +72,7 @@ def shown_rows(count: int) -> np.ndarray:
     """Pick the rows to draw: all, or a fixed random sample of many."""
     if count <= MOST_POINTS:
         return np.arange(count)
-    return np.random.default_rng(0).choice(count, MOST_POINTS, replace=False)
+    return np.random.default_rng(_SEED).choice(count, MOST_POINTS, replace=False)
 
 
 def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict
         return {}
     at = scale(x.iloc[rows])
     if scale.is_category:
-        at = at + np.random.default_rng(0).uniform(-0.3, 0.3, len(at))
+        at = at + np.random.default_rng(_SEED).uniform(-0.3, 0.3, len(at))
     size, opacity = (10, 0.6) if len(rows) < 1000 else (4, 0.3)
     colours = colours if isinstance(colours, str) else colours[rows]
     ax.scatter(at, y.iloc[rows], s=size, c=colours, alpha=opacity, linewidths=0, zorder=1.5)

@@ -15,6 +15,7 @@ from bqr.plots._marks import Scale, band, band_entry, scatter
 from bqr.plots._style import COLOURS, MARKERS, axes, finish
 
 _MOST_REGIONS = 4
+_CUSTOMARY = np.array([(0.01, 0.99), (0.05, 0.95), (0.25, 0.75)])
 
 
 def fan_chart(
@@ -40,8 +41,9 @@ def fan_chart(
     quantiles : sequence of float
         The level of each column. At least two are needed.
     regions : sequence of (float, float), optional
-        Such as ``[(0.25, 0.75), (0.05, 0.95)]``. By default, up to four pairs of the given levels.
-        A level between the given ones is interpolated on the normal-score scale, as is the median.
+        Such as ``[(0.25, 0.75), (0.05, 0.95)]``. By default, up to four pairs of the given levels;
+        for ten or more levels, those of 25–75%, 5–95% and 1–99% that they span. A level between the
+        given ones is interpolated on the normal-score scale, as is the median.
     points : tuple of array_like, optional
         The data as ``(x, y)``. At most 5,000 are drawn.
     xlabel, ylabel, title : str, optional
@@ -122,7 +124,7 @@ def quantile_function(
         raise ValueError(f"Got {len(values)} rows, and the limit is {len(COLOURS)}. Choose a few.")
     names = [f"row {i}" for i in range(len(values))] if labels is None else list(map(str, labels))
     ends = [_ordered(end, quantiles, "bands")[1] for end in bands or ()]
-    if any(len(part) != len(values) for part in (names, *ends)):
+    if {len(names), *map(len, ends)} != {len(values)}:
         raise ValueError(f"labels and bands need an entry for each of the {len(values)} rows.")
     ax, legend = axes(ax), dict[str, Any]()
     for i, (name, row) in enumerate(zip(names, values, strict=True)):
@@ -153,6 +155,9 @@ def _regions(taus: np.ndarray, regions: Any) -> np.ndarray:
     """Return pairs of levels, the widest first."""
     if regions is None:
         half = len(taus) // 2
+        spanned = (_CUSTOMARY[:, 0] > taus[0] - 1e-9) & (_CUSTOMARY[:, 1] < taus[-1] + 1e-9)
+        if half > _MOST_REGIONS and spanned.sum() > 1:
+            return _CUSTOMARY[spanned]
         inward = np.arange(0, half, -(-half // _MOST_REGIONS))
         return np.column_stack([taus[inward], taus[-1 - inward]])
     pairs = np.atleast_2d(np.asarray(regions, dtype=float))

@@ -1,0 +1,164 @@
+"""`diagnose`, the warnings that a fit gives by itself, and the calibration table."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import bqr
+
+TAUS = [0.1, 0.5, 0.9]
+
+
+def wave(n=400, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(size=n)
+    return pd.DataFrame({"x": x, "y": np.sin(6 * x) + rng.normal(0, 0.3, n)})
+
+
+def quiet_fit(formula, data, quantiles=TAUS, **keywords):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", bqr.BqrWarning)
+        return bqr.Model(formula, data, quantiles, **keywords).fit()
+
+
+def edited(fit, **changes):
+    return bqr.Fit(fit._curves, replace(fit._record, **changes))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sound_fit_has_no_findings(seed):
+    findings = quiet_fit("y ~ gp(x)", wave(seed=seed)).diagnose()
+    assert findings == []
+    assert str(findings).startswith("No problems found.")
+    assert "R-hat" not in str(findings)
+
+
+@pytest.mark.parametrize("calibrate", [True, False])
+def test_the_motorcycle_data_fits_without_a_warning(calibrate):
+    assert quiet_fit(
+        "accel ~ gp(times)", bqr.datasets.load("mcycle"), calibrate=calibrate
+    ).converged
+
+
+def test_an_unconverged_fit_says_so_everywhere():
+    with pytest.warns(bqr.ConvergenceWarning, match="max_iterations") as caught:
+        fit = bqr.Model("y ~ gp(x)", wave(), TAUS).fit("vb", max_iterations=1)
+    assert caught[0].filename == __file__
+    assert not fit.converged
+    assert not fit.summary()["converged"].any()
+    for text in (repr(fit), repr(fit.summary()), fit.diagnose()[0]):
+        assert "did not converge" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"r_hat": 1.05}, "R-hat"),
+        ({"r_hat": np.nan}, "R-hat"),
+        ({"ess_bulk": 80.0}, "ESS"),
+        ({"diverging": np.arange(1000).reshape(2, 500) < 20}, "2.0% of the draws were divergences"),
+    ],
+)
+def test_each_fault_of_the_chains_is_named_with_its_level(change, word):
+    fit = quiet_fit("y ~ gp(x)", wave())
+    sound = {"r_hat": 1.002, "ess_bulk": 900.0, "diverging": np.zeros((2, 500), dtype=bool)}
+    estimates = [replace(estimate, stats=sound) for estimate in fit._record.estimates]
+    assert edited(fit, method="nuts", estimates=estimates).converged
+    estimates[2] = replace(estimates[2], stats=sound | change)
+    (finding,) = edited(fit, method="nuts", estimates=estimates).diagnose()
+    assert word in finding
+    assert "τ = 0.9" in finding
+
+
+def test_a_short_real_chain_warns():
+    with pytest.warns(bqr.ConvergenceWarning, match="ESS"):
+        fit = bqr.Model("y ~ x", wave(50), calibrate=False).fit(
+            "gibbs", draws=10, tune=10, chains=2
+        )
+    assert fit.summary()["ess_bulk"].item() < 400
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"pilot_converged": False}, "pilot"),
+        ({"short_bases": ["gp(x)"]}, "'gp(x)' is too coarse"),
+        ({"method": "vb"}, "Mean-field"),
+        ({"method": "advi", "options": {"latent": True}}, "Mean-field"),
+    ],
+)
+def test_what_the_record_holds_is_reported(changes, word):
+    (finding,) = edited(quiet_fit("y ~ gp(x)", wave()), **changes).diagnose()
+    assert word in finding
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda y: np.maximum(y, np.quantile(y, 0.6)),
+        lambda y: np.round(2 * y),
+        lambda y: np.round(9 * y),
+    ],
+)
+def test_ties_warn_but_are_not_taken_for_a_miss(tie):
+    data = wave(1000)
+    with pytest.warns(bqr.BqrWarning, match="heavy ties"):
+        fit = bqr.Model("y ~ gp(x)", data.assign(y=tie(data["y"])), TAUS).fit()
+    assert not any("misses" in finding for finding in fit.diagnose())
+
+
+def test_repeated_rows_of_small_weight_are_not_ties():
+    repeated = pd.concat([wave(30)] * 10)
+    assert quiet_fit("y ~ gp(x)", repeated, 0.5, weights=np.full(300, 0.1)).diagnose() == []
+
+
+@pytest.mark.parametrize(("rows", "value"), [(15, 1e3), (400, 1e6), (400, -300)])
+def test_a_gross_outlier_warns_in_the_papers_model_alone(rows, value):
+    data = wave(rows)
+    data.loc[7, "y"] = value
+    quiet_fit("y ~ gp(x)", data)
+    with pytest.warns(bqr.BqrWarning, match="outlier inflates σ.*index 7"):
+        fit = bqr.Model("y ~ gp(x)", data, TAUS, calibrate=False).fit()
+    assert edited(fit, problems=None).diagnose() == fit.diagnose()
+
+
+def test_thin_tails_count_the_weights():
+    (finding,) = quiet_fit("y ~ gp(x)", wave(), [0.5, 0.99]).diagnose()
+    assert "τ = 0.99:" in finding
+    assert "1,000 rows" in finding
+    heavier = quiet_fit("y ~ gp(x)", wave(), [0.5, 0.99], weights=np.full(400, 2.5)).diagnose()
+    assert not any("Too few" in finding for finding in heavier)
+
+
+def test_a_line_through_a_wave_misses_along_that_input_alone():
+    data = wave().assign(z=np.random.default_rng(9).normal(size=400))
+    (finding,) = quiet_fit("y ~ z + x", data).diagnose()
+    assert "misses the data" in finding
+    assert "where x is between" in finding
+
+
+def test_a_shifted_curve_misses_overall():
+    fit = quiet_fit("y ~ gp(x)", wave())
+    shifted = bqr.Fit(replace(fit._curves, centre=fit._curves.centre + 0.2), fit._record)
+    assert "overall" in shifted.diagnose()[0]
+
+
+def test_the_calibration_table_matches_a_count_by_hand():
+    fit, new = quiet_fit("y ~ gp(x)", wave()), wave(600, seed=1).assign(site=["a", "b", "c"] * 200)
+    new.loc[:2, "y"] = np.nan
+    curves = fit.predict(new.dropna())
+    below = curves["mean"].to_numpy() > np.tile(new["y"].dropna(), 3)
+    for x, bins in [
+        ("site", new["site"].dropna()[3:]),
+        ("x", pd.qcut(new["x"][3:], 3, labels=False)),
+    ]:
+        table = fit.calibration(new, x=x, bins=3, ci_prob=0.9)
+        by_hand = pd.Series(below).groupby([curves["tau"].to_numpy(), np.tile(bins, 3)]).mean()
+        assert (table["below"] <= by_hand.to_numpy() + 1e-12).all()
+        assert (by_hand.to_numpy() <= table["below"] + table["tied"] + 1e-12).all()
+        assert table["tied"].max() < 0.01
+        np.testing.assert_allclose(table["upper"], stats.binom.ppf(0.95, 199, table["tau"]) / 199)

@@ -1,0 +1,173 @@
+"""The plots draw the right numbers, for any formula, and keep users' text as text."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.collections import PathCollection, QuadMesh
+from matplotlib.figure import Figure
+from scipy import stats
+
+import bqr
+
+TAUS = [0.1, 0.5, 0.9]
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, n = np.random.default_rng(5), 201
+    x = rng.uniform(1, 9, n)
+    return pd.DataFrame(
+        {
+            "x": x,
+            "z": x + rng.normal(size=n),
+            "g": rng.choice(["a", "b"], n, p=[0.3, 0.7]),
+            "k": rng.integers(0, 60, n),
+            "day": pd.date_range("2021-01-01", periods=n, tz="Asia/Tokyo"),
+            "wait": pd.to_timedelta(rng.uniform(0, 50, n), unit="h"),
+            "y": np.sin(x) + rng.normal(0, 0.3, n),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def fit(data):
+    return bqr.Model("y ~ gp(x) + z + g", data, TAUS).fit(random_seed=0)
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def points(ax):
+    return next(c for c in ax.collections if isinstance(c, PathCollection)).get_offsets()
+
+
+def test_plot_draws_predict_at_the_held_values(data, fit, ax):
+    assert fit.plot(at={"g": "a"}, ci_prob=0.8, ax=ax) is ax
+    x, drawn = ax.lines[0].get_data()
+    expected = fit.predict({"x": x, "z": data["z"].median(), "g": "a"}, ci_prob=0.8)[: len(x)]
+    np.testing.assert_allclose(drawn, expected["mean"])
+    edge = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert [edge.min(), edge.max()] == pytest.approx([expected.lower.min(), expected.upper.max()])
+    np.testing.assert_allclose(points(ax), data.loc[data["g"] == "a", ["x", "y"]])
+    assert "calibrated" in ax.get_title()
+    assert f"z = {data['z'].median():.4g}, g = a" in ax.get_title()
+    assert "80% credible band for a curve" in legend(ax)
+
+
+def test_transforms_of_one_column_move_together(data, ax):
+    fit = bqr.Model("y ~ x + I(x**2) + log(x)", data).fit()
+    x, drawn = fit.plot(ax=ax).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.predict({"x": x})["mean"])
+
+
+@pytest.mark.parametrize(
+    ("terms", "xlabel"),
+    [
+        ("1", "no inputs"),
+        ("g", "g"),
+        ("(1 | k)", "k"),
+        ("z + gp(log(x), by=g)", "x"),
+        ("gp(day, period=7) + wait", "day"),
+        ("gp(wait) + (1 | k)", "wait (days)"),
+        ("gp(x, z) + x:g", "x"),
+        ("gp(k) + (1 | k)", "k"),
+    ],
+)
+def test_every_formula_is_drawn_with_or_without_its_rows(data, terms, xlabel, tmp_path):
+    fit = bqr.Model(f"y ~ {terms}", data, TAUS).fit()
+    fit.save(tmp_path / "fit.nc", include_data=False)
+    bare = bqr.load(tmp_path / "fit.nc")
+    assert fit.plot_calibration(ax=Figure().subplots()).get_legend()
+    for name in ("plot_quantile_function", "plot_effect", "plot_coefficients", "plot_fan", "plot"):
+        whole, reduced = (getattr(f, name)(ax=Figure().subplots()) for f in (fit, bare))
+        assert whole.get_xlabel()
+        assert whole.get_ylabel()
+        for a, b in zip(whole.lines, reduced.lines, strict=False):
+            assert np.isfinite(a.get_xydata()).all()
+            np.testing.assert_allclose(a.get_xydata(), b.get_xydata())
+    whole.figure.draw_without_rendering()
+    assert whole.get_xlabel() == xlabel
+
+
+def test_many_quantiles_and_rows_stay_readable():
+    rng = np.random.default_rng(0)
+    table = {"x": rng.uniform(size=6000), "y": rng.normal(size=6000)}
+    ax = bqr.Model("y ~ x", table, np.arange(1, 20) / 20).fit().plot()
+    assert len(legend(ax)) == 8
+    assert "data (5,000 of 6,000 rows)" in legend(ax)
+    assert len(points(ax)) == 5000
+    plt.close(ax.figure)
+
+
+def test_the_fan_chart_interpolates_a_plain_array(ax):
+    taus, x = np.linspace(0.95, 0.05, 10), np.array([2.0, 0.0, 1.0])
+    bqr.plots.fan_chart(x[:, None], stats.norm(x[:, None], 2).ppf(taus), taus, ax=ax)
+    assert legend(ax) == ["5–95% of y", "25–75% of y", "median (interpolated)"]
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0, 0], [1, 1], [2, 2]], atol=1e-12)
+    top = ax.collections[1].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(stats.norm(2, 2).ppf(0.75))
+
+
+def test_the_quantile_function_is_predict_against_tau(fit, ax):
+    at = {"x": [2.0, 7.0], "z": 3.0, "g": "b"}
+    fit.plot_quantile_function(at, ax=ax)
+    drawn = np.array([line.get_ydata() for line in ax.lines])
+    np.testing.assert_allclose(drawn.T.ravel(), fit.predict(at)["mean"])
+    assert legend(ax)[0] == "x = 2, z = 3, g = b"
+
+
+def test_the_map_is_predict_and_is_blank_far_from_the_data(data, ax):
+    fit = bqr.Model("y ~ gp(x, z)", data, TAUS).fit()
+    fit.plot_surface(tau=0.9, ax=ax)
+    values = next(c for c in ax.collections if isinstance(c, QuadMesh)).get_array()
+    x, z = (np.linspace(data[name].min(), data[name].max(), 80) for name in "xz")
+    assert values[35, 45] == pytest.approx(fit.predict({"x": x[45], "z": z[35]})["mean"].iloc[2])
+    assert values.mask[0, -1]
+
+
+def test_effects_coefficients_and_bounds_are_their_tables(fit):
+    axes = Figure().subplots(3)
+    x, drawn = fit.plot_effect("gp(x)", tau=0.9, ax=axes[0]).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.effects({"x": x}, term="gp(x)")["mean"][-len(x) :])
+    drawn = fit.plot_coefficients("z", ax=axes[1]).lines[0].get_ydata()
+    np.testing.assert_allclose(drawn, fit.coefficients().query("term == 'z'")["mean"])
+    bound = fit.bound().query("tau == 0.1")["bound"].to_numpy()
+    np.testing.assert_allclose(fit.plot_bound(ax=axes[2]).lines[0].get_ydata(), bound - bound[-1])
+
+
+def test_users_text_is_never_read_as_mathematics(data):
+    bad = r"_$\oops{$"
+    table = data.assign(g=data["g"] + bad).rename(columns={c: bad + c for c in "xyzg"})
+    fit = bqr.Model(f"`{bad}y` ~ gp(`{bad}x`, `{bad}z`) + `{bad}g`", table, TAUS).fit()
+    for name in [name for name in dir(fit) if name.startswith("plot")]:
+        getattr(fit, name)(ax=Figure().subplots()).figure.draw_without_rendering()
+    ax = fit.plot(f"{bad}g", ax=Figure().subplots())
+    ax.figure.draw_without_rendering()
+    assert sum("oops" in label for label in legend(fit.plot(ax=ax))) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda fit, ax: fit.plot("xx", ax=ax), "Did you mean 'x'"),
+        (lambda fit, ax: fit.plot(at={"zz": 1}, ax=ax), "Did you mean 'z'"),
+        (lambda fit, ax: fit.plot(at={"x": 1}, ax=ax), "'x' varies"),
+        (lambda fit, ax: fit.plot(at={"g": "c"}, ax=ax), "not seen"),
+        (lambda fit, ax: fit.plot(by="z", ax=ax), "category for by="),
+        (lambda fit, ax: fit.plot_fan(regions=[(0.01, 0.99)], ax=ax), "between 0.1 and 0.9"),
+        (lambda fit, ax: fit.plot_surface("x", "g", ax=ax), "two different inputs"),
+        (lambda fit, ax: fit.plot_coefficients("g", ax=ax), "Unknown coefficient"),
+        (lambda fit, ax: bqr.plots.fan_chart([1], [[1, 2]], TAUS, ax=ax), "each of the 3"),
+        (lambda fit, ax: bqr.plots.quantile_function(np.ones((9, 3)), TAUS, ax=ax), "limit is 7"),
+    ],
+)
+def test_mistakes_are_named(fit, ax, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(fit, ax)
