@@ -40,7 +40,7 @@ def run_cell(name: str, n: int, options: argparse.Namespace, pool: Executor) -> 
         scenario.formula,
         quantiles=TAUS,
         replicates=min(REPLICATES.get(n, 100), options.replicates),
-        intervals=options.intervals,
+        intervals=options.intervals if n in options.drawn_sizes else "pointwise",
         random_seed=[options.seed, crc32(name.encode()), n],
         executor=pool,
         progressbar=False,
@@ -128,6 +128,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--sizes", nargs="+", type=int, default=list(REPLICATES))
     parser.add_argument("--intervals", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument(
+        "--drawn-sizes",
+        nargs="*",
+        type=int,
+        default=[200, 20_000],
+        help="sizes that get more than pointwise bands; the rest need draws, which take longer",
+    )
     parser.add_argument("--replicates", type=int, default=100, help="at most this many a cell")
     parser.add_argument("--workers", type=int, help="processes; by default one for each core")
     parser.add_argument("--seed", type=int, default=0)
