@@ -116,6 +116,8 @@ def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.02)
             if gain >= 0 or step < _SHORTEST_STEP:
                 break
             step /= 2
+        if np.isnan(gain):
+            break
         # If even the shortest step gains nothing, the bound is flat to within rounding.
         converged = gain < 0 or (gain < tolerance * step and promised < tolerance)
         if gain >= 0:
