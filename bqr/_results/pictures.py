@@ -161,7 +161,7 @@ class Painter:
             names = effects.term_names(curves.design)
             term = (gps or names[1:] or names)[0]
         slicer = self.slicer.within(effects.effect(curves, means, term))
-        ylabel = f"effect of {term} on {self.ylabel}"
+        ylabel = f"effect of {term}\non {self.ylabel}"
         painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau)
         if x is None and sum(not variable.levels for variable in slicer.ranges) > 1:
             return painter.surface(None, None, tau, at, ax)

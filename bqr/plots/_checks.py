@@ -59,7 +59,9 @@ def calibration(
     if table["tied"].any():
         legend["range that ties allow"] = Line2D([], [], color=GREY, linewidth=2)
     ax.set_ylim(-0.03, 1.03)
-    return finish(ax, scale.label(ax.xaxis, xlabel), "share below the curve", title, legend)
+    return finish(
+        ax, scale.label(ax.xaxis, xlabel), "share below the curve", title, legend, full=True
+    )
 
 
 def trace(

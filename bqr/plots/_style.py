@@ -36,16 +36,21 @@ def highlighted(count: int) -> np.ndarray:
     return np.round(np.linspace(0, count - 1, 5)).astype(int)
 
 
-def finish(ax: Axes, xlabel: str, ylabel: str, title: str, legend: Mapping[str, Any]) -> Axes:
-    """Label the axes, and add a legend from labels and their handles. All text is escaped here."""
+def finish(
+    ax: Axes, xlabel: str, ylabel: str, title: str, legend: Mapping[str, Any], *, full: bool = False
+) -> Axes:
+    """Label the axes, and add a legend from labels and their handles. All text is escaped here.
+
+    `full` says that the plot has no empty corner for the legend.
+    """
     ax.set_xlabel(plain(xlabel))
     ax.set_ylabel(plain(ylabel))
-    width = max(int(11 * ax.bbox.width / ax.figure.dpi), 30)
+    width = max(int(13 * ax.bbox.width / ax.figure.dpi), 30)
     lines = [textwrap.fill(line, width) for line in title.splitlines()]
     ax.set_title(plain("\n".join(lines)), fontsize="medium")
     if legend:
-        # Only a constrained layout makes room beside the axes, and only a wide plot can spare it.
-        beside = ax.figure.get_constrained_layout() and ax.bbox.width > 6 * ax.figure.dpi
+        # Only a constrained layout makes room beside the axes.
+        beside = ax.figure.get_constrained_layout() and (full or ax.bbox.width > 6 * ax.figure.dpi)
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {}
         labels = [plain(textwrap.fill(label, 36)) for label in legend]
         ax.legend(legend.values(), labels, fontsize="small", frameon=not beside, **place)
