@@ -47,7 +47,7 @@ _AS_FLAGS = {
 }
 _PLAIN_NUMBER = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"
 _TYPED_LEVEL = re.compile(rf"{_PLAIN_NUMBER}|True|False|\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d.*")
-_SPREADSHEET_FORMULA = re.compile(rf"(?!{_PLAIN_NUMBER}\Z)(\s*[-=+@]|[\t\r])")
+_SPREADSHEET_FORMULA = re.compile(rf"(?!{_PLAIN_NUMBER}\Z)(\s*[-=+@]|\t)")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -215,4 +215,8 @@ def _write_predictions(table: pd.DataFrame, stream: TextIO) -> None:
 
 
 def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _SPREADSHEET_FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    # csv can leave a lone carriage return unquoted, and it would start a row.
+    text = re.sub(r"\r\n?", "\n", cell)
+    return f"'{text}" if _SPREADSHEET_FORMULA.match(text) else text

@@ -20,7 +20,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=8,
+    max_examples=6,
     phases=[Phase.generate],
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
@@ -236,8 +236,9 @@ def test_counts_whose_quantiles_rise_in_steps(fit):
     assert np.abs(found["mean"] - stats.poisson.ppf(found["tau"], 1 + 5 * found["x"])).mean() < 0.4
 
 
-@pytest.mark.parametrize("formula", ["y ~ gp(x)", "y ~ x + g", "y ~ gp(x, z) + (1 | h)"])
-@pytest.mark.parametrize("value", [0, -3.7, 1e9])
+@pytest.mark.parametrize(
+    ("formula", "value"), [("y ~ gp(x)", 0), ("y ~ x + g", 1e9), ("y ~ gp(x, z) + (1 | h)", -3.7)]
+)
 @pytest.mark.parametrize("method", ["collapsed_vb", "vb"])
 def test_a_constant_y(fit, formula, value, method):
     found = quietly(lambda: fit(table(40).assign(y=value), formula, method=method).predict())

@@ -85,12 +85,12 @@ def test_labels_keep_their_meaning_in_a_new_file(run, labels, written):
 
 
 def test_a_spreadsheet_finds_no_formula(run):
-    labels = ["=1+1", "@a", "-b", "+c", "plain", "é, $d$"]
+    labels = ["=1+1", "@a", "-b", "+c", "a\r=1", "é, $d$"]
     table = DATA.assign(**{"=g": labels * 15, "x": -DATA["x"]})
-    table.to_csv("data.csv", index=False)
-    run("fit", "data.csv", "y ~ x + `=g`")
+    table.to_parquet("data.parquet")
+    run("fit", "data.parquet", "y ~ x + `=g`")
     found = pd.read_csv("bqr-fit/predictions.csv")
-    assert list(found["'=g"][:6]) == ["'=1+1", "'@a", "'-b", "'+c", "plain", "é, $d$"]
+    assert list(found["'=g"][:6]) == ["'=1+1", "'@a", "'-b", "'+c", "a\n=1", "é, $d$"]
     np.testing.assert_allclose(found["x"][:90], table["x"])
 
 

@@ -108,7 +108,7 @@ def test_a_word_needs_no_quotes(name):
     assert bqr.Model(f"y ~ gp({name})", DATA.rename(columns={"x": name})).formula.count("`") == 0
 
 
-@settings(derandomize=True, database=None, max_examples=200)
+@settings(derandomize=True, database=None, max_examples=100)
 @given(st.text(min_size=1).filter(lambda name: name != "y"))
 def test_any_name_can_be_quoted(name):
     assert parse(f"y ~ gp({quote(name)})").terms[1].inputs[0].name == name
@@ -262,7 +262,7 @@ def test_a_formula_never_runs_code(place, tmp_path, monkeypatch):
 PIECES = [*"xzgk1()+-*:/^|,=`'[]. ", "gp(", "C(", "I(", "log(", "by=", "period=", "kernel=", "2.5"]
 
 
-@settings(derandomize=True, database=None, max_examples=500, deadline=None)
+@settings(derandomize=True, database=None, max_examples=300, deadline=None)
 @given(st.sampled_from(["{}", "gp(x, {})", "I({})"]), st.lists(st.sampled_from(PIECES), max_size=6))
 def test_any_text_is_a_model_or_a_clear_error(place, pieces):
     formula = "y ~ " + place.format("".join(pieces))

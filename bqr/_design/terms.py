@@ -225,7 +225,7 @@ class LinearTerm(Term):
 
     def _even_shape(self) -> np.ndarray:
         """Return the covariance of differences from a first level that is as free as the rest."""
-        shape = np.ones((1, 1))
+        shape: np.ndarray = np.ones((1, 1))
         for _, levels, first in self.categories:
             shape = np.kron(shape, np.eye(len(levels) - first) + first)
         return shape

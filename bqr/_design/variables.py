@@ -64,7 +64,8 @@ def as_table(data: Any) -> pd.DataFrame:
 
 def column(table: pd.DataFrame, name: str) -> pd.Series:
     """Return a column, or a level of the index, by name."""
-    labels = {str(label): label for label in table.columns}
+    # Listing the labels is slow, and is needed only for those that are not strings.
+    labels = {name: name} if name in table.columns else {str(c): c for c in table.columns}
     if name in labels:
         values = table[labels[name]]
         if isinstance(values, pd.DataFrame):

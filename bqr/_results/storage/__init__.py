@@ -15,8 +15,8 @@ from bqr._results.record import Record
 from bqr._results.storage import container, posterior, rows, terms
 from bqr._version import __version__
 
-MOST_ARVIZ_VALUES = 5_000_000
-"""The size of one array in the groups for ArviZ, which `load` does not need: 40 MB."""
+MOST_ARVIZ_VALUES = 2_000_000
+"""The size of one array in the groups for ArviZ, which `load` does not need: 16 MB."""
 
 
 def save(curves: Curves, record: Record, path: str | os.PathLike[str], include_data: bool) -> None:

@@ -1,5 +1,6 @@
 """The schema of the training rows: plain arrays as they were fitted, and the user's own table."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def read(node: Node | None, design: Design) -> tuple[Sample | None, list[np.ndar
     if node is None:
         return None, None
     sample = Sample(
-        table=pa.ipc.open_stream(pa.py_buffer(node["table"])).read_all().to_pandas(),
+        table=pd.read_feather(io.BytesIO(node["table"].data)),
         kept=node["kept"],
         response=design.response,
         variables=design.variables,
@@ -45,7 +46,7 @@ def read(node: Node | None, design: Design) -> tuple[Sample | None, list[np.ndar
 
 
 def _to_arrow(table: pd.DataFrame) -> np.ndarray:
-    """Return the bytes of an Arrow stream, which keeps time zones, categories and the index."""
+    """Return the bytes of an Arrow file, which keeps time zones, categories and the index."""
     index = table.index
     if isinstance(index, pd.MultiIndex):
         levels = [_storable(index.get_level_values(j)) for j in range(index.nlevels)]
@@ -55,8 +56,8 @@ def _to_arrow(table: pd.DataFrame) -> np.ndarray:
     index = index.set_names([None if name is None else str(name) for name in table.index.names])
     columns = {name: _storable(values).array for name, values in table.items()}
     arrow, sink = pa.Table.from_pandas(pd.DataFrame(columns, index)), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, arrow.schema) as stream:
-        stream.write_table(arrow)
+    with pa.ipc.new_file(sink, arrow.schema) as file:
+        file.write_table(arrow)
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
