@@ -141,6 +141,11 @@ def test_a_line_through_a_wave_misses_along_that_input_alone():
     assert "where x is between" in finding
 
 
+def test_noiseless_data_is_not_missed():
+    data = wave(200)
+    assert quiet_fit("y ~ gp(x)", data.assign(y=np.sin(6 * data["x"]))).diagnose() == []
+
+
 def test_a_shifted_curve_misses_overall():
     fit = quiet_fit("y ~ gp(x)", wave())
     shifted = bqr.Fit(replace(fit._curves, centre=fit._curves.centre + 0.2), fit._record)

@@ -18,16 +18,17 @@ _SMALLEST_MISS = 0.1
 """In units of √(τ(1−τ)). A large table makes far smaller misses significant, but not important."""
 
 
-def tie_widths(y: np.ndarray, scale: float) -> np.ndarray:
+def tie_widths(y: np.ndarray, scale: float, least: float) -> np.ndarray:
     """Return how near to each y a curve must pass for the point to be on it.
 
     A smooth curve stands for the value that it rounds to, so a much repeated value reaches halfway
     to its nearest neighbour. One that holds 5% of the rows also draws the curve in from nearby.
+    `least` is the width that every point has, as a share of the scale of y.
     """
     values, codes, repeats = np.unique(y, return_inverse=True, return_counts=True)
     gaps = np.diff(values, prepend=-np.inf, append=np.inf)
     halves = np.minimum(gaps[1:], gaps[:-1]) / 2 if len(values) > 1 else np.zeros(1)
-    widths = np.where(repeats >= 3, halves, 0) + 1e-4 * scale
+    widths = np.where(repeats >= 3, halves, 0) + least * scale
     heavy = repeats >= max(10, 0.05 * len(y))
     return np.where(heavy, np.maximum(widths, 0.05 * scale), widths)[codes]
 

@@ -22,6 +22,8 @@ from bqr._results.weights import GaussianWeights
 from bqr._results.wording import MEAN_FIELD, is_mean_field
 
 _MOST_CHECKED_LEVELS = 100
+_NEGLIGIBLE_MISS = 2e-3
+"""In sds of y. With next to no noise, all points can lie this little to one side of a curve."""
 
 
 def convergence_failures(curves: Curves, record: Record) -> list[str]:
@@ -91,7 +93,7 @@ def calibration(
         raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
     y, along, counts = y[usable], along[usable], counts[usable]
     codes, ends = _bins(variable, along, counts, bins)
-    (tally,) = _tallies(curves, take(frame, usable[complete]), y, counts, [codes])
+    (tally,) = _tallies(curves, take(frame, usable[complete]), y, counts, [codes], 1e-4)
 
     blocks, trials = len(curves.taus), np.maximum(np.round(tally.rows), 1)
     lower, upper = np.array(binom.interval(probability, trials, curves.taus[:, None])) / trials
@@ -142,7 +144,9 @@ def _misses(curves: Curves, sample: Sample) -> list[str]:
     variables = [v for v in inputs(curves.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
     binned = [_bins(v, v.read(sample.table), sample.counts, shares.FINEST_BINS) for v in variables]
     codes = [np.zeros(len(sample.y), dtype=int), *(codes for codes, _ in binned)]
-    whole, *tallies = _tallies(curves, sample.frame, sample.y, sample.counts, codes)
+    whole, *tallies = _tallies(
+        curves, sample.frame, sample.y, sample.counts, codes, _NEGLIGIBLE_MISS
+    )
     cuts = {
         v.factor.name: shares.Cut(
             tally,
@@ -166,10 +170,15 @@ def _bins(
 
 
 def _tallies(
-    curves: Curves, frame: Frame, y: np.ndarray, counts: np.ndarray, binnings: list[np.ndarray]
+    curves: Curves,
+    frame: Frame,
+    y: np.ndarray,
+    counts: np.ndarray,
+    binnings: list[np.ndarray],
+    slack: float,
 ) -> list[shares.Tally]:
     tallies = [shares.Tally.empty(codes, counts, len(curves.taus)) for codes in binnings]
-    widths = shares.tie_widths(y, curves.scale)
+    widths = shares.tie_widths(y, curves.scale, slack)
     for part, values in mean_curves(curves, frame, len(y)):
         gaps = values - y[part]
         below, tied = gaps > widths[part], np.abs(gaps) <= widths[part]
