@@ -209,8 +209,8 @@ class Model:
         from bqr._engines.pymc.readable import Writer
 
         prepared = self._prepare_quietly()
-        writer = Writer(self._sample, prepared.problems, prepared.guides, prepared.inherited)
-        return writer.model(latent)
+        parts = prepared.problems, prepared.guides, prepared.inherited, prepared.hyperparameters()
+        return Writer(self._sample, *parts).model(latent)
 
     def prior_draws(
         self, new: Any = None, *, draws: int = 200, random_seed: Any = None
@@ -237,8 +237,11 @@ class Model:
         seed, prepared = seed_from(random_seed), self._prepare_quietly()
         prior = prepared.design.prior(main_role(self._sample, self._densities(), self._calibrate))
         template = self._curves(prepared, prepared.guides, seed, np.random.default_rng(seed))
+        alone = replace(
+            prepared, problems=[replace(prepared.problems[0], prior=prior)], pilot_parts=[]
+        )
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(template, prior, self._sample.table if new is None else new, draws)
+            return prior_draws(template, alone, self._sample.table if new is None else new, draws)
 
     def _prepare_quietly(self) -> Preparation:
         with progress(0, "", False) as tick, blas_threads(self._design.dense_size):

@@ -7,7 +7,7 @@ import numpy as np
 
 from bqr._design.variables import as_table
 from bqr._gp.bases import Reach
-from bqr._gp.prior import Prior
+from bqr._preparation import Preparation
 from bqr._results.curves import MOST_DRAWN_VALUES, Curves
 from bqr._results.prediction import check_count, predict_draws
 from bqr._results.weights import DrawnWeights
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def prior_draws(template: Curves, prior: Prior, new: Any, draws: int) -> "xr.DataArray":
-    """Draw θ, then u ~ N(0, K(θ)), then a curve. `template` gives all but the weights and reach."""
+def prior_draws(template: Curves, prepared: Preparation, new: Any, draws: int) -> "xr.DataArray":
+    """Draw θ and u from the prior of the first problem, and put them in place of the template's."""
     import xarray as xr
 
     check_count(draws, "draws")
@@ -30,7 +30,7 @@ def prior_draws(template: Curves, prior: Prior, new: Any, draws: int) -> "xr.Dat
     curves = []
     for _ in range(draws):
         # Calibrated quantiles are all built on one curve; the paper's each have their own.
-        drawn = [_draw(template, prior, rng) for _ in range(1 if template.calibrated else taus)]
+        drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
         weights, reach = zip(*drawn * (taus // len(drawn)), strict=True)
         one = replace(template, weights=DrawnWeights(np.array([[weights]])), reach=list(reach))
         curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
@@ -38,9 +38,8 @@ def prior_draws(template: Curves, prior: Prior, new: Any, draws: int) -> "xr.Dat
     return xr.DataArray(np.concatenate(curves, axis=1), coords, curves[0].dims, name="f")
 
 
-def _draw(
-    template: Curves, prior: Prior, rng: np.random.Generator
-) -> tuple[np.ndarray, list[Reach]]:
+def _draw(prepared: Preparation, rng: np.random.Generator) -> tuple[np.ndarray, list[Reach]]:
+    prior = prepared.problems[0].prior
     theta = np.array(
         [h.prior.draw(rng, 1)[0] if h.free else h.start for h in prior.hyperparameters]
     )
@@ -49,14 +48,7 @@ def _draw(
             "A prior on an amplitude or lengthscale is so vague that its draws overflow. Use a "
             "tighter one, such as bqr.priors.LogNormal."
         )
-    (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(template.design.size)
+    (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
     weights[: len(lower)] = lower @ weights[: len(lower)]
     weights[len(lower) :] *= pooled_sd
-    reach = [
-        Reach(
-            prior.values(theta, term.name, "amplitude"),
-            prior.values(theta, term.name, "lengthscale")[None],
-        )
-        for term in template.design.terms
-    ]
-    return weights, reach
+    return weights, prepared.reach(0, theta)

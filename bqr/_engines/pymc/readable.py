@@ -13,6 +13,7 @@ from bqr._engines import guided
 from bqr._engines.naming import row_labels, variable_names
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import parts
+from bqr._gp.prior import Hyperparameter
 from bqr._maths.distributions import Known, LogDensity
 from bqr._maths.gaussian import Gaussian
 
@@ -27,6 +28,7 @@ class Writer:
     problems: list[Problem]
     guides: list[Estimate]
     inherited: list[Gaussian] | None
+    labels: list[Hyperparameter]
 
     def model(self, latent: bool) -> pm.Model:
         """Return the scale mixture if `latent`, and else the asymmetric Laplace."""
@@ -69,7 +71,7 @@ class Writer:
         first = self.problems[0].prior
         starts = np.array(list(map(guided.guide_theta, self.problems, self.guides)))
         theta = [pt.as_tensor(column) for column in starts.T]
-        for j, name in variable_names(first.hyperparameters).items():
+        for j, name in variable_names(self.labels).items():
             entries = [problem.prior.hyperparameters[j] for problem in self.problems]
             units = np.array([entry.unit for entry in entries])
             density = LogDensity.stack([entry.prior.times(entry.unit) for entry in entries])
