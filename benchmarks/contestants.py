@@ -138,23 +138,33 @@ def _compile_pymc(work: Work, data: pd.DataFrame, new: pd.DataFrame) -> Runner:
     import nutpie
     import pymc as pm
 
+    # On [−L, L], φⱼ(x) = sin(ωⱼ(x + L))/√L with ωⱼ = πj/2L. It is computed outside the sampler.
+    half_width = 1.5
+    omega = np.pi * np.arange(1, 31) / (2 * half_width)
+
+    def basis(x: pd.DataFrame) -> np.ndarray:
+        centred = x[work.inputs].to_numpy()[:, :, None] - 0.5
+        return np.sin(omega * (centred + half_width)).reshape(len(x), -1) / np.sqrt(half_width)
+
     with pm.Model() as model:
-        x = pm.Data("x", pd.concat([data, new])[work.inputs].to_numpy())
-        f = pm.Normal("intercept", 0, 5)
+        sd = []
         for j in range(work.terms):
             lengthscale = pm.LogNormal(f"lengthscale{j}", np.log(0.4), 0.7)
-            kernel = pm.HalfNormal(f"amplitude{j}", 2) ** 2 * pm.gp.cov.Matern52(1, lengthscale)
-            f = f + pm.gp.HSGP(m=[30], L=[1.5], cov_func=kernel).prior(f"f{j}", X=x[:, j : j + 1])
-        pm.Deterministic("curve", f[work.n :])
+            density = pm.gp.cov.Matern52(1, lengthscale).power_spectral_density(omega[:, None])
+            sd.append(pm.HalfNormal(f"amplitude{j}", 2) * pm.math.sqrt(density))
+        z = pm.Normal("z", shape=work.terms * len(omega))
+        weights = pm.Deterministic("weights", pm.math.concatenate(sd) * z)
+        f = pm.Normal("intercept", 0, 5) + pm.Data("basis", basis(data)) @ weights
         tau, sigma = pm.Data("tau", np.array(0.5)), pm.HalfNormal("sigma", 1)
-        residual = pm.Data("y", data["y"].to_numpy()) - f[: work.n]
+        residual = pm.Data("y", data["y"].to_numpy()) - f
         pm.Potential("laplace", -pm.math.log(sigma) - residual * (tau - (residual < 0)) / sigma)
-    compiled = nutpie.compile_pymc_model(model, var_names=["curve"])
+    compiled = nutpie.compile_pymc_model(model)
 
     def curve(x: pd.DataFrame, y: np.ndarray, new: pd.DataFrame, tau: float) -> np.ndarray:
-        ready = compiled.with_data(x=pd.concat([x, new]).to_numpy(), y=y, tau=np.array(tau))
+        ready = compiled.with_data(basis=basis(x), y=y, tau=np.array(tau))
         trace = nutpie.sample(ready, chains=2, tune=300, draws=500, seed=0, progress_bar=False)
-        return trace["posterior"]["curve"].to_numpy().mean(axis=(0, 1))
+        means = trace["posterior"].mean(["chain", "draw"])
+        return means["intercept"].item() + basis(new) @ means["weights"].to_numpy()
 
     return partial(_each_level, curve, work)
 

@@ -120,7 +120,8 @@ def _model_curves(
 
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
-    estimators, taus = list(item) if isinstance(item, list | tuple) else [item], []
+    estimators = list(item) if isinstance(item, list | tuple) else [item]
+    taus: list[float] = []
     for estimator in estimators:
         levels = _levels(estimator) if isinstance(estimator, BaseEstimator) else None
         if levels is None:
@@ -143,7 +144,8 @@ def _estimator_curves(
     seed: int,
 ) -> np.ndarray:
     weights = {} if (counts == 1).all() else {"sample_weight": counts[train]}
-    columns, taus = [], []
+    columns = []
+    taus: list[float] = []
     for estimator in map(clone, estimators):
         if estimator.get_params().get("random_state", 0) is None:
             estimator.set_params(random_state=seed)

@@ -22,7 +22,8 @@ def plot_study(table: pd.DataFrame, measure: str, ci_prob: float, ax: Axes | Non
     """Draw the rows of a study's summary that belong to one kind of interval."""
     if measure not in _MEASURES:
         raise unknown("measure", measure, _MEASURES)
-    ax, legend = axes(ax), {}
+    ax = axes(ax)
+    legend: dict[str, object] = {}
     models = table.groupby("model", sort=False)
     # The levels are evenly spaced, since 0.01 and 0.05 would otherwise overlap.
     offsets = np.linspace(-0.25, 0.25, len(models) + 2)[1:-1]
