@@ -135,10 +135,13 @@ def _calibrated(
         guides.append(guide)
         inherited.append(calibration.inherited(k, guide))
         tick(f"τ = {tau:g}")
-    spread = calibration.mean_scale * np.abs(calibration.quantiles)
+    curves = {"": pilot.location, "log-scale ": pilot.log_scale}
+    curves |= {"skew ": found.skew[0]} if found.skew else {}
+    factors = np.abs(calibration.multiples.T)
+    factors[1:] *= calibration.mean_scale
     parts = [
-        PilotPart("", pilot.location.prior, pilot.location.theta, np.ones(len(taus))),
-        PilotPart("log-scale ", pilot.log_scale.prior, pilot.log_scale.theta, spread),
+        PilotPart(name, curve.prior, curve.theta, factor)
+        for (name, curve), factor in zip(curves.items(), factors, strict=True)
     ]
     return Preparation(
         found.design, problems, guides, inherited, parts, pilot.converged, refiner.short
@@ -149,7 +152,7 @@ def _papers_problems(
     found: Found, prior: Prior, taus: np.ndarray, sigma: InverseGamma | LogDensity
 ) -> list[Problem]:
     """Pose the paper's model, starting at the pilot's quantile with the precision p/σ expected."""
-    design, (features, y, counts, _), pilot = found
+    design, (features, y, counts, _), pilot, _ = found
     residuals = SampleQuantiles((y - pilot.g) / pilot.s, counts)
     gram = features.gram(counts / pilot.s)
     g, s = features.collect(counts / pilot.s * pilot.g), features.collect(counts)

@@ -1,9 +1,10 @@
-"""The calibrated model: each quantile is the pilot's, g + q·s, plus a departure.
+"""The calibrated model: each quantile is the pilot's, g + s·(q + h·k), plus a departure.
 
 With c = τ(1−τ) and p the density of y at its quantile, the posterior variance under an asymmetric
 Laplace goes as σ/(np), and the real variance of the estimate as c/(np²). So σ = c/p, in each row.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -23,27 +24,48 @@ from bqr._maths.quantiles import SampleQuantiles
 
 _PROJECTION_STRENGTH = 100.0
 _MOST_RECHECKED_ROWS = 100_000
+_RESIDUAL_INFLATION = T.get("loo", 0.75)
+"""g moves towards each row. A residual times (1 − h)^−½ has the noise's variance, and times
+(1 − h)^−1 is a held-out residual. The first suits the true curve, and the second new rows."""
+_SHARPER = 0.75
+_CORRECTED = 0.7
+"""A departure corrects the share S of the pilot's error, which would leave (1 − S)² of its
+variance if the two fits had separate data. On the same data 1 − S² is left, near (1 − 0.7·S)²."""
+_MOST_LOG_SPARSITY = 1.2
 
 
 class Calibration:
-    """Poses each τ's problem from a pilot, and says what of the pilot's uncertainty is left."""
+    """Poses each τ's problem from a pilot, and says what of the pilot's uncertainty is left.
+
+    `parts` are g, s and s·k as weights of the design, and row k of `multiples` mixes them into the
+    pilot's k-th quantile.
+    """
 
     def __init__(self, found: Found, sample: Sample, taus: np.ndarray) -> None:
-        self.design, self.data, self.pilot = design, data, pilot = found
+        self.design, self.data, self.pilot, skew = found
         self.sample, self.taus = sample, taus
-        # g has moved towards each row, so residuals are too small. A tied value stays tied.
-        r = (data.y - pilot.g) * (1 - pilot.leverage()) ** -T.get("loo", 0.5)
+        data, pilot = self.data, self.pilot
+        r = (data.y - pilot.g) * (1 - pilot.leverage()) ** -_RESIDUAL_INFLATION
         self.y = pilot.g + r
         if sample.atoms[0].size:
             self.y = np.where(np.isin(sample.y, sample.atoms[0]), data.y, self.y)
         residuals = SampleQuantiles(r / pilot.s, data.counts)
-        self.quantiles, self.sparsities = residuals(taus), sparsity(residuals, taus)
-
+        self.sparsities = sparsity(residuals, taus)
         self.mean_scale = float(data.counts @ pilot.s / sample.total)
         self.gram = pilot.location.sites.gram.scaled(1 / pilot.information)
-        self.location = _with_hyperparameter_uncertainty(pilot.location)
-        self.scale = self._project_scale()
         self.row_sd = np.sqrt(pilot.variance)
+
+        scale, times_scale = self._project_scale()
+        self.parts = [_with_hyperparameter_uncertainty(pilot.location), scale]
+        multiples = [np.ones(len(taus)), residuals(taus)]
+        self.skew, self.sparsity_slopes = np.zeros(1), np.zeros(len(taus))
+        if skew:
+            curve, scores = skew
+            self.skew = data.features.dot(curve.update.posterior.mean)
+            moves, self.sparsity_slopes = scores.effect(taus)
+            self.parts.append(times_scale(_with_hyperparameter_uncertainty(curve)))
+            multiples.append(moves)
+        self.multiples = np.array(multiples).T
 
     def problem(self, k: int) -> Problem:
         """Pose the problem of the k-th τ."""
@@ -52,16 +74,18 @@ class Calibration:
         row_error = np.sqrt(c) * sparsity
         prior = self.design.prior(departure_role(self.sample, self.mean_scale * row_error))
         # A free multiple of s lets the data, not the pilot, set the level q.
-        s = self.scale.mean[: len(prior.fixed)]
-        prior.fixed += np.outer(row_error * s, row_error * s)
+        s = row_error * self.parts[1].mean[: len(prior.fixed)]
+        prior.fixed += np.outer(s, s)
         sites = Sites(self.gram.scaled(row_error**-2), np.zeros(self.design.size))
+        log_sparsity = self.sparsity_slopes[k] * self.skew
         return Problem(
             tau=tau,
             features=self.data.features,
             y=self.y,
             counts=self.data.counts,
-            row_scale=self.pilot.s,
-            prior_mean=self.location.mean + self.quantiles[k] * self.scale.mean,
+            row_scale=self.pilot.s
+            * np.exp(log_sparsity.clip(-_MOST_LOG_SPARSITY, _MOST_LOG_SPARSITY)),
+            prior_mean=self.multiples[k] @ [part.mean for part in self.parts],
             prior=prior,
             sigma=Known(c * sparsity),
             start=Start(prior.start, sites, self.row_sd),
@@ -81,26 +105,29 @@ class Calibration:
         )
         tau = problem.tau
         sigma = tau * (1 - tau) * sparsity(SampleQuantiles(e, counts), np.array([tau]))[0]
-        if sigma > T.get("p2", 0.75) * problem.sigma.value:
+        if sigma > _SHARPER * problem.sigma.value:
             return None
         start = problem.start._replace(theta=estimate.theta, sites=estimate.sites)
         return replace(problem, sigma=Known(sigma), start=start)
 
     def inherited(self, k: int, estimate: Estimate) -> Gaussian:
-        """Return the pilot's error that the departure leaves in place, (I − Σ XᵀΛX)·error.
+        """Return the pilot's error that the departure leaves, where S = Σ XᵀΛX is its smoother.
 
         Without it the data would count twice: in the prior's centre, and in the likelihood.
         """
         assert isinstance(estimate.weights, Gaussian) and estimate.sites is not None
-        q, gram = self.quantiles[k], estimate.sites.gram
-        root = np.hstack([self.location.root, q * self.scale.root])
-        root -= T.get("S", 1.0) * apply_covariance(estimate.weights, gram.dot(root))
-        pooled_sd = np.hypot(self.location.pooled_sd, q * self.scale.pooled_sd)
-        pooled_sd *= 1 - estimate.weights.pooled_sd**2 * gram.pooled
+        gram, parts = estimate.sites.gram, list(zip(self.multiples[k], self.parts, strict=True))
+        root = np.hstack([multiple * part.root for multiple, part in parts])
+        root -= _CORRECTED * apply_covariance(estimate.weights, gram.dot(root))
+        pooled_sd = np.sqrt(sum((multiple * part.pooled_sd) ** 2 for multiple, part in parts))
+        pooled_sd *= 1 - _CORRECTED * estimate.weights.pooled_sd**2 * gram.pooled
         return Gaussian(np.zeros(len(root)), root, pooled_sd)
 
-    def _project_scale(self) -> Gaussian:
-        """Write s in the design's features, so that each quantile keeps the formula's form."""
+    def _project_scale(self) -> tuple[Gaussian, Callable[[Gaussian], Gaussian]]:
+        """Write s in the design's features, so that each quantile keeps the formula's form.
+
+        Also returns the function that does the same for s times another curve.
+        """
         pilot, (features, _, counts, _) = self.pilot, self.data
         spread, centre = pilot.log_scale, pilot.location
         shape = spread.prior.covariance(spread.theta) + 0.01 * centre.prior.covariance(centre.theta)
@@ -109,11 +136,15 @@ class Calibration:
         )
         weight = _PROJECTION_STRENGTH * counts / pilot.s
         sites = Sites(self.gram.scaled(_PROJECTION_STRENGTH), features.collect(weight))
-        fitted = update(prior, sites).posterior
+        fitted, gram = update(prior, sites).posterior, features.gram(weight)
+
+        def times_scale(curve: Gaussian) -> Gaussian:
+            mean, root = (apply_covariance(fitted, gram.dot(part)) for part in curve[:2])
+            return Gaussian(mean, root, self.mean_scale * curve.pooled_sd)
+
         # An error δ in log s is an error s·δ in s.
-        log_scale = _with_hyperparameter_uncertainty(spread)
-        root = apply_covariance(fitted, features.gram(weight).dot(log_scale.root))
-        return Gaussian(fitted.mean, root, self.mean_scale * log_scale.pooled_sd)
+        error = times_scale(_with_hyperparameter_uncertainty(spread))
+        return error._replace(mean=fitted.mean), times_scale
 
 
 def _with_hyperparameter_uncertainty(curve: Curve) -> Gaussian:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._calibration.scores import Scores, T, adapted_scores, student_scores
+from bqr._calibration.adaptive import Skew, adapted_scores
+from bqr._calibration.scores import Scores, T, student_scores
 from bqr._gp.evidence import improve
 from bqr._gp.prior import Prior
 from bqr._maths.features import Features
@@ -18,6 +19,7 @@ LEAST_SCALE = 1e-5
 """Noise below this share of the spread of y is not resolved."""
 _MOST_SWEEPS = 100
 _MOST_LEVERAGE = 0.8
+_NEGLIGIBLE_GAIN, _SMALL_GAIN = 0.02, 0.5
 
 
 class Data(NamedTuple):
@@ -41,14 +43,18 @@ class Curve(NamedTuple):
     sites: Sites
     update: Update
 
-    def step(self, sites: Sites, steps: int = 1) -> "tuple[Curve, float]":
-        """Fit new sites. Also returns the gain that its hyperparameters still promised."""
-        theta, fitted = self.theta, update(self.update.prior, sites)
+    def step(self, sites: Sites, steps: int) -> "tuple[Curve, float]":
+        """Fit new sites, then `learn`."""
+        return Curve(self.prior, self.theta, sites, update(self.update.prior, sites)).learn(steps)
+
+    def learn(self, steps: int) -> "tuple[Curve, float]":
+        """Improve θ. Also returns the gain that the last step promised."""
+        prior, theta, sites, fitted = self
         for _ in range(steps):
-            theta, fitted, promised = improve(self.prior, theta, fitted, sites, T.get("ht", 0.02))
-            if promised < 0.5:
+            theta, fitted, promised = improve(prior, theta, fitted, sites, _NEGLIGIBLE_GAIN)
+            if promised < _SMALL_GAIN:
                 break
-        return Curve(self.prior, theta, sites, fitted), promised
+        return Curve(prior, theta, sites, fitted), promised
 
     def under(self, prior: Prior, sites: Sites) -> "Curve":
         """Carry the hyperparameters over to another basis."""
@@ -106,21 +112,26 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
         tick()
         # A move of this size is a fraction of the curves' own sds, and later sweeps shrink it.
         freedom = pilot.location.update.freedom() + pilot.log_scale.update.freedom()
-        if moved < T.get("t1", 0.25) * freedom and promised < T.get("t2", 0.5):
+        if moved < T.get("t1", 0.25) * freedom and promised < _SMALL_GAIN:
             return pilot._replace(converged=True)
     return pilot._replace(converged=False)
 
 
-def sharpen(data: Data, gram: Gram, pilot: Pilot, sweeps: int) -> Pilot:
-    """Sweep with scores that are adapted to the residuals."""
-    for _ in range(sweeps):
-        leverage = pilot.leverage()
-        inflation = (1 - leverage) ** -0.5
-        e = (data.y - pilot.g) / pilot.s * inflation
-        scores = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
-        scores = scores._replace(location=scores.location / inflation)
-        pilot = _sweep(data, gram, pilot, scores, 3)[0]._replace(converged=pilot.converged)
-    return pilot
+def sharpen(data: Data, gram: Gram, pilot: Pilot) -> tuple[Pilot, Skew]:
+    """Sweep once with scores that are adapted to the residuals."""
+    leverage = pilot.leverage()
+    inflation = (1 - leverage) ** -0.5
+    e = (data.y - pilot.g) / pilot.s * inflation
+    scores, skew = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
+    scores = scores._replace(location=scores.location / inflation)
+    return _sweep(data, gram, pilot, scores, 3)[0]._replace(converged=pilot.converged), skew
+
+
+def fit_skew(data: Data, gram: Gram, skew: Skew, prior: Prior) -> Curve:
+    """Fit the change of skew with x, by one Newton step from no change."""
+    shift = data.features.collect(skew.information * data.counts * skew.scores)
+    sites = Sites(gram.scaled(skew.information), shift)
+    return Curve(prior, prior.start, sites, update(prior.root(prior.start), sites)).learn(4)[0]
 
 
 def _sweep(

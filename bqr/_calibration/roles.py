@@ -19,8 +19,8 @@ def main_role(sample: Sample, priors: Mapping[str, LogDensity], calibrate: bool)
     """
     line = calibrate and not any(key.endswith("amplitude") for key in priors)
     return Role(
-        amplitude=_log_normal(T.get("ga", 1.0), T.get("gas", 1.5)),
-        lengthscale=_log_normal(T.get("gl", 0.8), T.get("gls", 1.0)),
+        amplitude=_log_normal(T.get("ga", 1.5), T.get("gas", 1.5)),
+        lengthscale=_log_normal(T.get("gl", 1.0), T.get("gls", 1.0)),
         trend=_log_normal(T.get("gt", 1.0), 1.5) if line else None,
         main=True,
         response_scale=sample.scale,
@@ -38,15 +38,27 @@ def scale_role() -> Role:
     )
 
 
+def skew_role() -> Role:
+    """Return the role of the skew k, which is zero on average by its definition."""
+    return Role(
+        amplitude=_log_normal(T.get("ka", 0.02), T.get("kas", 1.2)),
+        lengthscale=_log_normal(T.get("kl", 0.5), 0.7),
+        trend=_log_normal(T.get("kt", 0.1), T.get("kts", 1.2)),
+        coefficient=_log_normal(0.02, 1.2),
+        intercept_sd=1.0,
+        learn_lengthscales=False,
+    )
+
+
 def departure_role(sample: Sample, unit: float) -> Role:
     """Return the role of a quantile's departure from the pilot.
 
     `unit` is the sd with which one row measures that quantile, √(τ(1−τ))/p.
     """
-    amplitude = _log_normal(T.get("da", 0.1) * unit, T.get("dsd", 1.5))
+    amplitude = _log_normal(T.get("da", 0.2) * unit, T.get("dsd", 1.5))
     return Role(
         amplitude=amplitude,
-        lengthscale=_log_normal(T.get("dl", 0.4), T.get("dls", 0.7)),
+        lengthscale=_log_normal(T.get("dl", 0.33), T.get("dls", 0.7)),
         coefficient=amplitude,
         intercept_sd=T.get("di", 0.1) * unit,
         learn_lengthscales=T.get("dlearn", False),

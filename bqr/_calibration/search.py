@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._calibration.pilot import Curve, Data, Pilot, begin, settle, sharpen
-from bqr._calibration.roles import scale_role
+from bqr._calibration.adaptive import Skew
+from bqr._calibration.pilot import LEAST_SCALE, Curve, Data, Pilot, begin, fit_skew, settle, sharpen
+from bqr._calibration.roles import scale_role, skew_role
 from bqr._calibration.scores import T, student_scores
 from bqr._design.design import Design
 from bqr._design.refinement import Fitted, Refiner, short_start
@@ -16,14 +17,16 @@ from bqr._maths.gaussian import Gram, Sites
 _MOST_ROUNDS = 12
 _LADDER_ROWS = 30_000
 _LADDER_RATIO = 20
+_MOST_TIED = 0.4
 
 
 class Found(NamedTuple):
-    """A settled pilot, with the design that it settled on."""
+    """A settled pilot, with the design that it settled on, and the change of skew if any."""
 
     design: Design
     data: Data
     pilot: Pilot
+    skew: tuple[Curve, Skew] | None
 
 
 class PilotSearch:
@@ -47,14 +50,24 @@ class PilotSearch:
             if _is_finer(other.pilot.location, found.pilot.location, patterns):
                 found, gram = other, other_gram
 
-        design, data, pilot = found
-        pilot = sharpen(_select(data, ladder[0]), gram, pilot, T.get("ad", 2))
+        design, data, pilot, _ = found
+        rung = _select(data, ladder[0])
+        # Noise that is mostly ties, or absent, has no density to adapt to.
+        if self.sample.atoms[1].sum() > _MOST_TIED or np.median(pilot.s) < 10 * LEAST_SCALE:
+            if len(ladder) > 1:
+                gram = data.features.gram(data.counts)
+                pilot = settle(data, gram, pilot.at(data.features), self.tick)
+            return Found(design, data, pilot, None)
+        for _ in range(T.get("ad", 2)):
+            pilot, skew = sharpen(rung, gram, pilot)
         # Each rung starts so near its answer that one Newton step reaches it.
         for rows in ladder[1:]:
             rung = _select(data, rows)
-            pilot = sharpen(rung, rung.features.gram(rung.counts), pilot.at(rung.features), 1)
+            gram = rung.features.gram(rung.counts)
+            pilot, skew = sharpen(rung, gram, pilot.at(rung.features))
             self.tick()
-        return Found(design, data, pilot)
+        curve = fit_skew(data, gram, skew, design.prior(skew_role()))
+        return Found(design, data, pilot, (curve, skew))
 
     def data(self, design: Design) -> Data:
         """Return all the rows, with a design's features."""
@@ -90,7 +103,7 @@ class PilotSearch:
             if better is None or not rounds_left:
                 break
             design, data = better, self.data(better)
-        return Found(design, data, pilot), gram
+        return Found(design, data, pilot, None), gram
 
     def _patterns(self, found: Found, rows: np.ndarray | None) -> dict[str, int]:
         pilot, chosen = found.pilot, slice(None) if rows is None else rows
