@@ -7,6 +7,7 @@ import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
+from pytensor.graph.replace import clone_replace
 from scipy import integrate, stats
 
 import bqr
@@ -163,7 +164,7 @@ def test_the_calibrated_f_carries_the_pilots_uncertainty(uncompiled):
     fit, written = model.fit(), model.to_pymc(latent=False)
     starts = written.rvs_to_initial_values.items()
     given = {rv: rv.type.filter_variable(value) for rv, value in starts if value is not None}
-    draws = pm.draw(pytensor.clone_replace(written["f"], given), 2000, random_seed=4)
+    draws = pm.draw(clone_replace(written["f"], given), 2000, random_seed=4)
     own = replace(fit._curves.weights, inherited=None)
     without = bqr.Fit(replace(fit._curves, weights=own), fit._record).predict()
     whole = fit.predict()
@@ -188,6 +189,20 @@ def test_priors_reach_pymc_in_the_users_units(uncompiled, prior, oracle):
         assert pm.logp(written[name], [2.5]).eval()[0] == pytest.approx(oracle.logpdf(2.5))
     drawn = pm.sample_prior_predictive(5, model=written, random_seed=0)
     assert np.isfinite(drawn["prior_predictive"]["y"]).all()
+
+
+def test_users_can_extend_and_sample_it(uncompiled):
+    model = bqr.Model("y ~ gp(x, basis=4)", table(20), TAUS, calibrate=False)
+    with model.to_pymc() as written:
+        pm.Deterministic("spread", written["f"][1] - written["f"][0], dims="obs")
+        step = pm.NUTS(max_treedepth=2, early_max_treedepth=2)
+        quiet = {"progressbar": False, "compute_convergence_checks": False}
+        trace = pm.sample(5, tune=15, chains=1, step=step, random_seed=0, **quiet)
+    f = trace["posterior"]["f"]
+    np.testing.assert_allclose(trace["posterior"]["spread"], f.sel(tau=0.7) - f.sel(tau=0.2))
+    # It starts at the default fit, so even a few draws are near it.
+    fitted = model.fit().predict()
+    assert (np.abs(f.mean(["chain", "draw"]).values.ravel() - fitted["mean"]) < 6 * fitted.sd).all()
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,8 @@ class Pictures:
     ) -> None:
         self.fits, self.ci_prob = {reference: fits[reference]} | fits, ci_prob
         self.curves = {n: replace(fit._curves, noncrossing=False) for n, fit in self.fits.items()}
-        base, ranges = self.curves[reference], {}
+        base = self.curves[reference]
+        ranges: dict[Variable, np.ndarray] = {}
         for fit in self.fits.values():
             design = fit._curves.design
             ends = digest_of(design, fit._record).input_ranges

@@ -1,0 +1,157 @@
+"""The Gibbs sampler against quadrature and Geweke's test, and its diagnostics against ArviZ."""
+
+from dataclasses import replace
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import signal, stats
+
+import bqr
+from bqr._engines import gibbs, guided, mixing
+from bqr._engines.moves import Proposal
+from bqr._engines.problem import Problem
+from bqr._gp.prior import Hyperparameter, Prior, Scaled
+from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.features import SparseFeatures
+
+pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
+
+
+def test_gewekes_joint_distribution():
+    """Drawing y given the unknowns, then sweeping, must leave the unknowns at their prior."""
+    rng, tau, rows = np.random.default_rng(0), 0.25, 4
+    # Two dense weights with a learnt amplitude, and two pooled ones with a learnt sd.
+    columns = np.array([[0, 1, 2 + i % 2] for i in range(rows)], dtype=np.int32)
+    values = np.column_stack([np.ones(rows), np.linspace(-1, 1, rows), np.ones(rows)])
+    features = SparseFeatures(columns, values, np.eye(2), 4)
+    entry = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
+    shape = np.array([[1, 0.5], [0.5, 1]])
+    prior = Prior(np.zeros((2, 2)), [Scaled(slice(0, 2), 0, shape)], [entry, entry], pooled=1)
+    # Sites unrelated to y, and an off-centre proposal: neither may bias the draws.
+    sites, scales = features.sites(np.full(rows, 0.3), np.full(rows, 0.2)), np.linspace(1, 2, rows)
+    proposal = Proposal.around(np.zeros(2), 0.2 * np.eye(2), 0.8)
+    problem = Problem(
+        tau, features, np.zeros(rows), np.ones(rows), scales, np.zeros(4), prior,
+        InverseGamma(6.0, 3.0), None,
+    )  # fmt: skip
+
+    state, seen = gibbs.State(np.zeros(4), prior.start, prior.root(prior.start), 0.6), []
+    for _ in range(12_000):
+        noise = rng.exponential(size=rows) / tau - rng.exponential(size=rows) / (1 - tau)
+        y = features.dot(state.weights) + state.sigma * scales * noise
+        state = gibbs.Sweeper(replace(problem, y=y), sites, proposal).sweep(state, rng)
+        white = np.linalg.solve(state.root.lower, state.weights[:2])
+        pooled = state.weights[2:] / state.root.pooled_sd
+        seen.append([*state.theta, *white, *pooled, state.sigma, state.w[0]])
+
+    priors = [stats.norm(np.log(0.7), 0.4)] * 2 + [stats.norm] * 4
+    priors += [stats.invgamma(6, scale=3), stats.expon]
+    uniform = np.array([p.cdf(x) for p, x in zip(priors, np.transpose(seen), strict=True)])
+    for moment, expected in ((uniform, 1 / 2), ((uniform - 0.5) ** 2, 1 / 12)):
+        batches = moment.reshape(len(priors), 40, -1).mean(axis=2)
+        assert np.abs(stats.ttest_1samp(batches, expected, axis=1).statistic).max() < 3.5
+
+
+@pytest.mark.parametrize("tau", [0.03, 0.6])
+def test_a_weighted_intercept_against_quadrature(tau):
+    rng = np.random.default_rng(1)
+    y, counts = 50 + 4 * rng.normal(size=40), rng.choice([0.5, 1, 4], 40)
+    fit = bqr.Model("y ~ 1", {"y": y}, tau, calibrate=False, weights=counts).fit(
+        "gibbs", random_seed=0, progressbar=False
+    )
+    # With σ integrated out, p(f | y) ∝ (Σkρ)^−n, and ⟨σ | f⟩ = Σkρ/(n − 1).
+    f, n = np.linspace(30, 70, 8001), counts.sum()
+    loss = (y - f[:, None]) * (tau - (y < f[:, None])) @ counts
+    density = (loss / loss.min()) ** -n
+    mean = np.average(f, weights=density)
+    sd = np.average((f - mean) ** 2, weights=density) ** 0.5
+
+    row = fit.predict().iloc[0]
+    assert fit.converged
+    assert row["mean"] == pytest.approx(mean, abs=0.08 * sd)
+    assert row["sd"] == pytest.approx(sd, rel=0.07)
+    sigma = np.average(loss, weights=density) / (n - 1)
+    assert float(fit.idata["posterior"]["sigma"].mean()) == pytest.approx(sigma, rel=0.01)
+
+
+@pytest.mark.parametrize("memory", [0.0, 0.9, -0.3])
+def test_r_hat_and_ess_match_arviz(memory):
+    rng = np.random.default_rng(2)
+    draws = signal.lfilter([1], [1, -memory], rng.normal(size=(4, 1001, 3)), axis=1)
+    draws[0, :, 1] *= 2
+    draws[..., 2] = np.round(draws[..., 2], 1)
+    posterior = xr.Dataset({"x": (("chain", "draw", "k"), draws)})
+    np.testing.assert_allclose(mixing.r_hat(draws), az.rhat(posterior)["x"], rtol=1e-4)
+    np.testing.assert_allclose(mixing.bulk_ess(draws), az.ess(posterior)["x"], rtol=0.03)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return bqr.Model("accel ~ gp(times)", bqr.datasets.load("mcycle"), 0.9, calibrate=False)
+
+
+def test_the_defaults_converge_with_free_hyperparameters(model):
+    fit = model.fit("gibbs", random_seed=0, progressbar=False)
+    names = ["f", "sigma", "gp_times_amplitude", "gp_times_lengthscale"]
+    assert fit.converged
+    r_hat, ess = az.rhat(fit.idata, var_names=names), az.ess(fit.idata, var_names=names)
+    assert max(float(r_hat[name].max()) for name in names) <= 1.01
+    assert min(float(ess[name].min()) for name in names) >= 400
+
+
+def test_a_short_run_warns_and_a_seed_repeats_it(model):
+    with pytest.warns(bqr.ConvergenceWarning):
+        a, b, c = (model.fit("gibbs", draws=10, tune=5, random_seed=s) for s in (1, 1, 2))
+    assert not a.converged
+    pd.testing.assert_frame_equal(a.predict(), b.predict())
+    assert not a.predict().equals(c.predict())
+
+
+def test_an_extended_run_equals_one_thinned_from_the_start(monkeypatch):
+    model = bqr.Model("y ~ 1", {"y": np.arange(9.0)}, calibrate=False)
+    options = {"draws": 10, "tune": 3, "chains": 1, "random_seed": 0}
+    monkeypatch.setattr(mixing, "LEAST_ESS", 5)
+    monkeypatch.setattr(mixing, "MOST_R_HAT", 0)
+    extended, thinned = model.fit("gibbs", **options), model.fit("gibbs", thin=8, **options)
+    xr.testing.assert_equal(extended.predict_draws(), thinned.predict_draws())
+
+
+def test_held_hyperparameters_are_the_vb_fits(model):
+    vb = model.fit("vb")
+    held = model.fit("gibbs", hyperparameters=vb, draws=10, tune=0)
+    assert held.idata["posterior"].attrs["hyperparameters"] == "held"
+    np.testing.assert_array_equal(held._record.estimates[0].theta, vb._record.estimates[0].theta)
+
+
+def test_memory_is_bounded(model, monkeypatch):
+    monkeypatch.setattr(guided, "MOST_KEPT_LATENTS", 1000)
+    assert "w" not in model.fit("gibbs", draws=10, tune=0).idata["posterior"]
+    with pytest.raises(ValueError, match="limit"):
+        model.fit("gibbs", draws=10**8)
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_noiseless_data_give_finite_draws(calibrate):
+    x = np.arange(20.0)
+    model = bqr.Model("y ~ gp(x)", {"x": x, "y": np.full(20, 3.0)}, calibrate=calibrate)
+    np.testing.assert_allclose(
+        model.fit("gibbs", draws=50, random_seed=0).predict()["mean"], 3, 1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"draw": 5}, "Did you mean 'draws'"), ({"thin": 0}, "thin"), ({"chains": 1.5}, "chains")],
+)
+def test_bad_options_are_refused(model, options, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit("gibbs", **options)
+
+
+def test_a_prior_that_it_cannot_honour_is_refused():
+    priors = {"sigma": bqr.priors.HalfNormal(1)}
+    with pytest.raises(ValueError, match="'gibbs' cannot honour"):
+        bqr.Model("y ~ 1", {"y": np.arange(9.0)}, calibrate=False, priors=priors).fit("gibbs")
