@@ -41,8 +41,17 @@ def forest(posteriors: "dict[str, xr.Dataset]", colours: list[str], ci_prob: flo
     import arviz as az
 
     if _is_legacy():
+        names = list(next(iter(posteriors.values())))
         drawn = az.plot_forest(
-            list(posteriors.values()), combined=True, hdi_prob=ci_prob, colors=colours, legend=False
+            list(posteriors.values()),
+            model_names=list(posteriors),
+            var_names=names,
+            combined=True,
+            hdi_prob=ci_prob,
+            colors=colours,
+            legend=False,
+            figsize=(10, 2 + 0.3 * len(names) * len(posteriors)),
+            textsize=10,
         )
         return np.ravel(drawn)
     return _axes(

@@ -74,7 +74,8 @@ def equal_datasets(posteriors: Mapping[str, Mapping[str, np.ndarray]]) -> dict[s
 
 def forest(posteriors: dict[str, xr.Dataset], ci_prob: float, unit: str, title: str) -> np.ndarray:
     """Draw ArviZ's forest plot, and label it."""
-    drawn = arviz_compat.forest(posteriors, list(map(_colour, range(len(posteriors)))), ci_prob)
+    escaped = {plain(name): draws for name, draws in posteriors.items()}
+    drawn = arviz_compat.forest(escaped, list(map(_colour, range(len(posteriors)))), ci_prob)
     finish(drawn[-1], unit, "", title, {})
     return _with_legend(drawn, posteriors)
 
