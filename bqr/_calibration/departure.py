@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from bqr._calibration.noise import sparsity
 from bqr._calibration.pilot import Curve
@@ -28,9 +29,6 @@ _RESIDUAL_INFLATION = T.get("loo", 0.75)
 """g moves towards each row. A residual times (1 − h)^−½ has the noise's variance, and times
 (1 − h)^−1 is a held-out residual. The first suits the true curve, and the second new rows."""
 _SHARPER = 0.75
-_CORRECTED = 0.7
-"""A departure corrects the share S of the pilot's error, which would leave (1 − S)² of its
-variance if the two fits had separate data. On the same data 1 − S² is left, near (1 − 0.7·S)²."""
 _MOST_LOG_SPARSITY = 1.2
 
 
@@ -54,6 +52,8 @@ class Calibration:
         self.mean_scale = float(data.counts @ pilot.s / sample.total)
         self.gram = pilot.location.sites.gram.scaled(1 / pilot.information)
         self.row_sd = np.sqrt(pilot.variance)
+        degrees = max(sample.total - pilot.location.update.freedom(), 2)
+        self.widening = stdtrit(degrees, 0.975) / ndtri(0.975)
 
         scale, times_scale = self._project_scale()
         self.parts = [_with_hyperparameter_uncertainty(pilot.location), scale]
@@ -111,17 +111,21 @@ class Calibration:
         return replace(problem, sigma=Known(sigma), start=start)
 
     def inherited(self, k: int, estimate: Estimate) -> Gaussian:
-        """Return the pilot's error that the departure leaves, where S = Σ XᵀΛX is its smoother.
+        """Return the pilot's error that the departure leaves in place.
 
-        Without it the data would count twice: in the prior's centre, and in the likelihood.
+        Without it the data would count twice: in the prior's centre, and in the likelihood. With
+        the departure's smoother S = Σ XᵀΛX, separate data would leave (I − S) of that error. The
+        same data repeat some of it, so (I − S²) is used. Since s is itself estimated, the result
+        is widened as Student's t widens a normal interval.
         """
         assert isinstance(estimate.weights, Gaussian) and estimate.sites is not None
         gram, parts = estimate.sites.gram, list(zip(self.multiples[k], self.parts, strict=True))
         root = np.hstack([multiple * part.root for multiple, part in parts])
-        root -= _CORRECTED * apply_covariance(estimate.weights, gram.dot(root))
+        smoothed = apply_covariance(estimate.weights, gram.dot(root))
+        root -= apply_covariance(estimate.weights, gram.dot(smoothed))
         pooled_sd = np.sqrt(sum((multiple * part.pooled_sd) ** 2 for multiple, part in parts))
-        pooled_sd *= 1 - _CORRECTED * estimate.weights.pooled_sd**2 * gram.pooled
-        return Gaussian(np.zeros(len(root)), root, pooled_sd)
+        pooled_sd *= 1 - (estimate.weights.pooled_sd**2 * gram.pooled) ** 2
+        return Gaussian(np.zeros(len(root)), self.widening * root, self.widening * pooled_sd)
 
     def _project_scale(self) -> tuple[Gaussian, Callable[[Gaussian], Gaussian]]:
         """Write s in the design's features, so that each quantile keeps the formula's form.

@@ -106,8 +106,10 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
     """Sweep with Student-t scores until neither the curves nor their hyperparameters move."""
     share = data.counts / data.counts.sum()
     for _ in range(_MOST_SWEEPS):
-        blur = (pilot.variance + (data.blur + LEAST_SCALE**2)) / pilot.s**2
-        scores = student_scores((data.y - pilot.g) / pilot.s, blur, share)
+        r = data.y - pilot.g
+        # Rounding can hide no more noise than there is.
+        blur = pilot.variance + (min(data.blur, share @ r**2) + LEAST_SCALE**2)
+        scores = student_scores(r / pilot.s, blur / pilot.s**2, share)
         pilot, moved, promised = _sweep(data, gram, pilot, scores)
         tick()
         # A move of this size is a fraction of the curves' own sds, and later sweeps shrink it.

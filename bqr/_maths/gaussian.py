@@ -27,9 +27,13 @@ class Gaussian(NamedTuple):
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Draw weights, with shape (*shape, weights)."""
-        weights = self.mean + rng.standard_normal((*shape, self.root.shape[1])) @ self.root.T
-        noise = rng.standard_normal((*shape, len(self.pooled_sd)))
-        weights[..., self.dense_size :] += self.pooled_sd * noise
+        normals = rng.standard_normal((*shape, self.root.shape[1]))
+        return self.at(normals, rng.standard_normal((*shape, len(self.pooled_sd))))
+
+    def at(self, normals: np.ndarray, pooled_normals: np.ndarray) -> np.ndarray:
+        """Return the weights that given standard normals stand for."""
+        weights = self.mean + normals @ self.root.T
+        weights[..., self.dense_size :] += self.pooled_sd * pooled_normals
         return weights
 
 

@@ -26,8 +26,10 @@ def draw_inherited(
     inherited: list[Gaussian], rng: np.random.Generator, shape: tuple[int, ...]
 ) -> np.ndarray:
     """Draw the pilot's uncertainty, of shape (*shape, τ, weights), from normals that all τ share."""
-    seed = rng.integers(2**63)
-    return np.stack([part.draw(np.random.default_rng(seed), shape) for part in inherited], axis=-2)
+    first = inherited[0]
+    normals = rng.standard_normal((*shape, first.root.shape[1]))
+    pooled = rng.standard_normal((*shape, len(first.pooled_sd)))
+    return np.stack([part.at(normals, pooled) for part in inherited], axis=-2)
 
 
 @dataclass(frozen=True)
