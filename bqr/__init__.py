@@ -1,7 +1,7 @@
 """Bayesian quantile regression with Gaussian processes."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from bqr import datasets, priors
 from bqr._errors import BqrWarning, ConvergenceWarning
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from bqr._validation.comparison import PosteriorComparison, compare_posteriors
     from bqr._validation.cross_validation import CrossValidation, cross_validate
     from bqr._validation.study import SimulationStudy, simulation_study
+
+del TYPE_CHECKING
 
 # These are imported on first use, so that a plain fit does not wait for their libraries.
 _LAZY = {
@@ -57,10 +59,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'bqr' has no attribute {name!r}")
-    module = importlib.import_module(_LAZY[name])
+    module = _import_module(_LAZY[name])
     return module if module.__name__ == f"bqr.{name}" else getattr(module, name)
 
 

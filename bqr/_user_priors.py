@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bqr import priors as prior_types
 from bqr._engines.problem import VAGUE_SIGMA
 from bqr._errors import unknown
 from bqr._gp.prior import Hyperparameter
 from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr.priors import _families
 
 
 def checked_priors(
     priors: Any, entries: list[Hyperparameter], calibrate: bool
-) -> dict[str, prior_types._Prior]:
+) -> dict[str, _families.Family]:
     """Check that each prior is one of bqr's, and names something that the model learns."""
     if not isinstance(priors, Mapping):
         raise TypeError(f"priors must be a dict of priors by name; got {priors!r}.")
@@ -25,7 +25,7 @@ def checked_priors(
             )
         if key not in ["sigma", *keys]:
             raise unknown("learnt parameter in priors:", key, dict.fromkeys(["sigma", *keys]))
-        if not isinstance(prior, prior_types._Prior):
+        if not isinstance(prior, _families.Family):
             raise TypeError(
                 f"The prior for {key!r} must come from bqr.priors, such as "
                 f"bqr.priors.LogNormal(1, 0.5); got {type(prior).__name__}."
@@ -33,10 +33,10 @@ def checked_priors(
     return dict(priors)
 
 
-def sigma_prior(prior: prior_types._Prior | None, scale: float) -> InverseGamma | LogDensity:
+def sigma_prior(prior: _families.Family | None, scale: float) -> InverseGamma | LogDensity:
     """Return the prior on σ in standardised units."""
     if prior is None:
         return VAGUE_SIGMA
-    if isinstance(prior, prior_types.InverseGamma):
+    if isinstance(prior, _families.InverseGamma):
         return InverseGamma(prior.shape, prior.scale / scale)
     return prior._log_density().times(1 / scale)

@@ -12,7 +12,12 @@ _BUNDLED = ("concrete", "engel", "geyser", "mcycle", "ukload")
 
 
 def names() -> list[str]:
-    """List the names that `load` takes, in alphabetical order."""
+    """List the names that `load` takes, in alphabetical order.
+
+    Returns
+    -------
+    list of str
+    """
     return sorted([*_BUNDLED, "lidar"])
 
 

@@ -1,4 +1,4 @@
-"""Priors for the ``priors=`` argument of `bqr.Model`. Parameters are in the data's units."""
+"""The families of priors, each as a density of log θ."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,11 +7,11 @@ from numbers import Real
 
 from bqr._maths.distributions import LogDensity
 
-__all__ = ["Gamma", "HalfNormal", "InverseGamma", "LogNormal"]
-
 
 @dataclass(frozen=True)
-class _Prior(ABC):
+class Family(ABC):
+    """A prior on a positive number."""
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not isinstance(value, Real) or not 0 < float(value) < math.inf:
@@ -25,7 +25,7 @@ class _Prior(ABC):
 
 
 @dataclass(frozen=True)
-class LogNormal(_Prior):
+class LogNormal(Family):
     """log θ ~ Normal(log `median`, `log_sd`).
 
     Parameters
@@ -34,7 +34,7 @@ class LogNormal(_Prior):
         The prior median.
     log_sd : float
         The sd of log θ. At 0.35, θ is within a factor of 2 of the median with probability 0.95.
-    """  # noqa: D403
+    """
 
     median: float
     log_sd: float
@@ -44,7 +44,7 @@ class LogNormal(_Prior):
 
 
 @dataclass(frozen=True)
-class InverseGamma(_Prior):
+class InverseGamma(Family):
     """p(θ) ∝ θ^−(shape+1) exp(−scale/θ). It is the one prior on σ that every engine honours.
 
     Parameters
@@ -61,7 +61,7 @@ class InverseGamma(_Prior):
 
 
 @dataclass(frozen=True)
-class Gamma(_Prior):
+class Gamma(Family):
     """p(θ) ∝ θ^(shape−1) exp(−θ/scale). A shape of 1 gives the exponential.
 
     Parameters
@@ -78,7 +78,7 @@ class Gamma(_Prior):
 
 
 @dataclass(frozen=True)
-class HalfNormal(_Prior):
+class HalfNormal(Family):
     """p(θ) ∝ exp(−θ²/(2·scale²)).
 
     Parameters
