@@ -66,6 +66,7 @@ def pinball_loss(
 
     Examples
     --------
+    >>> from bqr import pinball_loss
     >>> pinball_loss([1.0, 3.0], [2.0, 2.0], 0.75)
     0.5
     """

@@ -27,6 +27,7 @@ class LinearQuantileRegressor(Baseline):
 
     Examples
     --------
+    >>> from bqr.baselines import LinearQuantileRegressor
     >>> line = LinearQuantileRegressor().fit([[0], [1], [2], [3], [4]], [1, 3, 50, 7, 9])
     >>> line.coef_.round(6)
     array([2.])

@@ -55,7 +55,8 @@ def load(name: str, *, folder: str | os.PathLike[str] | None = None) -> pd.DataF
 
     Examples
     --------
-    >>> load("mcycle").shape
+    >>> import bqr
+    >>> bqr.datasets.load("mcycle").shape
     (133, 2)
     """
     if name == "lidar":
