@@ -33,7 +33,7 @@ class Problem:
     with the likelihood of each row raised to the power of its count. The curve is
     X(prior_mean + u), and engines report u. The paper's model has a zero `prior_mean`, a
     `row_scale` of 1 and a prior on σ; the calibrated model has a `Known` σ.
-    """  # noqa: D400, D205
+    """  # noqa: D400
 
     tau: float
     features: Features

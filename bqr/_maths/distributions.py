@@ -97,7 +97,7 @@ class LogDensity:
 
     A log-normal θ uses the first term alone; a gamma, inverse-gamma or half-normal θ uses the other
     two. A change of units moves only the centre.
-    """  # noqa: D400, D205
+    """  # noqa: D400
 
     centre: Any
     precision: Any = 0.0

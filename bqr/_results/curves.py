@@ -1,4 +1,4 @@
-"""Prediction: the quantile curves at new rows, for every engine. Results are in the user's units."""
+"""Prediction: the quantile curves at new rows, for every engine, in the user's units."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

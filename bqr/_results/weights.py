@@ -25,7 +25,7 @@ def bridge_normals(
 def draw_inherited(
     inherited: list[Gaussian], rng: np.random.Generator, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """Draw the pilot's uncertainty, of shape (*shape, τ, weights), from normals that all τ share."""
+    """Draw the pilot's uncertainty as (*shape, τ, weights), from normals that all τ share."""
     first = inherited[0]
     normals = rng.standard_normal((*shape, first.root.shape[1]))
     pooled = rng.standard_normal((*shape, len(first.pooled_sd)))
