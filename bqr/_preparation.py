@@ -68,7 +68,7 @@ class Preparation:
                     lengthscales.append(own)
                 for slope in prior.values(values, term.name, "trend"):
                     amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
-                    lengthscales.append(np.full(len(own), _LINE_LENGTHSCALE))
+                    lengthscales.append([_LINE_LENGTHSCALE] * len(own))
             reaches.append(Reach(np.array(amplitudes), np.array(lengthscales)))
         return reaches
 

@@ -13,7 +13,6 @@ from scipy.special import ndtri, stdtrit
 from bqr._calibration.noise import sparsity
 from bqr._calibration.pilot import Curve
 from bqr._calibration.roles import departure_role
-from bqr._calibration.scores import T
 from bqr._calibration.search import Found
 from bqr._design.sample import Sample
 from bqr._engines.problem import Estimate, Problem, Start
@@ -25,10 +24,10 @@ from bqr._maths.quantiles import SampleQuantiles
 
 _PROJECTION_STRENGTH = 100.0
 _MOST_RECHECKED_ROWS = 100_000
-_RESIDUAL_INFLATION = T.get("loo", 0.75)
+_RESIDUAL_INFLATION = 0.75
 """g moves towards each row. A residual times (1 − h)^−½ has the noise's variance, and times
 (1 − h)^−1 is a held-out residual. The first suits the true curve, and the second new rows."""
-_SHARPER = 0.75
+_SHARPER = 0.8
 _MOST_LOG_SPARSITY = 1.2
 
 
@@ -67,15 +66,21 @@ class Calibration:
             multiples.append(moves)
         self.multiples = np.array(multiples).T
 
+        self._unit_prior = self.design.prior(departure_role(sample, self.mean_scale))
+        # A free multiple of s lets the data, not the pilot, set the level q.
+        s = scale.mean[: self.design.dense_size]
+        self._unit_prior.fixed += np.outer(s, s)
+
     def problem(self, k: int) -> Problem:
         """Pose the problem of the k-th τ."""
         tau, sparsity = self.taus[k], self.sparsities[k]
         c = tau * (1 - tau)
         row_error = np.sqrt(c) * sparsity
-        prior = self.design.prior(departure_role(self.sample, self.mean_scale * row_error))
-        # A free multiple of s lets the data, not the pilot, set the level q.
-        s = row_error * self.parts[1].mean[: len(prior.fixed)]
-        prior.fixed += np.outer(s, s)
+        prior = self._unit_prior.times(row_error)
+        # A departure is most often too small to see, so start at the least that the rows can show.
+        visible = np.log(2 * row_error * self.mean_scale / np.sqrt(self.sample.total))
+        theta = prior.start.copy()
+        theta[prior.free] = np.minimum(theta[prior.free], visible)
         sites = Sites(self.gram.scaled(row_error**-2), np.zeros(self.design.size))
         log_sparsity = self.sparsity_slopes[k] * self.skew
         return Problem(
@@ -88,7 +93,7 @@ class Calibration:
             prior_mean=self.multiples[k] @ [part.mean for part in self.parts],
             prior=prior,
             sigma=Known(c * sparsity),
-            start=Start(prior.start, sites, self.row_sd),
+            start=Start(theta, sites, self.row_sd),
         )
 
     def sharpened(self, problem: Problem, estimate: Estimate) -> Problem | None:

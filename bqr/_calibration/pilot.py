@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bqr._calibration.adaptive import Skew, adapted_scores
-from bqr._calibration.scores import Scores, T, student_scores
+from bqr._calibration.scores import Scores, student_scores
 from bqr._gp.evidence import improve
 from bqr._gp.prior import Prior
 from bqr._maths.features import Features
@@ -114,7 +114,7 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
         tick()
         # A move of this size is a fraction of the curves' own sds, and later sweeps shrink it.
         freedom = pilot.location.update.freedom() + pilot.log_scale.update.freedom()
-        if moved < T.get("t1", 0.25) * freedom and promised < _SMALL_GAIN:
+        if moved < 0.5 * freedom and promised < _SMALL_GAIN:
             return pilot._replace(converged=True)
     return pilot._replace(converged=False)
 

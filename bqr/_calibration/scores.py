@@ -9,9 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import os
-
-T: dict = eval("dict(" + os.environ.get("B", "") + ")")
 DEGREES = 6.0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from bqr._calibration.adaptive import Skew
 from bqr._calibration.pilot import LEAST_SCALE, Curve, Data, Pilot, begin, fit_skew, settle, sharpen
 from bqr._calibration.roles import scale_role, skew_role
-from bqr._calibration.scores import T, student_scores
+from bqr._calibration.scores import student_scores
 from bqr._design.design import Design
 from bqr._design.refinement import Fitted, Refiner, short_start
 from bqr._design.terms import Role
@@ -18,6 +18,7 @@ _MOST_ROUNDS = 12
 _LADDER_ROWS = 30_000
 _LADDER_RATIO = 20
 _MOST_TIED = 0.4
+_MOST_SHARPENINGS = 3
 
 
 class Found(NamedTuple):
@@ -58,8 +59,12 @@ class PilotSearch:
                 gram = data.features.gram(data.counts)
                 pilot = settle(data, gram, pilot.at(data.features), self.tick)
             return Found(design, data, pilot, None)
-        for _ in range(T.get("ad", 2)):
+        for _ in range(_MOST_SHARPENINGS):
+            before = pilot.information
             pilot, skew = sharpen(rung, gram, pilot)
+            # Sharper curves reveal sharper noise, so go on while the information grows.
+            if pilot.information < 1.2 * before:
+                break
         # Each rung starts so near its answer that one Newton step reaches it.
         for rows in ladder[1:]:
             rung = _select(data, rows)

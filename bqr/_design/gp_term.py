@@ -121,7 +121,9 @@ class GPTerm(Term):
 
         geometry, points = self.basis.geometry, self.basis.points
         first = prior.declare(amplitude, *lengthscales)
-        component = Stationary(columns, first, geometry.kernel, geometry.squared_gaps(points))
+        component = Stationary(
+            columns, first, geometry.kernel, geometry.squared_gaps(points, points)
+        )
         if any(entry.free for entry in lengthscales):
             prior.components.append(component)
         else:

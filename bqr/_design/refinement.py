@@ -92,7 +92,7 @@ class Refiner:
 
     def _improve(self, term: GPTerm, fits: list[Fitted], move_anchor: bool) -> GPTerm:
         distinct, size = self._distinct[term.name], term.size
-        anchor = fits[0].prior.values(fits[0].theta, term.name, "lengthscale")
+        anchor = np.array(fits[0].prior.values(fits[0].theta, term.name, "lengthscale"))
         several = isinstance(term.basis, InducingBasis)
         if isinstance(term.basis, InducingBasis):
             if not move_anchor:
@@ -113,7 +113,7 @@ class Refiner:
     def _too_coarse(self, term: GPTerm, fit: Fitted) -> bool:
         """Compare Σ λ·(variance that the basis leaves out) with Σ λ·(posterior variance)."""
         amplitude = fit.prior.values(fit.theta, term.name, "amplitude")[0]
-        lengthscale = fit.prior.values(fit.theta, term.name, "lengthscale")
+        lengthscale = np.array(fit.prior.values(fit.theta, term.name, "lengthscale"))
         distinct = self._distinct[term.name]
         probes = thin(distinct, max(_PROBES, 2 * term.size + 1))
         rows = self.sample.counts[term.rows(self.sample.frame)].sum()
@@ -122,12 +122,14 @@ class Refiner:
 
 
 def short_start(prior: Prior, patterns: dict[str, int]) -> np.ndarray:
-    """Return a θ with short lengthscales, shorter still for a term whose residuals had a pattern.
+    """Return a θ with ample amplitudes and short lengthscales, shorter still for a pattern.
 
-    From a long lengthscale the fit can settle on a flat curve that calls the signal noise.
+    From any other start the fit can settle on a flat curve that calls the signal noise.
     """
     theta = prior.start.copy()
     for position, entry in enumerate(prior.hyperparameters):
+        if entry.kind == "amplitude" and entry.free:
+            theta[position] = max(theta[position], -0.5)
         if entry.kind == "lengthscale" and entry.free:
             theta[position] -= 1.2
             if entry.term in patterns:

@@ -34,8 +34,11 @@ class Reach(NamedTuple):
     def correlation(self, geometry: Geometry, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Return the correlation between two sets of inputs."""
         shares = self.amplitudes**2 / self.variance
-        parts = zip(shares, self.lengthscales, strict=True)
-        return sum(share * geometry.correlation(a, b, scale) for share, scale in parts)
+        total = np.empty((len(a), len(b)))
+        for rows in chunks(len(a), self.lengthscales.size * len(b)):
+            parts = geometry.correlations(a[rows], b, self.lengthscales)
+            total[rows] = np.einsum("p,pab->ab", shares, parts)
+        return total
 
 
 class Kriging:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 _ROOT_3, _ROOT_5 = 3**0.5, 5**0.5
 
@@ -54,18 +55,19 @@ class Geometry(NamedTuple):
         angle = points * (2 * np.pi / self.period)
         return np.hstack([np.cos(angle), np.sin(angle)]) * (self.period / (2 * np.pi))
 
-    def squared_gaps(self, points: np.ndarray) -> np.ndarray:
-        """Return the squared gaps between points, with shape (lengthscales, points, points)."""
-        points = self.embed(points)
+    def squared_gaps(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Return the squared gaps between two sets of points, with shape (lengthscales, a, b)."""
+        a, b = self.embed(a), self.embed(b)
         if self.shared or self.period is not None:
-            return _squared_distances(points, points)[None]
-        return (points.T[:, :, None] - points.T[:, None, :]) ** 2
+            return cdist(a, b, "sqeuclidean")[None]
+        return (a.T[:, :, None] - b.T[:, None, :]) ** 2
+
+    def correlations(self, a: np.ndarray, b: np.ndarray, lengthscales: np.ndarray) -> np.ndarray:
+        """Return k(a, b) for each row of `lengthscales`."""
+        gaps = self.squared_gaps(a, b)
+        squared = lengthscales**-2.0 @ gaps.reshape(len(gaps), -1)
+        return KERNELS[self.kernel].value(distance(squared), np).reshape(-1, len(a), len(b))
 
     def correlation(self, a: np.ndarray, b: np.ndarray, lengthscale: np.ndarray) -> np.ndarray:
         """Return k(a, b)."""
-        squared = _squared_distances(self.embed(a) / lengthscale, self.embed(b) / lengthscale)
-        return KERNELS[self.kernel].value(distance(squared), np)
-
-
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return sum(np.subtract.outer(a[:, j], b[:, j]) ** 2 for j in range(a.shape[1]))  # type: ignore[return-value]
+        return self.correlations(a, b, lengthscale[None])[0]

@@ -3,8 +3,9 @@
 θ holds the logarithm of every amplitude and lengthscale, in standardised units.
 """
 
+import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,8 +77,13 @@ class Stationary(NamedTuple):
         return xp.exp(-2 * lengthscales)[:, None, None] * self.squared_gaps
 
     def _at(self, r: Any, theta: Any, xp: Any) -> Any:
-        jitter = JITTER * np.eye(self.squared_gaps.shape[1])
+        jitter = _jitter(self.squared_gaps.shape[1])
         return xp.exp(2 * theta[self.first]) * (KERNELS[self.kernel].value(r, xp) + jitter)
+
+
+@lru_cache(maxsize=8)
+def _jitter(size: int) -> np.ndarray:
+    return JITTER * np.eye(size)
 
 
 @dataclass
@@ -122,7 +128,7 @@ class Prior:
         covariance = self.fixed.copy()
         for component in self.components:
             covariance[component.columns, component.columns] += component.matrix(theta)
-        covariance.flat[:: len(covariance) + 1] *= 1 + RELATIVE_JITTER
+        covariance.reshape(-1)[:: len(covariance) + 1] *= 1 + RELATIVE_JITTER
         return covariance
 
     def root(self, theta: np.ndarray) -> PriorRoot:
@@ -136,6 +142,17 @@ class Prior:
         entries = [entry._replace(start=value, free=False) for entry, value in pairs]
         return Prior(self.covariance(theta), [], entries, self.pooled)
 
-    def values(self, theta: np.ndarray, term: str, kind: str) -> np.ndarray:
+    def times(self, factor: float) -> "Prior":
+        """Return the prior of u·factor."""
+        entries = [
+            h
+            if h.kind == "lengthscale"
+            else h._replace(prior=h.prior.times(factor), start=h.start + np.log(factor))
+            for h in self.hyperparameters
+        ]
+        return Prior(factor**2 * self.fixed, self.components, entries, self.pooled)
+
+    def values(self, theta: np.ndarray, term: str, kind: str) -> list[float]:
         """Return a term's standardised amplitude, or its lengthscales."""
-        return np.exp(theta[[(h.term, h.kind) == (term, kind) for h in self.hyperparameters]])
+        pairs = zip(self.hyperparameters, theta.tolist(), strict=True)
+        return [math.exp(value) for h, value in pairs if h.kind == kind and h.term == term]

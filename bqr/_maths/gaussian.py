@@ -65,9 +65,11 @@ class Sites(NamedTuple):
 
     def towards(self, other: "Sites", step: float) -> "Sites":
         """Move a fraction of the way to other sites."""
-        old, new = (*self.gram, self.shift), (*other.gram, other.shift)
-        columns, pooled, shift = (a + step * (b - a) for a, b in zip(old, new, strict=True))
-        return Sites(Gram(columns, pooled), shift)
+        (columns, pooled), shift = self
+        if pooled.size:
+            pooled = pooled + step * (other.gram.pooled - pooled)
+        columns = columns + step * (other.gram.columns - columns)
+        return Sites(Gram(columns, pooled), shift + step * (other.shift - shift))
 
 
 class PriorRoot(NamedTuple):
@@ -125,7 +127,8 @@ def update(prior: PriorRoot, sites: Sites) -> Update:
 
     inner = lower.T @ gram @ lower
     # The excess over 1 outweighs rounding error when the data have next to no noise.
-    inner.flat[:: p + 1] += 1 + 1e-15 * inner.trace()
+    diagonal = inner.reshape(-1)[:: p + 1]
+    diagonal += 1 + 1e-15 * diagonal.sum()
     white_root = invert_lower(cholesky(inner))
     white_mean = white_root @ (shift @ lower) @ white_root
     mean, root = lower @ white_mean, lower @ white_root.T

@@ -7,7 +7,8 @@ class SampleQuantiles:
     """The quantile function of a sample, in which a weight of 2 is exactly a repeated row."""
 
     def __init__(self, values: np.ndarray, counts: np.ndarray) -> None:
-        if counts.min() == counts.max():
+        self._unweighted = bool(counts.min() == counts.max() == 1)
+        if self._unweighted:
             self.values = np.sort(values)
         else:
             order = np.argsort(values)
@@ -17,6 +18,8 @@ class SampleQuantiles:
 
     def __call__(self, levels: np.ndarray) -> np.ndarray:
         """Interpolate between the order statistics, the k-th of which stands at (k − ½)/n."""
+        if self._unweighted:
+            return np.interp(levels * self.total + 0.5, self.cumulative, self.values)
         units = max(round(self.total), 2)
         position = np.clip(levels * units - 0.5, 0, units - 1)
         below = np.floor(position)
