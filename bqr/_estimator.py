@@ -183,7 +183,7 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
 
 def _frequencies(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
     counts = np.ones(rows) if sample_weight is None else check_weights(sample_weight, rows)
-    total, used = counts.sum(), np.count_nonzero(counts)
+    total, used = float(counts.sum()), int(np.count_nonzero(counts))
     if total >= min(FEWEST_ROWS - 1e-9, used):
         return counts
     warn(
