@@ -78,6 +78,12 @@ class DenseFeatures(Features):
         """Return the variance of each row of X u."""
         return row_norms(self.matrix @ weights.root)
 
+    def covering_rows(self, count: int) -> np.ndarray:
+        """Also pick the rows of columns that are nearly all zero, such as a small level's."""
+        rows = super().covering_rows(count)
+        rare = np.count_nonzero(self.matrix[rows], axis=0) < _FEWEST_ROWS_A_FEATURE
+        return np.union1d(rows, np.flatnonzero(self.matrix[:, rare].any(axis=1)))
+
 
 @dataclass(frozen=True)
 class SparseFeatures(Features):
