@@ -48,7 +48,7 @@ class GaussianWeights:
         return [
             Gaussian(
                 own.mean,
-                np.linalg.qr(np.hstack([own.root, more.root]).T, mode="r").T,
+                np.transpose(np.linalg.qr(np.hstack([own.root, more.root]).T, mode="r")),
                 np.hypot(own.pooled_sd, more.pooled_sd),
             )
             for own, more in zip(self.own, self.inherited, strict=True)
@@ -75,7 +75,9 @@ class GaussianWeights:
         if len(self.own) == 1:
             return [self.own[0].root]
         p = self.own[0].dense_size
-        common = np.linalg.qr(np.hstack([own.root[:p] for own in self.own]).T, mode="r").T
+        common = np.transpose(
+            np.linalg.qr(np.hstack([own.root[:p] for own in self.own]).T, mode="r")
+        )
         common *= np.sign(common.diagonal())
         roots = []
         for own in self.own:
