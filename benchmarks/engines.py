@@ -1,14 +1,18 @@
-"""Every engine against a long Gibbs run, and the samplers' defaults with free hyperparameters.
+"""Print the two tables of docs/engines.md: the samplers' defaults, and every engine's accuracy.
 
-    python benchmarks/engines.py accuracy [--lidar FILE] [--data mcycle] [--engines NAME ...]
-    python benchmarks/engines.py defaults [--engines gibbs nuts]
+    python benchmarks/engines.py [--study defaults] [--engines NAME ...] [--workers N]
 
-PyTensor caches what it compiles. To time a first run, point PYTENSOR_FLAGS=base_compiledir=... at
-an empty folder.
+Each job has a new process and empty compile caches, so times are those of a first fit. The LIDAR
+data is downloaded, unless `--folder` holds lidar.dat.
 """
 
 import argparse
+import os
+import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,79 +21,111 @@ import bqr
 
 QUANTILES = [0.1, 0.5, 0.9]
 FORMULAS = {"mcycle": "accel ~ gp(times)", "lidar": "logratio ~ gp(range)"}
-ENGINES = {
-    "collapsed_vb": {"method": "collapsed_vb"},
-    "vb": {"method": "vb"},
+ENGINES: dict[str, dict[str, Any]] = {
+    "gibbs": {"method": "gibbs"},
     "nuts": {"method": "nuts"},
     "nuts-latent": {"method": "nuts", "latent": True},
+    "collapsed_vb": {"method": "collapsed_vb"},
     "advi": {"method": "advi"},
     "advi-full": {"method": "advi", "full_rank": True},
     "advi-latent": {"method": "advi", "latent": True},
-    "gibbs": {"method": "gibbs"},
+    "vb": {"method": "vb"},
 }
+SHORTENED = {"nuts-latent": {"chains": 2, "draws": 500}}
+"""Options for the accuracy study alone, which keep it to a few minutes."""
 
 
-def accuracy(tables: dict[str, pd.DataFrame], engines: list[str], draws: int) -> pd.DataFrame:
-    """Give the range over data sets and quantiles of each figure, with hyperparameters held."""
-    results = []
-    for name, data in tables.items():
-        model = bqr.Model(FORMULAS[name], data, QUANTILES, calibrate=False)
-        common = {"hyperparameters": "hold", "progressbar": False}
-        fits = {e: model.fit(**ENGINES[e], **common, random_seed=1) for e in engines}
-        fits["long"] = model.fit("gibbs", draws=draws, **common, random_seed=2)
-        table = bqr.compare_posteriors(fits, "long").xs("f", level="quantity")
-        results.append(table.loc[engines])
-        print(name, results[-1].round(3).to_string(), sep="\n", flush=True)
-    figures = pd.concat(results)[["shift", "shift_mcse", "sd_ratio", "k_hat"]]
-    return figures.groupby("method", sort=False).agg(["min", "max"])
+def defaults(engine: str, calibrate: bool) -> dict[str, str]:
+    """Time three quantiles of the motorcycle data, and let ArviZ judge the curves."""
+    wall, cpu = time.perf_counter(), sum(os.times()[:4])
+    data = bqr.datasets.load("mcycle")
+    model = bqr.Model(FORMULAS["mcycle"], data, QUANTILES, calibrate=calibrate)
+    fit = model.fit(**ENGINES[engine], random_seed=1, progressbar=False)
+    wall, cpu = time.perf_counter() - wall, sum(os.times()[:4]) - cpu
 
-
-def defaults(data: pd.DataFrame, engines: list[str]) -> pd.DataFrame:
-    """Time three quantiles of the motorcycle data, imports and compilation included."""
-    rows = {}
-    for engine in engines:
-        for calibrate in (False, True):
-            wall, cpu = time.perf_counter(), time.process_time()
-            model = bqr.Model(FORMULAS["mcycle"], data, QUANTILES, calibrate=calibrate)
-            fit = model.fit(**ENGINES[engine], random_seed=1, progressbar=False)
-            row = {"seconds": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
-            rows[engine, "calibrated" if calibrate else "paper"] = row | mixing(fit)
-    return pd.DataFrame.from_dict(rows, orient="index")
-
-
-def mixing(fit: bqr.Fit) -> dict[str, float]:
-    """Let ArviZ judge the curves, and count the divergences at the worst quantile."""
     import arviz as az
 
-    stats = fit.idata["sample_stats"]
-    diverging = stats["diverging"].mean(["chain", "draw"]).max() if "diverging" in stats else np.nan
+    stats, diverging = fit.idata["sample_stats"], ""
+    if "diverging" in stats:
+        diverging = f"{float(stats['diverging'].mean(['chain', 'draw']).max()):.2%}"
     return {
-        "r_hat": float(az.rhat(fit.idata, var_names=["f"])["f"].max()),
-        "ess_bulk": float(az.ess(fit.idata, var_names=["f"])["f"].min()),
-        "diverging": float(diverging),
-        "converged": fit.converged,
+        "method": engine,
+        "model": "calibrated" if calibrate else "paper's",
+        "seconds": f"{wall:.0f}",
+        "CPU seconds": f"{cpu:.0f}",
+        "R-hat": f"{float(az.rhat(fit.idata, var_names=['f'])['f'].max()):.3f}",
+        "bulk ESS": f"{float(az.ess(fit.idata, var_names=['f'])['f'].min()):.0f}",
+        "divergences": diverging,
+        "converged": "yes" if fit.converged else "no",
     }
 
 
+def accuracy(name: str, folder: str | None, engines: list[str], draws: int) -> pd.DataFrame:
+    """Compare each engine's curves with those of a long Gibbs run, with hyperparameters held."""
+    data = bqr.datasets.load(name, folder=folder)
+    model = bqr.Model(FORMULAS[name], data, QUANTILES, calibrate=False)
+    common: dict[str, Any] = {"hyperparameters": "hold", "progressbar": False}
+    fits = {
+        engine: model.fit(**ENGINES[engine], **SHORTENED.get(engine, {}), **common, random_seed=1)
+        for engine in engines
+    }
+    fits["long"] = model.fit("gibbs", draws=draws, **common, random_seed=2)
+    table = bqr.compare_posteriors(fits, "long").xs("f", level="quantity")
+    return pd.DataFrame(table.loc[engines])
+
+
+def ranges(table: pd.DataFrame) -> list[dict[str, str]]:
+    """Give each figure's range over data sets and quantiles."""
+    columns = {
+        "shift": ("shift", 3),
+        "shift_mcse": ("its Monte Carlo error", 3),
+        "sd_ratio": ("sd ratio", 2),
+        "k_hat": ("k̂", 2),
+        "seconds": ("seconds", 1),
+    }
+    rows = []
+    for engine, cases in table.groupby("method", sort=False):
+        rows.append({"method": str(engine)})
+        for column, (title, digits) in columns.items():
+            low, high = cases[column].min(), cases[column].max()
+            rows[-1][title] = "" if np.isnan(low) else f"{low:.{digits}f} to {high:.{digits}f}"
+    return rows
+
+
+def show(rows: list[dict[str, str]]) -> None:
+    """Print a Markdown table."""
+    for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
+        print("|", " | ".join(cells), "|")
+    print(flush=True)
+
+
+def cold(job: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a job with empty caches. PyTensor and Numba read these variables when first imported."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(PYTENSOR_FLAGS=f"base_compiledir={folder}", NUMBA_CACHE_DIR=folder)
+        return job(*arguments)
+
+
 def main() -> None:
-    """Run the study that the command line names."""
+    """Run the studies that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", choices=["accuracy", "defaults"])
+    parser.add_argument("--study", choices=["defaults", "accuracy"], help="both, if left out")
     parser.add_argument("--engines", nargs="+", choices=ENGINES)
     parser.add_argument("--data", nargs="+", choices=FORMULAS, default=list(FORMULAS))
-    parser.add_argument("--lidar", help="a copy of lidar.dat, if it is not to be downloaded")
-    parser.add_argument("--draws", type=int, default=5000, help="in each chain of the long run")
+    parser.add_argument("--folder", help="a folder that holds lidar.dat")
+    parser.add_argument("--draws", type=int, default=3000, help="in each chain of the long run")
+    parser.add_argument("--workers", type=int, default=2, help="jobs to run side by side")
     args = parser.parse_args()
-    if args.study == "defaults":
-        table = defaults(bqr.datasets.load("mcycle"), args.engines or ["gibbs", "nuts"])
-    else:
-        local = {"lidar": args.lidar}
-        tables = {
-            name: bqr.read_table(local[name]) if local.get(name) else bqr.datasets.load(name)
-            for name in args.data
-        }
-        table = accuracy(tables, args.engines or list(ENGINES), args.draws)
-    print(table.round(3).to_string())
+    timed = [] if args.study == "accuracy" else args.engines or ["gibbs", "nuts"]
+    names = [] if args.study == "defaults" else args.data
+    compared = args.engines or [engine for engine in ENGINES if engine != "gibbs"]
+    with ProcessPoolExecutor(args.workers, max_tasks_per_child=1) as pool:
+        times = [pool.submit(cold, defaults, e, c) for e in timed for c in (False, True)]
+        tables = [pool.submit(cold, accuracy, n, args.folder, compared, args.draws) for n in names]
+        if times:
+            show([job.result() for job in times])
+        if tables:
+            show(ranges(pd.concat([job.result() for job in tables])))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from pytensor.graph.replace import clone_replace
 from scipy import integrate, stats
 
 import bqr
-from bqr._engines.pymc import graph
 from bqr._engines.pymc.coordinates import Coordinates, log_w_moments
+from bqr._engines.pymc.density import Density
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 TAUS = [0.2, 0.7]
@@ -59,12 +59,11 @@ def all_coordinates(model, hold, latent=None):
 @pytest.mark.parametrize(
     ("formula", "hold"), [(EVERY_TERM, False), (EVERY_TERM, True), ("y ~ gp(x, basis=5)", False)]
 )
-def test_one_graph_has_the_exact_density_at_every_tau(uncompiled, formula, hold, calibrate):
+def test_the_density_is_exact(formula, hold, calibrate):
     model = bqr.Model(formula, table(), TAUS, calibrate=calibrate, weights="k")
-    first, second = all_coordinates(model, hold)
-    built = graph.build(first)
-    logp = built.compile_logp()
-    pm.set_data(graph.data(second), model=built)
+    second = all_coordinates(model, hold)[1]
+    density = Density(second)
+    density.round_kinks(0.2, np.random.default_rng(0))
     points = np.random.default_rng(1).normal(size=(1, 4, second.size))
     decoded = second.decode(points)
 
@@ -79,15 +78,32 @@ def test_one_graph_has_the_exact_density_at_every_tau(uncompiled, formula, hold,
         if not calibrate:
             total += stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6) + np.log(sigma)
         expected.append(total + np.linalg.slogdet(jacobian)[1])
-    in_pymc = [logp({graph.POINT: point}) for point in points[0]]
-    np.testing.assert_allclose(np.diff(in_pymc), np.diff(expected), atol=1e-4)
+    sampled = [density(point)[0] for point in points[0]]
+    np.testing.assert_allclose(np.diff(sampled), np.diff(expected), atol=1e-4)
     np.testing.assert_allclose(
         np.diff(second.log_density(decoded)[0]), np.diff(expected), atol=1e-4
     )
 
 
+@pytest.mark.parametrize("latent", [None, "moving", "fixed"])
+@pytest.mark.parametrize(("calibrate", "hold"), [(False, False), (True, False), (False, True)])
+def test_the_gradient_against_finite_differences(calibrate, hold, latent):
+    model = bqr.Model(EVERY_TERM, table(), 0.2, calibrate=calibrate, weights="k")
+    (coordinates,) = all_coordinates(model, hold, latent)
+    density, steps = Density(coordinates), 1e-5 * np.eye(coordinates.size)
+    point = np.random.default_rng(5).normal(size=coordinates.size)
+    slopes = [(density(point + step)[0] - density(point - step)[0]) / 2e-5 for step in steps]
+    np.testing.assert_allclose(density(point)[1], slopes, atol=1e-4)
+
+
+def test_a_point_that_overflows_has_no_density():
+    model = bqr.Model("y ~ gp(x, basis=5)", table(30), 0.5, calibrate=False)
+    (coordinates,) = all_coordinates(model, False)
+    assert Density(coordinates)(np.full(coordinates.size, 1e6))[0] == -np.inf
+
+
 @pytest.mark.parametrize("latent", ["moving", "fixed"])
-def test_the_graph_with_w_is_the_mixture(uncompiled, latent):
+def test_the_density_with_w_is_the_mixture(latent):
     model = bqr.Model("y ~ x", table(30), 0.2, calibrate=False, weights="k")
     (plain,), (mixed,) = all_coordinates(model, False), all_coordinates(model, False, latent)
     point = np.random.default_rng(2).normal(size=mixed.size)
@@ -99,8 +115,7 @@ def test_the_graph_with_w_is_the_mixture(uncompiled, latent):
     conditional = stats.geninvgauss.logpdf(w, 0.5, np.sqrt(a * b), scale=np.sqrt(b / a))
     spread = log_w_moments(0.2, r**2 if latent == "moving" else mixed.guide_gaps())[1]
 
-    joint = graph.build(mixed).compile_logp()({graph.POINT: point})
-    marginal = graph.build(plain).compile_logp()({graph.POINT: point[: plain.size]})
+    joint, marginal = Density(mixed)(point)[0], Density(plain)(point[: plain.size])[0]
     assert joint - marginal == pytest.approx((conditional + np.log(w * spread)).sum())
 
 
@@ -211,15 +226,17 @@ def small():
     return model, model.fit("gibbs", random_seed=0, progressbar=False)
 
 
-def test_nuts_agrees_with_gibbs(small):
+@pytest.mark.parametrize("latent", [False, True])
+def test_nuts_agrees_with_gibbs(small, latent):
     model, gibbs = small
-    nuts = model.fit("nuts", latent=True, random_seed=1, progressbar=False, maxdepth=8)
+    nuts = model.fit("nuts", latent=latent, random_seed=1, progressbar=False, maxdepth=8)
     row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
     assert nuts.converged
     assert (row["shift"] < 4 * row["shift_mcse"]).all()
     assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
-    w = [fit.idata["posterior"]["w"].mean(["chain", "draw"]) for fit in (nuts, gibbs)]
-    np.testing.assert_allclose(*w, rtol=0.15)
+    if latent:
+        w = [fit.idata["posterior"]["w"].mean(["chain", "draw"]) for fit in (nuts, gibbs)]
+        np.testing.assert_allclose(*w, rtol=0.15)
     assert nuts.idata["sample_stats"]["diverging"].dims == ("chain", "draw", "tau")
 
 
@@ -232,7 +249,7 @@ def test_advi_is_close_to_gibbs(small):
     assert np.isfinite(row["k_hat"]).all()
 
 
-def test_a_short_advi_run_says_so_and_repeats(uncompiled, small):
+def test_a_short_advi_run_says_so_and_repeats(small):
     fits = []
     for _ in range(2):
         with pytest.warns(bqr.ConvergenceWarning, match="max_iterations"):

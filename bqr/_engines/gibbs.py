@@ -99,7 +99,7 @@ class Sweeper:
         if self.proposal is None:
             return theta, f, 1.0
         prior, accepted = self.problem.prior, 0
-        moves = min((1 + len(prior.free)) // 2, _MOST_THETA_MOVES)
+        moves = min(len(prior.free), _MOST_THETA_MOVES)
         height = f.log_evidence + prior.log_hyperprior(theta)
         for _ in range(moves):
             moved = theta.copy()
@@ -206,8 +206,8 @@ def fit(
     rng: np.random.Generator,
     tick: Callable[..., None],
     *,
-    draws: int = 1000,
-    tune: int = 250,
+    draws: int = 600,
+    tune: int = 100,
     chains: int = 4,
     thin: int | None = None,
 ) -> list[Estimate]:

@@ -14,8 +14,8 @@ import numpy as np
 from bqr._engines.problem import Estimate, Problem
 from bqr._gp.evidence import slope
 from bqr._maths.distributions import InverseGamma, LogDensity
-from bqr._maths.gaussian import Sites, update
-from bqr._maths.linalg import cholesky, chunks, invert_lower
+from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms
 from bqr._maths.pinball import pinball
 
 MOST_KEPT_LATENTS = 30_000_000
@@ -42,6 +42,28 @@ def theta_root(problem: Problem, guide: Estimate) -> np.ndarray:
         return np.empty((0, 0))
     curvature = slope(prior, theta, update(prior.root(theta), guide_sites(guide))).curvature
     return invert_lower(cholesky(curvature)).T
+
+
+def gaussian(problem: Problem, sites: Sites, theta: np.ndarray) -> Update:
+    """Return q(u | θ), with a root that θ hardly turns: u = mean(θ) + root(θ)·ε.
+
+    Reversing the columns of K's factor makes the root a reversed Cholesky factor of q's own
+    covariance. At a fixed ε, a change of θ then leaves what the data determine in place.
+    """
+    root = problem.prior.root(theta)
+    return update(root._replace(lower=root.lower[:, ::-1].copy()), sites)
+
+
+def place(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the weights u at ε, their whitened dense part z, and log p(ε | θ) under the prior."""
+    q, p = f.posterior, len(f.white_mean)
+    u, z = q.mean + epsilon[..., :p] @ q.root.T, f.white_mean + epsilon[..., :p] @ f.white_root
+    squares = row_norms(z)
+    if q.pooled_sd.size:
+        u[..., p:] += q.pooled_sd * epsilon[..., p:]
+        squares += row_norms(u[..., p:] / f.prior.pooled_sd)
+    # The prior of the whitened weights, times the Jacobian |A|^−½.
+    return u, z, -0.5 * (squares + f.log_determinant)
 
 
 def log_sigma_density(sigma: InverseGamma | LogDensity) -> LogDensity:

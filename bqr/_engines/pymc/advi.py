@@ -6,17 +6,21 @@ converged and has not merely stalled.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.pytensorf import reseed_rngs
+from pytensor.compile.mode import Mode
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.op import Op
 
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc import graph
 from bqr._engines.pymc.coordinates import Coordinates
+from bqr._engines.pymc.density import Density
 from bqr._maths.linalg import row_norms
 
 MOST_FULL_RANK = 1000
@@ -48,20 +52,38 @@ class Normal(NamedTuple):
         return self.mean + (normals * self.root if self.root.ndim == 1 else normals @ self.root.T)
 
 
-class Optimiser:
-    """PyMC's ADVI step, compiled once and run for one quantile after another."""
+class Target(Op):
+    """Lets PyMC see a `Density`, which can be swapped for another of the same size."""
 
-    def __init__(self, coordinates: Coordinates, full_rank: bool) -> None:
-        self.model, self.full_rank, self.size = (
-            graph.build(coordinates),
-            full_rank,
-            coordinates.size,
-        )
-        inference = (pm.FullRankADVI if full_rank else pm.ADVI)(model=self.model)
+    itypes = [pt.dvector]  # noqa: RUF012
+    otypes = [pt.dscalar, pt.dvector]  # noqa: RUF012
+    density: Density
+
+    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
+        """Store the log density and its gradient."""
+        value, outputs[1][0] = self.density(inputs[0])
+        outputs[0][0] = np.asarray(value)
+
+
+class Optimiser:
+    """PyMC's ADVI step, built once and run for one quantile after another."""
+
+    def __init__(self, size: int, full_rank: bool) -> None:
+        self.target, self.full_rank, self.size = Target(), full_rank, size
+        with pm.Model(model=None) as model:
+            point = pm.Flat("point", shape=size)
+            here = disconnected_grad(point)
+            value, gradient = self.target(here)
+            # The tangent plane has the density's value and gradient, which is all that ADVI uses.
+            pm.Potential("log_density", value + (gradient * (point - here)).sum())
+        inference = (pm.FullRankADVI if full_rank else pm.ADVI)(model=model)
         self.parameters = inference.approx.groups[0].params_dict
         self.rate = pytensor.shared(np.float64(0))
         self.step = inference.objective.step_function(
-            obj_optimizer=pm.adam(learning_rate=self.rate), score=True
+            obj_optimizer=pm.adam(learning_rate=self.rate),
+            score=True,
+            # The step runs on NumPy: compiling it would take longer than a typical fit.
+            compile_kwargs={"mode": Mode("py", "fast_run")},
         )
         state = [variable for variable in self.step.get_shared() if variable is not self.rate]
         self.rngs = [v for v in state if isinstance(v.get_value(), np.random.Generator)]
@@ -71,7 +93,7 @@ class Optimiser:
         """Forget the last quantile, and start at the guide."""
         for variable, value in self.initial.items():
             variable.set_value(value.copy())
-        pm.set_data(graph.data(coordinates), model=self.model)
+        self.target.density = Density(coordinates)
         reseed_rngs(self.rngs, seed)
 
     def stage(self, steps: int, rate: float) -> tuple[Normal, np.ndarray]:
@@ -120,8 +142,8 @@ def fit(
                 f"{MOST_FULL_RANK:,}. Leave out full_rank= or latent=."
             )
         if optimiser is None:
-            tick("compiling", steps=0)
-            optimiser = Optimiser(coordinates, full_rank)
+            tick("preparing", steps=0)
+            optimiser = Optimiser(coordinates.size, full_rank)
         optimiser.restart(coordinates, int(rng.integers(2**31)))
         # Adam shakes every entry of a full root, so the noise in each sd grows with the size.
         rate = learning_rate or min(_FIRST_RATE, 0.4 / coordinates.size if full_rank else 1)

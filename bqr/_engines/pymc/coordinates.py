@@ -7,7 +7,7 @@ A point is (t, s, ε, v), and with the guide's Gaussian at each θ,
 while v standardises log w. Only the parts that the problem has are present.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
@@ -15,8 +15,6 @@ from scipy import optimize
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import Known, LogDensity
-from bqr._maths.gaussian import Update, update
-from bqr._maths.linalg import row_norms
 
 
 class Decoded(NamedTuple):
@@ -31,13 +29,15 @@ class Decoded(NamedTuple):
     log_prior: np.ndarray
 
 
-def log_w_moments(tau: Any, gap: Any, xp: Any = np) -> tuple[Any, Any]:
-    """Return a centre and a spread for log w, given the squared residual in units of its scale.
+def softened(gaps: np.ndarray) -> np.ndarray:
+    """Return k = √(gap/4 + 0.01), where a gap is a squared residual in units of its scale."""
+    return np.sqrt(gaps / 4 + 0.01)
 
-    With k = √(gap/4 + 0.01), they are log(2τ(1−τ)(k + ½)) and √log(1 + 1/k).
-    """
-    k = xp.sqrt(gap / 4 + 0.01)
-    return xp.log(2 * tau * (1 - tau) * (k + 0.5)), xp.sqrt(xp.log1p(1 / k))
+
+def log_w_moments(tau: float, gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a centre and a spread for log w: log(2τ(1−τ)(k + ½)) and √log(1 + 1/k)."""
+    k = softened(gaps)
+    return np.log(2 * tau * (1 - tau) * (k + 0.5)), np.sqrt(np.log1p(1 / k))
 
 
 class Coordinates:
@@ -52,7 +52,7 @@ class Coordinates:
         self.theta = guided.guide_theta(problem, guide)
         self.theta_root = np.zeros((len(self.theta), len(problem.prior.free)))
         self.theta_root[problem.prior.free] = guided.theta_root(problem, guide)
-        self.guide = self.gaussian(self.theta)
+        self.guide = guided.gaussian(problem, self.sites, self.theta)
         self.log_sigma, self.log_sigma_sd = self._log_sigma_moments(guide)
 
         sizes = [
@@ -64,15 +64,6 @@ class Coordinates:
         ends = np.cumsum(sizes).tolist()
         self.t, self.s, self.epsilon, self.v = map(slice, [0, *ends], ends)
         self.size = ends[-1]
-
-    def gaussian(self, theta: np.ndarray) -> Update:
-        """Return the guide's Gaussian at θ, with a root that θ hardly turns.
-
-        Reversing the columns of K's factor makes the root a Cholesky factor of the posterior's own
-        covariance. At a fixed ε, a change of θ then leaves what the data determine in place.
-        """
-        root = self.problem.prior.root(theta)
-        return update(root._replace(lower=root.lower[:, ::-1].copy()), self.sites)
 
     def guide_gaps(self) -> np.ndarray:
         """Return the guide's mean squared residuals, in units of each row's scale."""
@@ -86,15 +77,8 @@ class Coordinates:
         theta = self.theta + points[..., self.t] @ self.theta_root.T
         weights, log_prior = np.empty((*shape, len(problem.prior_mean))), np.empty(shape)
         for index in np.ndindex(shape) if learnt else [np.s_[:, :]]:
-            f = self.gaussian(theta[index]) if learnt else self.guide
-            q, epsilon = f.posterior, points[index][..., self.epsilon]
-            p = q.dense_size
-            u = q.mean + epsilon[..., :p] @ q.root.T
-            u[..., p:] += q.pooled_sd * epsilon[..., p:]
-            # The prior of the whitened weights, times the Jacobian |A|^−½.
-            squares = row_norms(f.white_mean + epsilon[..., :p] @ f.white_root)
-            squares += row_norms(u[..., p:] / f.prior.pooled_sd)
-            weights[index], log_prior[index] = u, -0.5 * (squares + f.log_determinant)
+            f = guided.gaussian(problem, self.sites, theta[index]) if learnt else self.guide
+            weights[index], _, log_prior[index] = guided.place(f, points[index][..., self.epsilon])
         log_prior += problem.prior.hyperprior.kernel(theta[..., problem.prior.free]).sum(axis=-1)
         theta = theta if learnt else self.theta
         if isinstance(problem.sigma, Known):

@@ -9,8 +9,8 @@ from nutpie.compiled_pyfunc import from_pyfunc
 
 from bqr._engines import guided, mixing
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc import graph
 from bqr._engines.pymc.coordinates import Coordinates
+from bqr._engines.pymc.density import Density
 
 MOST_DIVERGENT_SHARE = 0.005
 _STATISTICS = {
@@ -33,7 +33,7 @@ def fit(
     tick: Callable[..., None],
     *,
     draws: int = 1000,
-    tune: int = 400,
+    tune: int = 200,
     chains: int = 4,
     latent: bool = False,
     target_accept: float | None = None,
@@ -41,7 +41,7 @@ def fit(
 ) -> list[Estimate]:
     """Sample with w integrated out, or with it if `latent`. Other options go to `nutpie.sample`."""
     if target_accept is None:
-        target_accept = 0.9 if latent else 0.8
+        target_accept = 0.85 if latent else 0.65
     if not (isinstance(target_accept, float) and 0 < target_accept < 1):
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     if tune < 1:
@@ -49,24 +49,24 @@ def fit(
     guided.check_room(problems, chains * draws)
     if latent:
         guided.check_room_for_latents(problems, chains * draws)
-    settings = {"draws": draws, "tune": tune, "chains": chains, "target_accept": target_accept}
+    # The density holds Python's lock, so chains that ran side by side would only queue for it.
+    settings = {"cores": 1, "target_accept": target_accept}
+    settings |= {"draws": draws, "tune": tune, "chains": chains}
     if options:
         _check_options(options)
 
-    compiled, estimates = None, []
+    estimates = []
     for problem, guide in zip(problems, guides, strict=True):
         coordinates = Coordinates(problem, guide, "moving" if latent else None)
-        if compiled is None:
-            tick("compiling", steps=0)
-            compiled = nutpie.compile_pymc_model(graph.build(coordinates))
-        running = _start(
-            compiled.with_data(**graph.data(coordinates)),
-            int(rng.integers(2**63)),
-            settings | options,
-        )
+        seed = int(rng.integers(2**63))
+        density = Density(coordinates)
+        if not latent:
+            # This spends about a third of the rejections that `target_accept` allows.
+            density.round_kinks(0.55 * (1 - target_accept), rng)
+        running = _start(density, coordinates.size, seed, settings | options)
         trace = _wait(running, tick, f"τ = {problem.tau:g}")
 
-        points = trace["posterior"][graph.POINT].to_numpy()
+        points = trace["posterior"]["point"].to_numpy()
         decoded = coordinates.decode(points)
         w = coordinates.decode_w(points, decoded) if latent else None
         stats = {new: trace["sample_stats"][old].to_numpy() for old, new in _STATISTICS.items()}
@@ -76,9 +76,18 @@ def fit(
     return estimates
 
 
-def _start(compiled: Any, seed: int, settings: dict[str, Any]) -> Any:
+def _start(density: Callable[..., Any], size: int, seed: int, settings: dict[str, Any]) -> Any:
+    model = from_pyfunc(
+        size,
+        make_logp_fn=lambda: density,
+        make_expand_fn=lambda *seeds: lambda point: {"point": point},
+        expanded_dtypes=[np.dtype(float)],
+        expanded_shapes=[(size,)],
+        expanded_names=["point"],
+        make_initial_point_fn=lambda seed: np.random.default_rng(seed).uniform(-1, 1, size),
+    )
     return nutpie.sample(
-        compiled,
+        model,
         seed=seed,
         blocking=False,
         progress_bar=False,
@@ -89,17 +98,10 @@ def _start(compiled: Any, seed: int, settings: dict[str, Any]) -> Any:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    """Let nutpie judge the options on a standard normal, so that a typo costs no compilation."""
-    normal = from_pyfunc(
-        1,
-        lambda: lambda x: (-0.5 * x @ x, -x),
-        lambda *seeds: lambda x: {"x": x},
-        [np.dtype(float)],
-        [(1,)],
-        ["x"],
-    )
+    """Let nutpie judge the options on a standard normal, where any error must be theirs."""
+    settings = {"draws": 2, "tune": 10, "chains": 1} | options
     try:
-        _start(normal, 0, {"draws": 2, "tune": 10, "chains": 1} | options).wait()
+        _start(lambda x: (-0.5 * x @ x, -x), 1, 0, settings).wait()
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(
             f"method='nuts' cannot use the options {options}: {error}. It takes draws, tune, "

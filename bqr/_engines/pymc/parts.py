@@ -1,6 +1,6 @@
-"""The PyTensor expressions that the readable model and the engines' graph share."""
+"""The PyTensor expressions of which the readable model is made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,17 @@ def prior_root(fixed: Any, components: Sequence[Any], theta: Any, size: int) -> 
     return cholesky(covariance * (1 + RELATIVE_JITTER * np.eye(size)))
 
 
-def curve(features: Features, weights: Any, hold: Callable[[str, np.ndarray], Any]) -> Any:
-    """Return X·weights for a vector. `hold` puts a named array into the graph."""
+def curve(features: Features, weights: Any) -> Any:
+    """Return X·weights for a vector."""
     if isinstance(features, DenseFeatures):
-        return hold("features", features.matrix) @ weights
+        return pt.constant(features.matrix, "features") @ weights
     assert isinstance(features, SparseFeatures)
     p = len(features.mixing)
-    mixed = hold("mixing", features.mixing) @ weights[:p]
+    mixed = pt.constant(features.mixing, "mixing") @ weights[:p]
     if p < features.size:
         mixed = pt.concatenate([mixed, weights[p:]])
-    picked = mixed[hold("columns", features.columns.ravel())].reshape(features.values.shape)
-    return (hold("features", features.values) * picked).sum(axis=1)
+    picked = mixed[features.columns.ravel()].reshape(features.values.shape)
+    return (pt.constant(features.values, "features") * picked).sum(axis=1)
 
 
 def mixture(tau: Any, scale: Any, w: Any) -> tuple[Any, Any]:

@@ -102,10 +102,7 @@ class Writer:
         return pt.inc_subtensor(weights[:, -groups:], pooled_sd * z[rank:])
 
     def _curves(self, weights: Any) -> Any:
-        curves = [
-            parts.curve(problem.features, weights[k], lambda name, value: pt.constant(value, name))
-            for k, problem in enumerate(self.problems)
-        ]
+        curves = [parts.curve(p.features, weights[k]) for k, p in enumerate(self.problems)]
         return self.sample.centre + self.sample.scale * pt.stack(curves)
 
     def _sigma(self) -> Any:
