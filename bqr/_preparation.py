@@ -22,7 +22,7 @@ from bqr._maths.gaussian import Gaussian, Sites, update
 from bqr._maths.pinball import pinball
 from bqr._maths.quantiles import SampleQuantiles
 
-_MOST_SHARPENINGS = 3
+_MOST_RESCALINGS = 3
 _MOST_ENLARGEMENTS = 4
 _LINE_LENGTHSCALE = 2.0
 """Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
@@ -127,10 +127,10 @@ def _calibrated(
     for k, tau in enumerate(taus):
         problem = calibration.problem(k)
         guide = collapsed_vb.fit(problem)
-        for _ in range(_MOST_SHARPENINGS):
-            if (sharper := calibration.sharpened(problem, guide)) is None:
+        for _ in range(_MOST_RESCALINGS):
+            if (rescaled := calibration.rescaled(problem, guide)) is None:
                 break
-            problem, guide = sharper, collapsed_vb.fit(sharper)
+            problem, guide = rescaled, collapsed_vb.fit(rescaled)
         problems.append(problem)
         guides.append(guide)
         inherited.append(calibration.inherited(k, guide))

@@ -24,10 +24,8 @@ from bqr._maths.quantiles import SampleQuantiles
 
 _PROJECTION_STRENGTH = 100.0
 _MOST_RECHECKED_ROWS = 100_000
-_RESIDUAL_INFLATION = 0.75
-"""g moves towards each row. A residual times (1 − h)^−½ has the noise's variance, and times
-(1 − h)^−1 is a held-out residual. The first suits the true curve, and the second new rows."""
 _SHARPER = 0.8
+_ON_A_TIE = 0.2
 _MOST_LOG_SPARSITY = 1.2
 
 
@@ -42,7 +40,8 @@ class Calibration:
         self.design, self.data, self.pilot, skew = found
         self.sample, self.taus = sample, taus
         data, pilot = self.data, self.pilot
-        r = (data.y - pilot.g) * (1 - pilot.leverage()) ** -_RESIDUAL_INFLATION
+        # Fitted residuals are too small and held-out ones too large; the noise lies midway.
+        r = (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(sample.total))
         self.y = pilot.g + r
         if sample.atoms[0].size:
             self.y = np.where(np.isin(sample.y, sample.atoms[0]), data.y, self.y)
@@ -96,21 +95,29 @@ class Calibration:
             start=Start(theta, sites, self.row_sd),
         )
 
-    def sharpened(self, problem: Problem, estimate: Estimate) -> Problem | None:
-        """Return the problem with a smaller σ, if the fitted curve finds a much higher density.
+    def rescaled(self, problem: Problem, estimate: Estimate) -> Problem | None:
+        """Return the problem with another σ, if the density about the fitted curve calls for one.
 
-        Where the noise changes shape or is tied, the pilot's residuals blur a sharp edge.
+        Where the noise changes shape, the pilot's residuals blur a sharp edge, so σ may fall. Where
+        the curve lies on a tied value the density is infinite and says nothing about the other
+        rows, so these set σ if there are enough of them, and it may rise.
         """
         assert isinstance(estimate.weights, Gaussian) and isinstance(problem.sigma, Known)
         assert estimate.sites is not None
         curve = problem.features.dot(problem.prior_mean + estimate.weights.mean)
-        e, counts = (
+        curve, y, scale, counts = (
             thin(values, _MOST_RECHECKED_ROWS)
-            for values in ((problem.y - curve) / problem.row_scale, problem.counts)
+            for values in (curve, problem.y, problem.row_scale, problem.counts)
         )
+        e, highest = (y - curve) / scale, np.inf
+        if (atoms := self.sample.atoms[0]).size:
+            gaps = np.abs(curve[:, None] - (atoms - self.sample.centre) / self.sample.scale)
+            clear = gaps.min(axis=1) > _ON_A_TIE * self.mean_scale
+            if counts[clear].sum() >= max(0.2 * counts.sum(), 20):
+                e, counts, highest = e[clear], counts[clear], 1 / _SHARPER
         tau = problem.tau
         sigma = tau * (1 - tau) * sparsity(SampleQuantiles(e, counts), np.array([tau]))[0]
-        if sigma > _SHARPER * problem.sigma.value:
+        if _SHARPER < sigma / problem.sigma.value < highest:
             return None
         start = problem.start._replace(theta=estimate.theta, sites=estimate.sites)
         return replace(problem, sigma=Known(sigma), start=start)

@@ -18,7 +18,7 @@ from bqr._maths.gaussian import Gram, Sites, Update, update
 LEAST_SCALE = 1e-5
 """Noise below this share of the spread of y is not resolved."""
 _MOST_SWEEPS = 100
-_MOST_LEVERAGE = 0.8
+_MOST_LEVERAGE, _MOST_SCALE_LEVERAGE = 0.8, 0.1
 _NEGLIGIBLE_GAIN, _SMALL_GAIN = 0.02, 0.5
 
 
@@ -64,7 +64,8 @@ class Curve(NamedTuple):
 class Pilot(NamedTuple):
     """The two curves, with g, s and Var g at the rows.
 
-    A row's precision about g is `information`/s².
+    A row's precision about g is `information`/s², and `scale_steps` are the rows' last scores for
+    log s.
     """
 
     location: Curve
@@ -73,11 +74,25 @@ class Pilot(NamedTuple):
     s: np.ndarray
     variance: np.ndarray
     information: float
+    scale_steps: np.ndarray | float = 0.0
     converged: bool = False
 
     def leverage(self) -> np.ndarray:
         """Return how far each row pulls g towards itself, h = information·Var g/s²."""
         return np.minimum(self.information * self.variance / self.s**2, _MOST_LEVERAGE)
+
+    def held_out_inflation(self, total: float) -> np.ndarray:
+        """Return how much larger each standardised residual would be had its row been left out.
+
+        g has moved towards the row by its leverage, and so has log s, by the mean of its own.
+        """
+        scale_leverage = min(self.log_scale.update.freedom() / total, _MOST_SCALE_LEVERAGE)
+        return np.exp(scale_leverage * self.scale_steps) / (1 - self.leverage())
+
+    def misfit(self, counts: np.ndarray) -> float:
+        """Return a penalised negative log likelihood, Σ log s plus the effective weights."""
+        freedom = self.location.update.freedom() + self.log_scale.update.freedom()
+        return float(counts @ np.log(self.s)) + freedom
 
     def at(self, features: Features) -> "Pilot":
         """Evaluate the curves at other rows. Var g is left at zero for the next sweep to fill."""
@@ -154,5 +169,7 @@ def _sweep(
     g = features.dot(location.update.posterior.mean)
     moved += precision @ (g - pilot.g) ** 2
     variance = features.variance(location.update.posterior)
-    pilot = Pilot(location, log_scale, g, s, variance, scores.location_information)
+    pilot = Pilot(
+        location, log_scale, g, s, variance, scores.location_information, scores.log_scale
+    )
     return pilot, float(moved), max(promised_g, promised_s)

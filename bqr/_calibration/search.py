@@ -19,6 +19,7 @@ _LADDER_ROWS = 30_000
 _LADDER_RATIO = 20
 _MOST_TIED = 0.4
 _MOST_SHARPENINGS = 3
+_FLEXIBLE = 0.06
 
 
 class Found(NamedTuple):
@@ -37,6 +38,8 @@ class PilotSearch:
         self.refiner, self.role, self.tick = refiner, role, tick
         sample = self.sample = refiner.sample
         self.y = (sample.y - sample.centre) / sample.scale
+        self.fences = (np.array(sample.fences) - sample.centre) / sample.scale
+        self.peaks: dict[str, int] = {}
         self.blur = (sample.resolution / sample.scale) ** 2 / 12
 
     def run(self, design: Design) -> Found:
@@ -45,10 +48,13 @@ class PilotSearch:
         ladder = _ladder(data)
         found, gram = self._refined(design, data, ladder[0], {})
         # A curve finer than the basis looks like noise. Start again where the residuals show one.
-        if patterns := self._patterns(found, ladder[0]):
+        self.peaks = self.refiner.peaks(design)
+        if patterns := self._patterns(found, ladder[0]) | self.peaks:
             finer = self.refiner.resolve(found.design, patterns)
             other, other_gram = self._refined(finer, self.data(finer), ladder[0], patterns)
-            if _is_finer(other.pilot.location, found.pilot.location, patterns):
+            counts = _select(data, ladder[0]).counts
+            # A run of outliers is no chance pattern, so it need not prove itself.
+            if self.peaks or other.pilot.misfit(counts) < found.pilot.misfit(counts):
                 found, gram = other, other_gram
 
         design, data, pilot, _ = found
@@ -59,11 +65,13 @@ class PilotSearch:
                 gram = data.features.gram(data.counts)
                 pilot = settle(data, gram, pilot.at(data.features), self.tick)
             return Found(design, data, pilot, None)
-        for _ in range(_MOST_SHARPENINGS):
+        flexible = pilot.location.update.freedom() > _FLEXIBLE * rung.counts.sum()
+        for sweep in range(_MOST_SHARPENINGS):
             before = pilot.information
             pilot, skew = sharpen(rung, gram, pilot)
-            # Sharper curves reveal sharper noise, so go on while the information grows.
-            if pilot.information < 1.2 * before:
+            # Go on while sharper curves reveal sharper noise, and once more if the curves are so
+            # flexible that the first sweep changed the residuals.
+            if pilot.information < 1.2 * before and (sweep or not flexible):
                 break
         # Each rung starts so near its answer that one Newton step reaches it.
         for rows in ladder[1:]:
@@ -88,7 +96,8 @@ class PilotSearch:
             gram = some.features.gram(some.counts)
             location, log_scale = design.prior(self.role), design.prior(scale_role())
             if pilot is None:
-                fences = (np.array(self.sample.fences) - self.sample.centre) / self.sample.scale
+                # Least squares must not see outliers, but a narrow peak only looks like them.
+                fences = (-np.inf, np.inf) if self.peaks.keys() & patterns else self.fences
                 theta = short_start(location, patterns)
                 tamed = some._replace(y=np.clip(some.y, *fences))
                 pilot = begin(tamed, gram, location, log_scale, theta)
@@ -133,13 +142,3 @@ def _ladder(data: Data) -> list[np.ndarray | None]:
 
 def _select(data: Data, rows: np.ndarray | None) -> Data:
     return data if rows is None else data.take(rows)
-
-
-def _is_finer(new: Curve, old: Curve, patterns: dict[str, int]) -> bool:
-    """Say whether a restart kept a short lengthscale, and so found something."""
-    return any(
-        new.prior.values(new.theta, name, "lengthscale")[0]
-        < 0.7 * old.prior.values(old.theta, name, "lengthscale")[0]
-        or new.update.freedom() > 1.3 * old.update.freedom()
-        for name in patterns
-    )

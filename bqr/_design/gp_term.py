@@ -94,11 +94,13 @@ class GPTerm(Term):
         return Beyond(rows, *self.basis.kriging(reach)(x[uncovered]))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
-        """Say where an input is outside its range. A periodic input never is."""
-        if self.period is not None:
-            return False
-        outside = np.any([number.outside(frame) for number in self.numbers], axis=0)
-        return outside if self.by is None else outside & (frame[self.by] == self.level)
+        """Say where the inputs lie in a hole in the data, or, unless periodic, past its range."""
+        rows, outside = self.rows(frame), np.zeros(len(frame[self.factors[0]]), dtype=bool)
+        outside[rows] = self.basis.in_hole(self.inputs(frame))
+        if self.period is None:
+            for number in self.numbers:
+                outside[rows] |= number.outside(frame)[rows]
+        return outside
 
     def add_prior(self, prior: Prior, columns: slice, role: Role) -> None:
         """Add a²·k(r), and a straight line of its own amplitude if the role has one."""

@@ -16,6 +16,7 @@ LARGEST_BASIS = 500
 _GROWTH = 1.6
 _PROBES = 100
 _PATTERN_SDS = 3.5
+_SHORTEST_PEAK = 5
 
 
 class Fitted(NamedTuple):
@@ -58,9 +59,7 @@ class Refiner:
         number of bins that shows it best.
         """
         found, frame = {}, take(self.sample.frame, rows)
-        for term in design.terms:
-            if not isinstance(term, GPTerm) or len(term.numbers) > 1:
-                continue
+        for term in _one_input_terms(design):
             edges = thin(self._distinct[term.name][:, 0], 4 * LARGEST_BASIS)
             bins = np.searchsorted(edges, term.inputs(frame)[:, 0])
             sums, best = np.bincount(bins, scores[term.rows(frame)]), _PATTERN_SDS
@@ -72,10 +71,25 @@ class Refiner:
                 sums = np.add.reduceat(sums, np.arange(0, len(sums), 3))
         return found
 
+    def peaks(self, design: Design) -> dict[str, int]:
+        """Find one-input terms along which far outliers are neighbours, as `patterns` does."""
+        y, (low, high), found = self.sample.y, self.sample.fences, {}
+        far = np.flatnonzero((y < low) | (y > high))
+        if len(far) < _SHORTEST_PEAK:
+            return {}
+        for term in _one_input_terms(design):
+            distinct = self._distinct[term.name][:, 0]
+            x = term.inputs(take(self.sample.frame, far))[:, 0]
+            ranks = np.unique(np.searchsorted(distinct, x))
+            runs = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1)
+            if (longest := max(map(len, runs))) >= _SHORTEST_PEAK:
+                found[term.name] = min(5 * len(distinct) // longest, 4 * LARGEST_BASIS)
+        return found
+
     def resolve(self, design: Design, patterns: dict[str, int]) -> Design:
         """Enlarge the bases so that they can hold the patterns."""
-        for term in design.terms:
-            if isinstance(term, GPTerm) and term.name in patterns and term.automatic:
+        for term in _one_input_terms(design):
+            if term.name in patterns and term.automatic:
                 size = min(max(2 * term.size, patterns[term.name] // 3), LARGEST_BASIS)
                 larger = term.resized(self._distinct[term.name], size, np.ones(1))
                 design = self._swap(design, term, larger)
@@ -135,6 +149,10 @@ def short_start(prior: Prior, patterns: dict[str, int]) -> np.ndarray:
             if entry.term in patterns:
                 theta[position] = min(theta[position] - 1, np.log(5 / patterns[entry.term]))
     return theta
+
+
+def _one_input_terms(design: Design) -> list[GPTerm]:
+    return [term for term in design.terms if isinstance(term, GPTerm) and len(term.numbers) == 1]
 
 
 def _differ(anchor: np.ndarray, lengthscale: np.ndarray) -> bool:

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import BSpline
+from scipy.spatial.distance import cdist
 
 from bqr._gp.kernels import JITTER, Geometry
 from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms, thin
 
 _MOST_CANDIDATES = 4000
+_LEAST_HOLE = 0.1
 
 
 class Reach(NamedTuple):
@@ -92,6 +94,22 @@ class Basis:
         """Say which new inputs `local` serves. The others are kriged."""
         return np.zeros(len(x), dtype=bool)
 
+    def in_hole(self, x: np.ndarray) -> np.ndarray:
+        """Say which inputs are much further from every point than the points are from each other."""
+        hole = ~self.covers(x)
+        if hole.any():
+            nearest = cdist(self.geometry.embed(x[hole]), self.geometry.embed(self.points))
+            hole[hole] = nearest.min(axis=1) > self._hole_radius
+        return hole
+
+    @cached_property
+    def _hole_radius(self) -> float:
+        points = self.geometry.embed(self.points)
+        if len(points) < 2:
+            return _LEAST_HOLE
+        spacing = np.sort(np.partition(cdist(points, points), 1, axis=1)[:, 1])
+        return max(2 * spacing[int(0.8 * (len(points) - 1))], _LEAST_HOLE)
+
     def kriging(self, reach: Reach) -> Kriging:
         """Return the rule for inputs that the basis does not cover."""
         return Kriging(self.geometry, self.points, reach)
@@ -161,7 +179,9 @@ class SplineBasis(Basis):
         return BSpline.construct_fast(self._breaks, self.mixing, self.width - 1)(x[:, 0])
 
     def covers(self, x: np.ndarray) -> np.ndarray:
-        """Cover the intervals that hold data."""
+        """Cover the intervals that hold data, unless the kernel is so rough as to vary in them."""
+        if self.geometry.kernel == "matern12":
+            return super().covers(x)
         interval = np.searchsorted(self.points[:, 0], x[:, 0])
         return np.concatenate([[False], self.filled, [False]])[interval]
 
