@@ -150,7 +150,7 @@ class Calibration:
         prior = PriorRoot(
             self.mean_scale * cholesky(shape), self.mean_scale * spread.update.prior.pooled_sd
         )
-        weight = _PROJECTION_STRENGTH * counts / pilot.s
+        weight = _PROJECTION_STRENGTH * pilot.trust * counts / pilot.s
         sites = Sites(self.gram.scaled(_PROJECTION_STRENGTH), features.collect(weight))
         fitted, gram = update(prior, sites).posterior, features.gram(weight)
 

@@ -30,7 +30,7 @@ class Data(NamedTuple):
     counts: np.ndarray
     blur: float
 
-    def take(self, rows: np.ndarray) -> "Data":
+    def take(self, rows: np.ndarray | slice) -> "Data":
         """Select rows."""
         return Data(self.features.take(rows), self.y[rows], self.counts[rows], self.blur)
 
@@ -64,8 +64,8 @@ class Curve(NamedTuple):
 class Pilot(NamedTuple):
     """The two curves, with g, s and Var g at the rows.
 
-    A row's precision about g is `information`/s², and `scale_steps` are the rows' last scores for
-    log s.
+    A row's precision about g is `information`·`trust`/s², and `scale_steps` are the rows' last
+    scores for log s.
     """
 
     location: Curve
@@ -74,12 +74,13 @@ class Pilot(NamedTuple):
     s: np.ndarray
     variance: np.ndarray
     information: float
+    trust: np.ndarray | float = 1.0
     scale_steps: np.ndarray | float = 0.0
     converged: bool = False
 
     def leverage(self) -> np.ndarray:
-        """Return how far each row pulls g towards itself, h = information·Var g/s²."""
-        return np.minimum(self.information * self.variance / self.s**2, _MOST_LEVERAGE)
+        """Return how far each row pulls g towards itself, its precision times Var g."""
+        return np.minimum(self.information * self.trust * self.variance / self.s**2, _MOST_LEVERAGE)
 
     def held_out_inflation(self, total: float) -> np.ndarray:
         """Return how much larger each standardised residual would be had its row been left out.
@@ -94,11 +95,11 @@ class Pilot(NamedTuple):
         freedom = self.location.update.freedom() + self.log_scale.update.freedom()
         return float(counts @ np.log(self.s)) + freedom
 
-    def at(self, features: Features) -> "Pilot":
-        """Evaluate the curves at other rows. Var g is left at zero for the next sweep to fill."""
+    def at(self, features: Features, leverage: np.ndarray) -> "Pilot":
+        """Evaluate the curves at other rows, whose leverage is known."""
         g = features.dot(self.location.update.posterior.mean)
         s = np.exp(features.dot(self.log_scale.update.posterior.mean))
-        return self._replace(g=g, s=s, variance=np.zeros(len(g)))
+        return self._replace(g=g, s=s, variance=leverage * s**2 / self.information, trust=1.0)
 
 
 def begin(data: Data, gram: Gram, location: Prior, log_scale: Prior, theta: np.ndarray) -> Pilot:
@@ -141,7 +142,11 @@ def sharpen(data: Data, gram: Gram, pilot: Pilot) -> tuple[Pilot, Skew]:
     e = (data.y - pilot.g) / pilot.s * inflation
     scores, skew = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
     scores = scores._replace(location=scores.location / inflation)
-    return _sweep(data, gram, pilot, scores, 3)[0]._replace(converged=pilot.converged), skew
+    # A sharp edge is not found until a row lands near it. So where only 1/h rows bear on g, its
+    # variance is h/information + (2h)², not the large-sample h/information.
+    trust = 1 / (1 + 4 * max(scores.location_information - 1, 0) * leverage)
+    sharper = _sweep(data, gram, pilot, scores, 3, trust)[0]
+    return sharper._replace(converged=pilot.converged), skew
 
 
 def fit_skew(data: Data, gram: Gram, skew: Skew, prior: Prior) -> Curve:
@@ -152,7 +157,12 @@ def fit_skew(data: Data, gram: Gram, skew: Skew, prior: Prior) -> Curve:
 
 
 def _sweep(
-    data: Data, gram: Gram, pilot: Pilot, scores: Scores, steps: int = 1
+    data: Data,
+    gram: Gram,
+    pilot: Pilot,
+    scores: Scores,
+    steps: int = 1,
+    trust: np.ndarray | float = 1.0,
 ) -> tuple[Pilot, float, float]:
     """Return the new pilot, its squared move in sds, and the gain that θ still promised."""
     features, counts, old_log_s = data.features, data.counts, np.log(pilot.s)
@@ -163,13 +173,13 @@ def _sweep(
     log_s = np.maximum(features.dot(log_scale.update.posterior.mean), np.log(LEAST_SCALE / 10))
     moved, s = precision @ (log_s - old_log_s) ** 2, np.exp(log_s)
 
-    precision = scores.location_information * counts / s**2
+    precision = scores.location_information * trust * counts / s**2
     sites = features.sites(precision, precision * (pilot.g + pilot.s * scores.location))
     location, promised_g = pilot.location.step(sites, steps)
     g = features.dot(location.update.posterior.mean)
     moved += precision @ (g - pilot.g) ** 2
     variance = features.variance(location.update.posterior)
     pilot = Pilot(
-        location, log_scale, g, s, variance, scores.location_information, scores.log_scale
+        location, log_scale, g, s, variance, scores.location_information, trust, scores.log_scale
     )
     return pilot, float(moved), max(promised_g, promised_s)

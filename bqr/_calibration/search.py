@@ -1,5 +1,6 @@
-"""Running the pilot from a cold start: its first guess, its bases, and its ladder of sample sizes."""
+"""Running the pilot from a cold start: its first guess, its bases, and a ladder of samples."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ _LADDER_RATIO = 20
 _MOST_TIED = 0.4
 _MOST_SHARPENINGS = 3
 _FLEXIBLE = 0.06
+_ALL = slice(None)
+
+Rows = np.ndarray | slice
 
 
 class Found(NamedTuple):
@@ -39,32 +43,21 @@ class PilotSearch:
         sample = self.sample = refiner.sample
         self.y = (sample.y - sample.centre) / sample.scale
         self.fences = (np.array(sample.fences) - sample.centre) / sample.scale
-        self.peaks: dict[str, int] = {}
         self.blur = (sample.resolution / sample.scale) ** 2 / 12
 
     def run(self, design: Design) -> Found:
         """Return the pilot on all the rows."""
         data = self.data(design)
         ladder = _ladder(data)
-        found, gram = self._refined(design, data, ladder[0], {})
-        # A curve finer than the basis looks like noise. Start again where the residuals show one.
-        self.peaks = self.refiner.peaks(design)
-        if patterns := self._patterns(found, ladder[0]) | self.peaks:
-            finer = self.refiner.resolve(found.design, patterns)
-            other, other_gram = self._refined(finer, self.data(finer), ladder[0], patterns)
-            counts = _select(data, ladder[0]).counts
-            # A run of outliers is no chance pattern, so it need not prove itself.
-            if self.peaks or other.pilot.misfit(counts) < found.pilot.misfit(counts):
-                found, gram = other, other_gram
-
-        design, data, pilot, _ = found
-        rung = _select(data, ladder[0])
+        (design, data, pilot, _), gram = self._best_start(design, data, ladder[0])
         # Noise that is mostly ties, or absent, has no density to adapt to.
         if self.sample.atoms[1].sum() > _MOST_TIED or np.median(pilot.s) < 10 * LEAST_SCALE:
             if len(ladder) > 1:
-                gram = data.features.gram(data.counts)
-                pilot = settle(data, gram, pilot.at(data.features), self.tick)
+                pilot = _carried(pilot, data, ladder[0], _ALL)
+                pilot = settle(data, data.features.gram(data.counts), pilot, self.tick)
             return Found(design, data, pilot, None)
+
+        rung = data.take(ladder[0])
         flexible = pilot.location.update.freedom() > _FLEXIBLE * rung.counts.sum()
         for sweep in range(_MOST_SHARPENINGS):
             before = pilot.information
@@ -74,10 +67,10 @@ class PilotSearch:
             if pilot.information < 1.2 * before and (sweep or not flexible):
                 break
         # Each rung starts so near its answer that one Newton step reaches it.
-        for rows in ladder[1:]:
-            rung = _select(data, rows)
+        for last, rows in itertools.pairwise(ladder):
+            rung = data.take(rows)
             gram = rung.features.gram(rung.counts)
-            pilot, skew = sharpen(rung, gram, pilot.at(rung.features))
+            pilot, skew = sharpen(rung, gram, _carried(pilot, data, last, rows))
             self.tick()
         curve = fit_skew(data, gram, skew, design.prior(skew_role()))
         return Found(design, data, pilot, (curve, skew))
@@ -87,17 +80,30 @@ class PilotSearch:
         features = design.features(self.sample.frame, len(self.y), training=True)
         return Data(features, self.y, self.sample.counts, self.blur)
 
+    def _best_start(self, design: Design, data: Data, rows: Rows) -> tuple[Found, Gram]:
+        """Settle on some rows. A curve finer than the start looks like noise, so look for one."""
+        found, gram = self._refined(design, data, rows, {}, self.fences)
+        peaks = self.refiner.peaks(design)
+        if patterns := self._patterns(found, rows) | peaks:
+            finer = self.refiner.resolve(found.design, patterns)
+            # Least squares must not see outliers, but a narrow peak only looks like them.
+            fences = np.array([-np.inf, np.inf]) if peaks else self.fences
+            other = self._refined(finer, self.data(finer), rows, patterns, fences)
+            counts = data.counts[rows]
+            # A run of outliers is no chance pattern, so it need not prove itself.
+            if peaks or other[0].pilot.misfit(counts) < found.pilot.misfit(counts):
+                return other
+        return found, gram
+
     def _refined(
-        self, design: Design, data: Data, rows: np.ndarray | None, patterns: dict[str, int]
+        self, design: Design, data: Data, rows: Rows, patterns: dict[str, int], fences: np.ndarray
     ) -> tuple[Found, Gram]:
-        pilot = None
+        pilot: Pilot | None = None
         for rounds_left in reversed(range(_MOST_ROUNDS)):
-            some = _select(data, rows)
+            some = data.take(rows)
             gram = some.features.gram(some.counts)
             location, log_scale = design.prior(self.role), design.prior(scale_role())
             if pilot is None:
-                # Least squares must not see outliers, but a narrow peak only looks like them.
-                fences = (-np.inf, np.inf) if self.peaks.keys() & patterns else self.fences
                 theta = short_start(location, patterns)
                 tamed = some._replace(y=np.clip(some.y, *fences))
                 pilot = begin(tamed, gram, location, log_scale, theta)
@@ -117,28 +123,32 @@ class PilotSearch:
             if better is None or not rounds_left:
                 break
             design, data = better, self.data(better)
+        assert pilot is not None
         return Found(design, data, pilot, None), gram
 
-    def _patterns(self, found: Found, rows: np.ndarray | None) -> dict[str, int]:
-        pilot, chosen = found.pilot, slice(None) if rows is None else rows
-        counts = self.sample.counts[chosen]
-        e = (self.y[chosen] - pilot.g) / pilot.s
+    def _patterns(self, found: Found, rows: Rows) -> dict[str, int]:
+        pilot, counts = found.pilot, self.sample.counts[rows]
+        e = (self.y[rows] - pilot.g) / pilot.s
         scores = student_scores(e, pilot.variance / pilot.s**2, counts / counts.sum())
-        return self.refiner.patterns(found.design, chosen, counts * scores.location)
+        return self.refiner.patterns(found.design, rows, counts * scores.location)
 
 
-def _ladder(data: Data) -> list[np.ndarray | None]:
-    """Return growing samples of the rows, ending with None for all of them."""
-    ladder: list[np.ndarray | None] = [None]
-    size = len(data.y)
+def _ladder(data: Data) -> list[Rows]:
+    """Return growing samples of the rows, ending with all of them."""
+    ladder: list[Rows] = [_ALL]
+    size = above = len(data.y)
     while size > 2 * _LADDER_ROWS:
         size = max(size // _LADDER_RATIO, _LADDER_ROWS)
         rows = data.features.covering_rows(size)
-        if len(rows) > (len(data.y) if ladder[0] is None else len(ladder[0])) / 2:
+        if len(rows) > above / 2:
             break
         ladder.insert(0, rows)
+        above = len(rows)
     return ladder
 
 
-def _select(data: Data, rows: np.ndarray | None) -> Data:
-    return data if rows is None else data.take(rows)
+def _carried(pilot: Pilot, data: Data, last: Rows, rows: Rows) -> Pilot:
+    """Move up a rung. Rows of rare features are on every rung, and the rest have no leverage."""
+    leverage = np.zeros(len(data.y))
+    leverage[last] = pilot.leverage()
+    return pilot.at(data.features.take(rows), leverage[rows])

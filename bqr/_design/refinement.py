@@ -65,7 +65,7 @@ class Refiner:
             sums, best = np.bincount(bins, scores[term.rows(frame)]), _PATTERN_SDS
             while len(sums) >= 24:
                 products = sums[1:] * sums[:-1]
-                z = products.sum() / np.sqrt(products @ products + 1e-300)
+                z = float(products.sum() / np.sqrt(products @ products + 1e-300))
                 if z > best:
                     found[term.name], best = len(sums), z
                 sums = np.add.reduceat(sums, np.arange(0, len(sums), 3))

@@ -95,7 +95,7 @@ class Basis:
         return np.zeros(len(x), dtype=bool)
 
     def in_hole(self, x: np.ndarray) -> np.ndarray:
-        """Say which inputs are much further from every point than the points are from each other."""
+        """Say which inputs are much further from every point than points are from each other."""
         hole = ~self.covers(x)
         if hole.any():
             nearest = cdist(self.geometry.embed(x[hole]), self.geometry.embed(self.points))
