@@ -83,7 +83,10 @@ class Optimiser:
             obj_optimizer=pm.adam(learning_rate=self.rate),
             score=True,
             # The step runs on NumPy: compiling it would take longer than a typical fit.
-            compile_kwargs={"mode": Mode("py", "fast_run")},
+            # Uncompiled, fused operations would loop in Python.
+            compile_kwargs={
+                "mode": Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt")
+            },
         )
         state = [variable for variable in self.step.get_shared() if variable is not self.rate]
         self.rngs = [v for v in state if isinstance(v.get_value(), np.random.Generator)]
