@@ -206,7 +206,7 @@ def fit(
     rng: np.random.Generator,
     tick: Callable[..., None],
     *,
-    draws: int = 600,
+    draws: int = 800,
     tune: int = 100,
     chains: int = 4,
     thin: int | None = None,
