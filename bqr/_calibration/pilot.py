@@ -19,7 +19,7 @@ LEAST_SCALE = 1e-5
 """Noise below this share of the spread of y is not resolved."""
 _MOST_SWEEPS = 100
 _MOST_LEVERAGE, _MOST_SCALE_LEVERAGE = 0.8, 0.1
-_NEGLIGIBLE_GAIN, _SMALL_GAIN = 0.02, 0.5
+_NEGLIGIBLE_GAIN, _SMALL_GAIN = 0.1, 0.5
 
 
 class Data(NamedTuple):
@@ -128,9 +128,9 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
         scores = student_scores(r / pilot.s, blur / pilot.s**2, share)
         pilot, moved, promised = _sweep(data, gram, pilot, scores)
         tick()
-        # A move of this size is a fraction of the curves' own sds, and later sweeps shrink it.
+        # The last move was under the curves' own sds, so what is left is a fraction of that.
         freedom = pilot.location.update.freedom() + pilot.log_scale.update.freedom()
-        if moved < 0.5 * freedom and promised < _SMALL_GAIN:
+        if moved < freedom and promised < _SMALL_GAIN:
             return pilot._replace(converged=True)
     return pilot._replace(converged=False)
 

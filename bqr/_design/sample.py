@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bqr._design.formula import Factor, Formula, GPSpec
-from bqr._design.variables import Frame, Variable, as_table, column, gaps
+from bqr._design.variables import Frame, Variable, as_table, column, gaps, raw
 from bqr._errors import listing, warn
 from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
@@ -43,7 +43,8 @@ class Sample:
         names = dict.fromkeys(name for factor in factors for name in factor.expression.columns())
         counts = _counts(table, weights)
         # A copy, so that later edits to the user's table cannot change the model.
-        table = pd.DataFrame({name: column(table, name).array for name in names}, index=table.index)
+        columns = {name: raw(column(table, name)).copy() for name in names}
+        table = pd.DataFrame(columns, index=table.index, copy=False)
         kept = _usable_rows(table, counts)
         if not kept.all():
             table, counts = table[kept], counts[kept]

@@ -76,6 +76,12 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
     raise unknown("column", name, labels)
 
 
+def raw(values: pd.Series) -> Any:
+    """Return a column's array without its index. pandas builds tables faster from NumPy's own."""
+    plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+    return values.to_numpy() if plain else values.array
+
+
 def gaps(values: pd.Series) -> np.ndarray:
     """Find a column's missing values. A nullable float can hold NaN as well as NA."""
     if values.dtype.kind == "f":
@@ -126,7 +132,7 @@ class Variable:
         if undefined.any():
             raise ValueError(
                 f"{expression.text} is infinite or undefined in {undefined.sum()} rows, the first "
-                f"with index {table.index[undefined][0]!r}. Drop them, or change the transform."
+                f"with index {table.index[undefined].tolist()[0]!r}. Drop them, or change the transform."
             )
         return np.where(missing, np.nan, values)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bqr._gp.prior import Prior
 from bqr._maths.gaussian import Sites, Update, update
-from bqr._maths.linalg import invert_lower, solve_positive
+from bqr._maths.linalg import cholesky, invert_lower, solve_positive
 
 _LONGEST_STEP = 1.0
 _HALVINGS = 5
@@ -61,8 +61,9 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     free = prior.free
     prior_slope, prior_curvature = prior.hyperprior.slope_and_curvature(theta[free])
     # The floor keeps the step defined where neither the data nor the prior bends the objective.
-    curvature = curvature[free][:, free] + np.diag(prior_curvature + 0.01)
-    return Slope(gradient[free] + prior_slope, curvature, spread @ moves[free].T)
+    curvature = curvature.take(free, axis=0).take(free, axis=1)
+    curvature.reshape(-1)[:: len(free) + 1] += prior_curvature + 0.01
+    return Slope(gradient[free] + prior_slope, curvature, moves.take(free, axis=0) @ spread.T)
 
 
 def improve(
@@ -105,5 +106,5 @@ def hyperparameter_root(prior: Prior, theta: np.ndarray, current: Update) -> np.
     if not prior.free.size:
         return np.empty((len(current.posterior.mean), 0))
     _, curvature, white_response = slope(prior, theta, current)
-    whiten = invert_lower(np.linalg.cholesky(curvature))
-    return current.posterior.root @ (white_response @ whiten.T)
+    whiten = invert_lower(cholesky(curvature))
+    return current.posterior.root @ (whiten @ white_response).T

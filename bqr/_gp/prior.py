@@ -49,7 +49,7 @@ class Scaled(NamedTuple):
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Return the derivative in log a, with shape (1, columns, columns)."""
-        return 2 * self.matrix(theta)[None]
+        return 2 * math.exp(2 * theta[self.first]) * self.shape[None]
 
 
 class Stationary(NamedTuple):

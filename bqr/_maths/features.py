@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from bqr._maths.gaussian import Gaussian, Gram, Sites
-from bqr._maths.linalg import chunks, row_norms
+from bqr._maths.linalg import chunks, in_threads, row_norms
 
 _NO_POOLED = np.empty(0)
 _FEWEST_ROWS_A_FEATURE = 10
@@ -116,20 +116,26 @@ class SparseFeatures(Features):
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
         p = len(self.mixing)
-        columns, pooled = np.zeros((self.size, p)), np.zeros(self.size - p)
-        for rows in chunks(len(self), self.values.shape[1]):
+
+        def block(rows: slice) -> sparse.csr_array:
             part = self.take(rows)._local(np.sqrt(precision[rows]))
-            product = part.T @ part
-            columns += product[:, :p].toarray()
-            pooled += product.diagonal()[p:]
+            return part.T @ part
+
+        total = sparse.csc_array((self.size, self.size))
+        for product in in_threads(block, chunks(len(self), self.values.shape[1])):
+            total += product
+        columns, pooled = total[:, :p].toarray(), total.diagonal()[p:]
         return Gram(self._mix(self.mixing.T, columns) @ self.mixing, pooled)
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
         root = np.ascontiguousarray(self._mix(self.mixing, weights.root))
         variance = np.empty(len(self))
-        for rows in chunks(len(self), root.shape[1]):
+
+        def fill(rows: slice) -> None:
             variance[rows] = row_norms(self.take(rows)._local() @ root)
+
+        list(in_threads(fill, chunks(len(self), root.shape[1])))
         if weights.pooled_sd.size:
             variance += (
                 self.values[:, -1] * weights.pooled_sd[self.columns[:, -1] - len(self.mixing)]

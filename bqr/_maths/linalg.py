@@ -1,9 +1,15 @@
-"""Thin calls to LAPACK: SciPy's checked wrappers cost more than the work at bqr's sizes."""
+"""Linear algebra and blocks of rows. LAPACK is called directly, since checks cost more here."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
+
+_Result = TypeVar("_Result")
+_MOST_THREADS = 4
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
@@ -33,6 +39,16 @@ def chunks(rows: int, width: int, cells: int = 2**18) -> Iterator[slice]:
     """Split rows so that a rows × width temporary stays in the processor's cache."""
     step = max(cells // max(width, 1), 64)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def in_threads(work: Callable[[slice], _Result], parts: Iterable[slice]) -> Iterator[_Result]:
+    """Map over blocks of rows, in order. SciPy's sparse products release the GIL."""
+    parts = list(parts)
+    if len(parts) < 2 * _MOST_THREADS:
+        yield from map(work, parts)
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        yield from pool.map(work, parts)
 
 
 def thin(values: np.ndarray, most: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from bqr._design.variables import as_table, column
+from bqr._design.variables import as_table, column, raw
 from bqr._errors import listing
 from bqr._results.curves import Curves
 
@@ -70,7 +70,7 @@ def beside_inputs(
         label = name
         while label in results or label in inputs:
             label += "_"
-        inputs[label] = column(table, name).array.take(rows)
+        inputs[label] = raw(column(table, name)).take(rows)
     return pd.DataFrame(inputs | results, index=table.index.take(rows), copy=False)
 
 
