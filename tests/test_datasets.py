@@ -121,3 +121,12 @@ def test_a_named_folder_replaces_the_download(server, tmp_path, monkeypatch):
     monkeypatch.setenv("BQR_DATA", str(tmp_path))
     pd.testing.assert_frame_equal(datasets.load("lidar"), TABLE)
     assert server.requests == 0
+
+
+def test_the_lag_of_ukload_is_as_documented():
+    load = datasets.load("ukload")
+    odd = load[load["demand_lag"] != load["demand"].shift()]
+    assert odd["demand_lag"].iloc[0] == load["demand"].iloc[0]
+    # British clocks change on the last Sundays of March and October.
+    assert set(odd["date"].iloc[1:].dt.strftime("%w %m")) == {"0 03", "0 10"}
+    assert set(odd["weekday"].iloc[1:]) == {"dimanche"}

@@ -34,7 +34,7 @@ def load(name: str, *, folder: str | os.PathLike[str] | None = None) -> pd.DataF
         - ``"geyser"``: eruptions of Old Faithful (Azzalini and Bowman 1990).
         - ``"lidar"``: a laser's log ratio of received light by range (Sigrist 1994).
         - ``"mcycle"``: head acceleration in a simulated motorcycle crash (Silverman 1985).
-        - ``"ukload"``: daily electricity demand (UK National Grid).
+        - ``"ukload"``: daily electricity demand (UK National Grid). See the notes.
 
         All come with the package except ``"lidar"``, which is downloaded once and cached.
     folder : path, optional
@@ -52,6 +52,20 @@ def load(name: str, *, folder: str | os.PathLike[str] | None = None) -> pd.DataF
         If the name is unknown, or the folder does not hold the data.
     ConnectionError
         If the download fails.
+
+    Notes
+    -----
+    ``"ukload"`` has a row for each day from January 2011 to June 2016:
+
+    - ``date``, and ``year_pos``, which runs from 0 to 1 through each year.
+    - ``demand``: the net demand in the half hour before noon, in MW.
+    - ``demand_lag``: the demand 24 hours earlier. It differs from the previous row's ``demand``
+      on the days when the clocks change. The first row repeats its own ``demand``, so drop that
+      row before testing a forecast.
+    - ``temp``: the mean temperature of several English cities, in °C, and ``temp_smooth``, an
+      exponential moving average of it.
+    - ``weekday``: in French, from ``"lundi"`` (Monday) to ``"dimanche"`` (Sunday).
+    - ``holiday``: 1 on a holiday, and otherwise 0.
 
     Examples
     --------
