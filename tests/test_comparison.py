@@ -111,3 +111,15 @@ def test_plots_name_every_fit(fits, kind, x):
     labels = [text.get_text().strip("\N{ZERO WIDTH SPACE}") for text in legend.get_texts()]
     assert labels == ["_exact (reference)", r"\$x^\$"] and ax.get_xlabel()
     plt.close("all")
+
+
+def test_a_method_keeps_its_colour_among_any_fits(fits):
+    def colours(chosen):
+        lines, labels = bqr.compare_posteriors(chosen).plot("sd_ratio").get_legend_handles_labels()
+        plt.close("all")
+        return {label: line.get_color() for label, line in zip(labels, lines, strict=True)}
+
+    every = colours({"again": fits["vb"]} | fits)
+    assert len(set(every.values())) == 4
+    for method in ["vb", "collapsed_vb"]:
+        assert colours([fits[method], fits["gibbs"]])[method] == every[method]

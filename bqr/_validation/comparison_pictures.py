@@ -29,6 +29,7 @@ class Pictures:
     ) -> None:
         self.fits, self.ci_prob = {reference: fits[reference]} | fits, ci_prob
         self.curves = {n: replace(fit._curves, noncrossing=False) for n, fit in self.fits.items()}
+        self.colours = plots.colours_of({name: fit.method for name, fit in self.fits.items()})
         base = self.curves[reference]
         ranges: dict[Variable, np.ndarray] = {}
         for fit in self.fits.values():
@@ -49,22 +50,22 @@ class Pictures:
         x, xlabel, bands = self._along()
         rows = {n: (b.mean[self.k], b.lower[self.k], b.upper[self.k]) for n, b in bands.items()}
         title = f"Means and {100 * self.ci_prob:g}% bands, {self.title}"
-        return plots.bands(x, rows, xlabel, self.response, title, ax)
+        return plots.bands(x, rows, self.colours, xlabel, self.response, title, ax)
 
     def sd_ratio(self, ax: Axes | None) -> Axes:
         """Draw each sd ÷ the reference's."""
         x, xlabel, bands = self._along()
         sds = {name: band.sd[self.k] for name, band in bands.items()}
-        return plots.sd_ratio(x, sds, xlabel, f"Width of the bands, {self.title}", ax)
+        return plots.sd_ratio(x, sds, self.colours, xlabel, f"Width of the bands, {self.title}", ax)
 
     def forest(self) -> np.ndarray:
         """Draw ArviZ's forest plot."""
         title = f"Medians and {100 * self.ci_prob:g}% intervals, {self.title}"
-        return plots.forest(self._draws(), self.ci_prob, self.response, title)
+        return plots.forest(self._draws(), self.colours, self.ci_prob, self.response, title)
 
     def density(self) -> np.ndarray:
         """Draw ArviZ's density plot."""
-        return plots.density(self._draws(), self.response, self.title)
+        return plots.density(self._draws(), self.colours, self.response, self.title)
 
     def _along(self) -> tuple[Any, str, dict[str, Bands]]:
         varied = {self.along: self.slicer.grid(self.along)} if self.along else {}

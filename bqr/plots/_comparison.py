@@ -1,6 +1,7 @@
-"""Several posteriors against each other. In each mapping, the first entry is the reference."""
+"""Several posteriors against each other. In each mapping and list, the reference comes first."""
 
 from collections.abc import Iterable, Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,28 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from bqr._diagnostics import arviz_compat
+from bqr._engines.registry import ENGINES
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, plain
+
+
+def colours_of(methods: Mapping[str, str]) -> list[str]:
+    """Colour fits, given by name with their methods, so that a method looks alike in every plot.
+
+    The reference is grey. Further fits by one method take the colours that are left over.
+    """
+    _, *names = methods
+    own, chosen = dict(zip(ENGINES, COLOURS, strict=False)), {}
+    for name in sorted(names, key=lambda name: name != methods[name]):
+        if methods[name] in own:
+            chosen[name] = own.pop(methods[name])
+    spare = cycle([c for c in reversed(COLOURS) if c not in chosen.values()] or COLOURS)
+    return [GREY, *(chosen.get(name) or next(spare) for name in names)]
 
 
 def bands(
     x: Any,
     curves: Mapping[str, tuple[np.ndarray, np.ndarray, np.ndarray]],
+    colours: list[str],
     xlabel: str,
     ylabel: str,
     title: str,
@@ -25,7 +42,7 @@ def bands(
     for k, (label, (mean, lower, upper)) in enumerate(
         zip(_labels(curves), curves.values(), strict=True)
     ):
-        colour = _colour(k)
+        colour = colours[k]
         if _is_categorical(x):
             places = np.arange(len(x)) + 0.6 * ((k + 0.5) / len(curves) - 0.5)
             ax.vlines(places, lower, upper, color=colour)
@@ -41,7 +58,12 @@ def bands(
 
 
 def sd_ratio(
-    x: Any, sds: Mapping[str, np.ndarray], xlabel: str, title: str, ax: Axes | None
+    x: Any,
+    sds: Mapping[str, np.ndarray],
+    colours: list[str],
+    xlabel: str,
+    title: str,
+    ax: Axes | None,
 ) -> Axes:
     """Draw each fit's sd ÷ the reference's."""
     ax, legend, reference = axes(ax), {}, next(iter(sds.values()))
@@ -49,7 +71,7 @@ def sd_ratio(
     for k, (label, sd) in enumerate(zip(_labels(sds), sds.values(), strict=True)):
         style = MARKERS[k % len(MARKERS)] if _is_categorical(x) else "-"
         ratio = sd / np.where(reference > 0, reference, np.nan)
-        (legend[label],) = ax.plot(places, ratio, style, color=_colour(k))
+        (legend[label],) = ax.plot(places, ratio, style, color=colours[k])
     ax.set_ylim(0, max(1.25, ax.get_ylim()[1]))
     return finish(ax, xlabel, "posterior sd ÷ the reference's", title, legend)
 
@@ -72,28 +94,32 @@ def equal_datasets(posteriors: Mapping[str, Mapping[str, np.ndarray]]) -> dict[s
     }
 
 
-def forest(posteriors: dict[str, xr.Dataset], ci_prob: float, unit: str, title: str) -> np.ndarray:
+def forest(
+    posteriors: dict[str, xr.Dataset], colours: list[str], ci_prob: float, unit: str, title: str
+) -> np.ndarray:
     """Draw ArviZ's forest plot, and label it."""
     escaped = {plain(name): draws for name, draws in posteriors.items()}
-    drawn = arviz_compat.forest(escaped, list(map(_colour, range(len(posteriors)))), ci_prob)
+    drawn = arviz_compat.forest(escaped, colours, ci_prob)
     finish(drawn[-1], unit, "", title, {})
-    return _with_legend(drawn, posteriors)
+    return _with_legend(drawn, posteriors, colours)
 
 
-def density(posteriors: dict[str, xr.Dataset], unit: str, title: str) -> np.ndarray:
+def density(
+    posteriors: dict[str, xr.Dataset], colours: list[str], unit: str, title: str
+) -> np.ndarray:
     """Draw ArviZ's density plot, and label it."""
-    drawn = arviz_compat.density(posteriors, list(map(_colour, range(len(posteriors)))))
+    drawn = arviz_compat.density(posteriors, colours)
     for ax in drawn:
         ax.set_xlabel(plain(unit))
     drawn[0].set_ylabel("posterior density")
     drawn[0].figure.suptitle(plain(title))
-    return _with_legend(drawn, posteriors)
+    return _with_legend(drawn, posteriors, colours)
 
 
-def _with_legend(drawn: np.ndarray, names: Mapping[str, Any]) -> np.ndarray:
+def _with_legend(drawn: np.ndarray, names: Iterable[str], colours: list[str]) -> np.ndarray:
     figure = drawn[0].figure
     figure.set_layout_engine("constrained")
-    handles = [Line2D([], [], color=_colour(k), linewidth=2) for k in range(len(names))]
+    handles = [Line2D([], [], color=colour, linewidth=2) for colour in colours]
     labels = list(map(plain, _labels(names)))
     figure.legend(handles, labels, loc="outside right center", fontsize="small", frameon=False)
     return drawn
@@ -102,10 +128,6 @@ def _with_legend(drawn: np.ndarray, names: Mapping[str, Any]) -> np.ndarray:
 def _labels(names: Iterable[str]) -> list[str]:
     reference, *others = names
     return [f"{reference} (reference)", *others]
-
-
-def _colour(k: int) -> str:
-    return COLOURS[(k - 1) % len(COLOURS)] if k else GREY
 
 
 def _is_categorical(x: Any) -> bool:
