@@ -114,3 +114,11 @@ sys.exit(" ".join({"pymc", "pytensor", "arviz", "matplotlib", "sklearn"} & set(s
 """
     result = subprocess.run([sys.executable, "-X", "utf8", "-c", script], capture_output=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("noncrossing", [True, False])
+def test_a_fit_repeats_its_models_settings(noncrossing, tmp_path):
+    model = bqr.Model("foodexp ~ income", bqr.datasets.load("engel"), noncrossing=noncrossing)
+    model.fit().save(tmp_path / "fit.nc")
+    for name in ["formula", "quantiles", "calibrate", "noncrossing"]:
+        assert getattr(bqr.load(tmp_path / "fit.nc"), name) == getattr(model, name)

@@ -40,6 +40,11 @@ class Fit(Plots):
         return self._curves.calibrated
 
     @property
+    def noncrossing(self) -> bool:
+        """Whether the curves are sorted across τ, so that they cannot cross."""
+        return self._curves.noncrossing
+
+    @property
     def method(self) -> str:
         """How the posterior was computed."""
         return self._record.method
