@@ -247,3 +247,9 @@ def test_a_mistake_in_the_weights_is_named(weights, cause):
 def test_weights_far_below_one_get_a_warning():
     with pytest.warns(bqr.BqrWarning, match="add up to 6, so 60 different rows"):
         bqr.Model(FORMULA, DATA, weights=np.full(ROWS, 0.1))
+
+
+def test_an_undefined_transform_names_its_row_plainly():
+    data = pd.DataFrame({"x": [1, 2, -3, 4, 5], "y": range(5)}, index=[5, 6, 7, 9, 12])
+    with pytest.raises(ValueError, match=r"with index 7\."):
+        bqr.Model("y ~ log(x)", data)

@@ -126,6 +126,20 @@ def test_a_gross_outlier_warns_in_the_papers_model_alone(rows, value):
     assert edited(fit, problems=None).diagnose() == fit.diagnose()
 
 
+def test_ordinary_noise_is_no_outlier_when_the_curve_threads_the_other_rows():
+    data = wave(100).eval("y = x")
+    data.loc[:4, "y"] += [0.2, -0.2, 0.1, -0.1, 0.15]
+    quiet_fit("y ~ x", data, calibrate=False)
+
+
+@pytest.mark.parametrize(("count", "words"), [(0, "None of"), (1, "At most 0.001% of")])
+def test_sound_chains_say_how_many_draws_diverged(count, words):
+    fit = quiet_fit("y ~ x", wave(), 0.5)
+    sound = {"r_hat": 1.002, "ess_bulk": 900.0, "diverging": np.arange(100_000) < count}
+    estimates = [replace(fit._record.estimates[0], stats=sound)]
+    assert words in edited(fit, method="nuts", estimates=estimates).diagnose().checked[0]
+
+
 def test_thin_tails_count_the_weights():
     (finding,) = quiet_fit("y ~ gp(x)", wave(), [0.5, 0.99]).diagnose()
     assert "τ = 0.99:" in finding
@@ -163,7 +177,8 @@ def test_the_calibration_table_matches_a_count_by_hand():
     ]:
         table = fit.calibration(new, x=x, bins=3, ci_prob=0.9)
         by_hand = pd.Series(below).groupby([curves["tau"].to_numpy(), np.tile(bins, 3)]).mean()
-        assert (table["below"] <= by_hand.to_numpy() + 1e-12).all()
-        assert (by_hand.to_numpy() <= table["below"] + table["tied"] + 1e-12).all()
-        assert table["tied"].max() < 0.01
-        np.testing.assert_allclose(table["upper"], stats.binom.ppf(0.95, 199, table["tau"]) / 199)
+        np.testing.assert_allclose(table["below"], by_hand)
+        assert not table["tied"].any()
+        assert table["rows"].dtype.kind == "i"
+        limits = np.transpose(stats.binom.interval(0.9, 199, table["tau"])) / 199
+        np.testing.assert_allclose(table[["lower_limit", "upper_limit"]], limits)

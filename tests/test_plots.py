@@ -171,3 +171,22 @@ def test_users_text_is_never_read_as_mathematics(data):
 def test_mistakes_are_named(fit, ax, call, message):
     with pytest.raises(ValueError, match=message):
         call(fit, ax)
+
+
+@pytest.mark.parametrize(
+    "plot", ["plot", "plot_fan", "plot_calibration", "plot_coefficients", "plot_surface"]
+)
+def test_a_legend_can_be_extended(fit, plot, ax):
+    before = legend(getattr(fit, plot)(ax=ax))
+    ax.axhline(0, label="mine")
+    ax.legend()
+    ax.figure.draw_without_rendering()
+    assert sorted(legend(ax)) == sorted([*before, "mine"])
+
+
+@pytest.mark.filterwarnings("ignore:.*heavy ties")
+@pytest.mark.parametrize("tied", [False, True])
+def test_ties_are_in_the_legend_only_if_y_has_some(tied, ax):
+    x, noise = np.random.default_rng(0).normal(size=(2, 5000))
+    fit = bqr.Model("y ~ x", {"x": x, "y": (x + noise).round() if tied else x + noise}, TAUS).fit()
+    assert ("range that ties allow" in legend(fit.plot_calibration(ax=ax))) == tied

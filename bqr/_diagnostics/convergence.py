@@ -58,7 +58,9 @@ def success(method: str, estimates: list[Estimate]) -> str:
         f"least {mixing.ess_bulk.min():,.0f}."
     )
     if "diverging" in estimates[0].stats:
-        text += f" At most {mixing.divergent.max():.2%} of the draws diverged."
+        most = mixing.divergent.max()
+        share = f"At most {100 * most:.2g}%" if most else "None"
+        text += f" {share} of the draws diverged."
     return text
 
 

@@ -39,7 +39,8 @@ def gross_outliers(residuals: np.ndarray, tau: float, sample: Sample) -> list[st
     off = sizes[sizes > 0.05 * sample.scale]
     bulk = sizes if len(off) < 10 or 2 * len(off) > len(sizes) else off
     rank = int(0.9 * (len(bulk) - 1))
-    fence = _GROSS * max(np.partition(bulk, rank)[rank], 1e-3 * sample.scale)
+    # A curve that threads most rows leaves ordinary noise looking huge, so y's own sd is a floor.
+    fence = max(_GROSS * np.partition(bulk, rank)[rank], sample.scale)
     worst = int(sizes.argmax())
     if sizes[worst] <= fence:
         return []

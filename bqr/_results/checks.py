@@ -93,20 +93,21 @@ def calibration(
         raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
     y, along, counts = y[usable], along[usable], counts[usable]
     codes, ends = _bins(variable, along, counts, bins)
-    (tally,) = _tallies(curves, take(frame, usable[complete]), y, counts, [codes], 1e-4)
+    (tally,) = _tallies(curves, take(frame, usable[complete]), y, counts, [codes], 0.0)
 
     blocks, trials = len(curves.taus), np.maximum(np.round(tally.rows), 1)
     lower, upper = np.array(binom.interval(probability, trials, curves.taus[:, None])) / trials
     at = np.tile(ends[:, 1], blocks)
+    sizes = tally.rows.astype(int) if (counts == 1).all() else tally.rows
     result = pd.DataFrame(
         {
             "tau": np.repeat(curves.taus, len(ends)),
             "at": variable.restore(at) if variable else "all",
-            "rows": np.tile(tally.rows, blocks),
+            "rows": np.tile(sizes, blocks),
             "below": (tally.below / tally.rows).ravel(),
             "tied": (tally.tied / tally.rows).ravel(),
-            "lower": lower.ravel(),
-            "upper": upper.ravel(),
+            "lower_limit": lower.ravel(),
+            "upper_limit": upper.ravel(),
         }
     )
     result.attrs["x"] = variable.factor.name if variable else "rows"

@@ -186,7 +186,8 @@ class Reports(FitBase):
         -------
         pandas.DataFrame
             ``tau``; the bin's middle ``at`` and its number of ``rows``; the shares ``below`` the
-            curve and ``tied`` with it; and the limits ``lower`` and ``upper`` for a right curve.
+            curve and ``tied`` with it; and ``lower_limit`` and ``upper_limit``, the binomial limits
+            of that share for a right curve.
         """
         sample = self._record.sample
         return checks.calibration(self._curves, sample, self._rows(rows), x, bins, ci_prob)

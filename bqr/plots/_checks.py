@@ -40,7 +40,7 @@ def calibration(
     matplotlib.axes.Axes
         Points tied with a curve may count either way: a thick bar spans the shares that they allow.
     """
-    require(table, ["tau", "at", "below", "tied", "lower", "upper"])
+    require(table, ["tau", "at", "below", "tied", "lower_limit", "upper_limit"])
     ax, scale, taus = axes(ax), Scale(table["at"]), np.unique(table["tau"])
     chosen, positions = taus[highlighted(len(taus))], np.unique(scale(table["at"]))
     room = np.median(np.diff(positions)) if len(positions) > 1 else 1.0
@@ -50,7 +50,8 @@ def calibration(
         at = scale(block["at"]) + 0.4 * room * ((k + 0.5) / len(chosen) - 0.5)
         least, most = block["below"], block["below"] + block["tied"]
         ax.axhline(tau, color=colour, linewidth=0.8, linestyle="--")
-        ax.vlines(at, block["lower"], block["upper"], color=colour, linewidth=7, alpha=0.25)
+        limits = block["lower_limit"], block["upper_limit"]
+        ax.vlines(at, *limits, color=colour, linewidth=7, alpha=0.25)
         ax.vlines(at, least, most, color=colour, linewidth=2)
         share = np.clip(tau, least, most)
         legend[f"τ = {tau:g}"] = ax.plot(at, share, MARKERS[k], color=colour, markersize=5)[0]

@@ -8,11 +8,10 @@ import pandas as pd
 from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
-from matplotlib.patches import Patch
 from pandas.api import types
 
 from bqr._errors import unknown
-from bqr.plots._style import GREY, plain
+from bqr.plots._style import GREY, plain, swatch
 
 MOST_POINTS = 5000
 _MOST_TICKS = 25
@@ -100,7 +99,7 @@ def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str) -> None:
 
 def band_entry(ci_prob: float, of: str) -> dict[str, Any]:
     """Make the legend entry for credible bands."""
-    return {f"{100 * ci_prob:g}% credible band for {of}": Patch(**_band_style(GREY))}
+    return {f"{100 * ci_prob:g}% credible band for {of}": swatch(**_band_style(GREY))}
 
 
 def _band_style(colour: str) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.patches import Polygon
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """Okabe and Ito's palette for colour-blind readers, less its faint yellow."""
@@ -52,6 +54,19 @@ def finish(
         # Only a constrained layout makes room beside the axes.
         beside = ax.figure.get_constrained_layout() and (full or ax.bbox.width > 6 * ax.figure.dpi)
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {}
-        labels = [plain(textwrap.fill(label, 36)) for label in legend]
-        ax.legend(legend.values(), labels, fontsize="small", frameon=not beside, **place)
+        add_legend(ax, legend, frameon=not beside, **place)
     return ax
+
+
+def add_legend(ax: Axes, legend: Mapping[str, Any], **options: Any) -> None:
+    """Draw a legend. Its handles are labelled and join the axes, so `ax.legend()` finds them."""
+    for label, handle in legend.items():
+        handle.set_label(plain(textwrap.fill(label, 36)))
+        if isinstance(handle, Artist) and handle.axes is None:
+            ax.add_artist(handle).set_in_layout(False)
+    ax.legend(handles=list(legend.values()), fontsize="small", **options)
+
+
+def swatch(**style: Any) -> Polygon:
+    """Make a patch that shows only in a legend."""
+    return Polygon(np.empty((0, 2)), **style)

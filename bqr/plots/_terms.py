@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
-from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
 from bqr.plots._marks import Scale, band, band_entry, require, scatter
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, plain
+from bqr.plots._style import COLOURS, GREY, MARKERS, add_legend, axes, finish, plain, swatch
 
 
 def coefficients(
@@ -101,8 +100,8 @@ def surface(
     legend = scatter(ax, across, points[0], up(points[1]), "#111111") if points else {}
     if np.isnan(heights).any():
         ax.patch.set(hatch="///", edgecolor="#BBBBBB")
-        legend["far from the data"] = Patch(facecolor="white", edgecolor="#BBBBBB", hatch="///")
+        legend["far from the data"] = swatch(facecolor="white", edgecolor="#BBBBBB", hatch="///")
     finish(ax, across.label(ax.xaxis, xlabel), up.label(ax.yaxis, ylabel), title, {})
     if legend:
-        ax.legend(legend.values(), legend, fontsize="small", loc="upper right")
+        add_legend(ax, legend, loc="upper right")
     return ax
