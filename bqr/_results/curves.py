@@ -18,10 +18,19 @@ from bqr._maths.linalg import chunks, pivoted_cholesky, row_norms
 from bqr._results.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
 
 DEFAULT_DRAWS = 1000
-MOST_DRAWN_VALUES = 250_000_000
+_MOST_DRAWN_VALUES = 250_000_000
 _CELLS = 2**20
 _FAR_SHARE = 0.5
 """A row is flagged when the data leave this share of a term's prior variance unexplained."""
+
+
+def check_drawn_values(count: int) -> None:
+    """Refuse an array of draws that would not fit in memory."""
+    if count > _MOST_DRAWN_VALUES:
+        raise ValueError(
+            f"These draws would hold {count:,} values, and the limit is "
+            f"{_MOST_DRAWN_VALUES:,}. Ask for fewer rows or draws, or use predict."
+        )
 
 
 class Bands(NamedTuple):
@@ -87,11 +96,21 @@ class Curves:
         """Yield the map of each τ."""
         terms = self.design.terms
         features = self.design.features(frame, rows, training=False)
-        needed = range(len(terms))
+        needed = list(range(len(terms)))
         for reach in self.reach:
             beyond = {j: b for j in needed if (b := terms[j].beyond(frame, reach[j])) is not None}
-            needed = list(beyond)  # type: ignore[assignment]
+            needed = list(beyond)
             yield RowMap(features, beyond, self.design.columns, reach)
+
+    def means(self, frame: Frame, rows: int) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield blocks of rows, and their curves with shape (τ, rows), without the bands."""
+        means = self.weights.means
+        for part in chunks(rows, self.design.dense_size + len(means), 2 * _CELLS):
+            maps = self.row_maps(take(frame, part), part.stop - part.start)
+            values = np.array([row_map.apply(u) for row_map, u in zip(maps, means, strict=True)])
+            if self.noncrossing:
+                values.sort(axis=0)
+            yield part, self.centre + self.scale * values
 
     def bands(self, frame: Frame, rows: int, probability: float, simultaneous: bool) -> Bands:
         """Summarise the curves, a block of rows at a time."""
@@ -127,17 +146,18 @@ class Curves:
         self, frame: Frame, rows: int, weights: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """Return whole curves for drawn weights, with shape (chain, draw, τ, rows)."""
-        if (size := rows * np.prod(weights.shape[:3], dtype=float)) > MOST_DRAWN_VALUES:
-            raise ValueError(
-                f"These draws would hold {size:,.0f} values, and the limit is "
-                f"{MOST_DRAWN_VALUES:,}. Ask for fewer rows or draws, or use predict."
-            )
+        check_drawn_values(rows * weights[..., 0].size)
         values = self._raw_draws(frame, rows, weights, rng)
         if self.noncrossing:
             values.sort(axis=2)
         values *= self.scale
         values += self.centre
         return values
+
+    @property
+    def remainder_taus(self) -> np.ndarray:
+        """The levels with a remainder of their own. Calibrated curves all share the pilot's."""
+        return self.taus[:1] if self.calibrated else self.taus
 
     @property
     def _row_cost(self) -> int:
@@ -200,8 +220,7 @@ class Curves:
     ) -> np.ndarray:
         """Draw a term's remainder at unit variance, with shape (τ, count, rows)."""
         term, piece = self.design.terms[j], take(frame, beyond.rows)
-        # Calibrated curves share the pilot's remainder; the paper's curves are separate fits.
-        taus = self.taus[:1] if self.calibrated else self.taus
+        taus = self.remainder_taus
         if isinstance(term, GroupTerm):
             groups, codes = np.unique(piece[term.factor], return_inverse=True)
             noise = bridge_normals(taus, rng, (count, len(groups)))[:, :, codes]

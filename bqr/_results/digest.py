@@ -55,6 +55,11 @@ def digest_of(design: Design, record: Record) -> Digest:
     )
 
 
+def total_rows(design: Design, record: Record) -> float:
+    """Count the training rows by their weights, without going through them."""
+    return record.sample.total if record.sample else float(digest_of(design, record).total)
+
+
 def _feature_means(design: Design, sample: Sample) -> np.ndarray:
     sums = np.zeros(design.size)
     for part in chunks(len(sample.y), design.width, 2**22):

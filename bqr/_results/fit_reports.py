@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from bqr._results import checks, effects, reports
+from bqr._results import effects, reports, tallies
 from bqr._results.fit_base import FitBase
 
 
@@ -190,4 +190,4 @@ class Reports(FitBase):
             of that share for a right curve.
         """
         sample = self._record.sample
-        return checks.calibration(self._curves, sample, self._rows(rows), x, bins, ci_prob)
+        return tallies.calibration(self._curves, sample, self._rows(rows), x, bins, ci_prob)

@@ -8,7 +8,7 @@ from bqr._design.gp_term import GPTerm
 from bqr._design.sample import Sample
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._results.curves import Curves
-from bqr._results.digest import digest_of
+from bqr._results.digest import digest_of, total_rows
 from bqr._results.prediction import INTERVAL, check_probability, summarise_draws
 from bqr._results.record import Record
 
@@ -87,7 +87,7 @@ def bounds(curves: Curves, record: Record) -> list[np.ndarray]:
             f"A fit by {record.method!r} has no lower bound. Use 'collapsed_vb', 'vb' or 'advi', "
             f"or check the chains with fit.diagnose()."
         )
-    rows = record.sample.total if record.sample else digest_of(curves.design, record).total
+    rows = total_rows(curves.design, record)
     return [trace - rows * np.log(curves.scale) for trace in traces]
 
 

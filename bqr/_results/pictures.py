@@ -14,7 +14,7 @@ from bqr._design.sample import Sample
 from bqr._design.variables import Variable
 from bqr._errors import listing, unknown
 from bqr._results import effects
-from bqr._results.prediction import find_level
+from bqr._results.prediction import level_to_plot
 from bqr._results.slices import Slicer, Values, describe_values, find_input
 from bqr.plots._style import COLOURS
 
@@ -53,7 +53,7 @@ class Painter:
             table["level"] = names[varied[split][rows]]
             points = points and (*points, names[self._observed(split, held)])
         if self.tau is not None:
-            table = table[table["tau"] == taus[find_level(taus, self.tau, "tau")]]
+            table = table[table["tau"] == taus[level_to_plot(taus, self.tau)]]
         ax = plots.curves(
             table,
             "x",
@@ -92,8 +92,7 @@ class Painter:
             if at is not None:
                 names = listing(self.slicer.curves.design.input_columns)
                 raise ValueError(f"at= holds none of the model's inputs. Give some of {names}.")
-            grid = self.slicer.grid(first, 11)
-            varied = {first: grid[: len(COLOURS)] if first.levels else grid[[1, 5, 9]]}
+            varied = {first: self.slicer.examples(first, len(COLOURS))}
         held = self.slicer.held(varied)
         bands = self.slicer.bands(varied | held, ci_prob)
         labels = [
@@ -114,7 +113,7 @@ class Painter:
     def surface(self, x: Any, y: Any, tau: Any, at: Any, ax: Any) -> Axes:
         """Draw one curve over two inputs: by default those of a two-input GP."""
         design, taus = self.slicer.curves.design, self.slicer.curves.taus
-        k = int(np.abs(taus - 0.5).argmin()) if tau is None else find_level(taus, tau, "tau")
+        k = level_to_plot(taus, tau)
         joint = [
             f for t in design.terms if isinstance(t, GPTerm) and t.numbers[1:] for f in t.factors
         ]

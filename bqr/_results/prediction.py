@@ -39,6 +39,11 @@ def find_level(taus: np.ndarray, tau: Any, name: str) -> int:
     return int(np.abs(taus - float(tau)).argmin())
 
 
+def level_to_plot(taus: np.ndarray, tau: Any) -> int:
+    """Return the position of a fitted level: by default, the nearest to the median."""
+    return int(np.abs(taus - 0.5).argmin()) if tau is None else find_level(taus, tau, "tau")
+
+
 def summarise_draws(draws: np.ndarray, probability: float) -> np.ndarray:
     """Stack the `INTERVAL` figures of draws that run along the first axis."""
     # Sorting contiguous rows first is several times faster than selecting along a strided axis.

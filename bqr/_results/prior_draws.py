@@ -8,7 +8,7 @@ import numpy as np
 from bqr._design.variables import as_table
 from bqr._gp.bases import Reach
 from bqr._preparation import Preparation
-from bqr._results.curves import MOST_DRAWN_VALUES, Curves
+from bqr._results.curves import Curves, check_drawn_values
 from bqr._results.prediction import check_count, predict_draws
 from bqr._results.weights import DrawnWeights
 
@@ -22,11 +22,7 @@ def prior_draws(template: Curves, prepared: Preparation, new: Any, draws: int) -
 
     check_count(draws, "draws")
     rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)
-    if (size := draws * taus * len(table)) > MOST_DRAWN_VALUES:
-        raise ValueError(
-            f"These draws would hold {size:,} values, and the limit is {MOST_DRAWN_VALUES:,}. "
-            f"Ask for fewer rows or draws."
-        )
+    check_drawn_values(draws * taus * len(table))
     curves = []
     for _ in range(draws):
         # Calibrated quantiles are all built on one curve; the paper's each have their own.

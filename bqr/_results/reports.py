@@ -233,8 +233,7 @@ def _row_draws(
     """
     rng, taus = np.random.default_rng(curves.seed), curves.taus
     weights = _draw_weights(curves, rng, most).reshape(-1, len(taus), curves.design.size)
-    # As in `Curves.draws`, calibrated curves share one remainder.
-    normals = bridge_normals(taus[:1] if curves.calibrated else taus, rng, (len(weights),))
+    normals = bridge_normals(curves.remainder_taus, rng, (len(weights),))
     for part in chunks(rows, len(weights) * len(taus), _CELLS):
         draws = np.empty((len(weights), part.stop - part.start, len(taus)))
         for k, row_map in enumerate(curves.row_maps(take(frame, part), draws.shape[1])):

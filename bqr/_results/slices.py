@@ -91,6 +91,11 @@ class Slicer:
             size = int(min(max([300, *details]), 5000))
         return (np.geomspace if self.is_logged(variable) else np.linspace)(low, high, size)
 
+    def examples(self, variable: Variable, most_levels: int) -> np.ndarray:
+        """Pick a category's first levels, or the values 10%, 50% and 90% along a number's range."""
+        grid = self.grid(variable, 11)
+        return grid[:most_levels] if variable.levels else grid[[1, 5, 9]]
+
     def read(self, at: Any) -> dict[Variable, np.ndarray]:
         """Read the values that a user gave for some inputs, from a dict or a table."""
         if at is None:

@@ -12,7 +12,7 @@ from bqr._engines.registry import ENGINES
 from bqr._maths.pinball import pinball
 from bqr._results import checks, parameters, wording
 from bqr._results.curves import Curves
-from bqr._results.digest import digest_of
+from bqr._results.digest import total_rows
 from bqr._results.display import Card, NotedTable
 from bqr._results.record import Record
 
@@ -25,7 +25,7 @@ def summary(curves: Curves, record: Record) -> pd.DataFrame:
     }
     if sample := record.sample:
         below, loss = np.zeros((2, len(curves.taus)))
-        for part, values in checks.mean_curves(curves, sample.frame, len(sample.y)):
+        for part, values in curves.means(sample.frame, len(sample.y)):
             residuals, shares = sample.y[part] - values, sample.counts[part] / sample.total
             below += (residuals < 0) @ shares
             loss += pinball(residuals, curves.taus[:, None]) @ shares
@@ -69,7 +69,7 @@ def model_card(
 def fit_card(curves: Curves, record: Record) -> Card:
     """Describe a fit, without going through its rows."""
     design = curves.design
-    rows = record.sample.total if record.sample else float(digest_of(design, record).total)
+    rows = total_rows(design, record)
     facts = model_card(design, curves.taus, rows, curves.calibrated, curves.noncrossing).facts
     state = "did not converge" if checks.convergence_failures(curves, record) else "converged"
     engine = ENGINES[record.method].description

@@ -40,6 +40,11 @@ class GaussianWeights:
     own: list[Gaussian]
     inherited: list[Gaussian] | None
 
+    @property
+    def means(self) -> np.ndarray:
+        """The posterior means, with shape (τ, weights)."""
+        return np.array([own.mean for own in self.own])
+
     @cached_property
     def marginals(self) -> list[Gaussian]:
         """The whole posterior at each τ."""
@@ -91,6 +96,11 @@ class DrawnWeights:
     """Draws with shape (chain, draw, τ, weights)."""
 
     draws: np.ndarray
+
+    @property
+    def means(self) -> np.ndarray:
+        """The posterior means, with shape (τ, weights)."""
+        return self.draws.mean(axis=(0, 1))
 
     def draw(self, rng: np.random.Generator, count: int | None) -> np.ndarray:
         """Return the draws, thinned evenly to about `count` in all if that is given."""

@@ -13,7 +13,7 @@ from bqr._maths.distributions import Known
 from bqr._results.curves import Bands
 from bqr._results.digest import digest_of, inputs
 from bqr._results.fit import Fit
-from bqr._results.prediction import find_level, predict_draws
+from bqr._results.prediction import level_to_plot, predict_draws
 from bqr._results.slices import Slicer, describe_values, find_input
 from bqr._results.weights import DrawnWeights
 from bqr.plots import _comparison as plots
@@ -38,8 +38,7 @@ class Pictures:
             ranges |= dict(zip(inputs(design), ends, strict=True))
         self.slicer, self.along = Slicer(base, ranges), find_input(base.design, x)
         self.held = self.slicer.held({self.along: None} if self.along else {}, at)
-        middle = int(np.abs(base.taus - 0.5).argmin())
-        self.k = middle if tau is None else find_level(base.taus, tau, "tau")
+        self.k = level_to_plot(base.taus, tau)
         self.response = base.design.response.factor.name
         self.title = f"τ = {base.taus[self.k]:g}"
         if self.held:
@@ -81,8 +80,7 @@ class Pictures:
         """Return, for each fit, as many draws of σ and of the curve at three places."""
         labels, columns = ["f"], {v: np.array([value]) for v, value in self.held.items()}
         if self.along:
-            grid = self.slicer.grid(self.along, 11)
-            grid = grid[:3] if self.along.levels else grid[[1, 5, 9]]
+            grid = self.slicer.examples(self.along, 3)
             labels = [f"f{i}: {describe_values({self.along: x})}" for i, x in enumerate(grid, 1)]
             columns[self.along] = grid
         table = pd.DataFrame(
