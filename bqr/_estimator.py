@@ -106,7 +106,8 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
             names = [f"x{j}" for j in range(inputs.shape[1])]
         ranges = zip(names, rows.min(axis=0), rows.max(axis=0), strict=False)
         positions = {name: j for j, (name, *ends) in enumerate(ranges) if not is_constant(*ends)}
-        label = y.name if isinstance(getattr(y, "name", None), str) and y.name else "y"  # type: ignore[union-attr]
+        given = getattr(y, "name", None)
+        label = given if isinstance(given, str) and given else "y"
         while label in names:
             label += "_"
 

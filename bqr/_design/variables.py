@@ -130,9 +130,10 @@ class Variable:
         missing = np.isnan(list(inputs.values())).any(axis=0)
         undefined = ~np.isfinite(values) & ~missing
         if undefined.any():
+            first = table.index[undefined].tolist()[0]
             raise ValueError(
                 f"{expression.text} is infinite or undefined in {undefined.sum()} rows, the first "
-                f"with index {table.index[undefined].tolist()[0]!r}. Drop them, or change the transform."
+                f"with index {first!r}. Drop them, or change the transform."
             )
         return np.where(missing, np.nan, values)
 

@@ -20,8 +20,6 @@ from bqr._validation.comparison_measures import Marginals, k_hat, measures
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from bqr._validation.comparison_pictures import Pictures
-
 _DEFAULT_ROWS = 200
 MOST_ROWS = 2000
 
@@ -73,7 +71,9 @@ class PosteriorComparison(pd.DataFrame):
         -------
         matplotlib.axes.Axes, or an array of them from ArviZ
         """
-        pictures = self._pictures(tau, x, at)
+        from bqr._validation.comparison_pictures import Pictures
+
+        pictures = Pictures(self._fits, self.reference, self._ci_prob, tau, x, at)
         if kind in ("bands", "sd_ratio"):
             return getattr(pictures, kind)(ax)
         if kind not in ("forest", "density"):
@@ -81,11 +81,6 @@ class PosteriorComparison(pd.DataFrame):
         if ax is not None:
             raise ValueError(f"ArviZ draws the {kind} plot in a figure of its own. Leave out ax=.")
         return getattr(pictures, kind)()
-
-    def _pictures(self, tau: Any, x: Any, at: Any) -> "Pictures":
-        from bqr._validation.comparison_pictures import Pictures
-
-        return Pictures(self._fits, self.reference, self._ci_prob, tau, x, at)
 
     def _footer(self) -> list[str]:
         return [
@@ -167,12 +162,8 @@ def compare_posteriors(
     codes, levels = zip(*(pd.factorize(pd.Index(v)) for v in zip(*rows, strict=True)), strict=True)
     index = pd.MultiIndex(levels, codes, names=["method", "tau", "quantity"])
     result = PosteriorComparison(list(rows.values()), index=index)
-    result.reference, result.notes, result._fits, result._ci_prob = (
-        base,
-        notes,
-        by_name,
-        probability,
-    )
+    result.reference, result.notes = base, notes
+    result._fits, result._ci_prob = by_name, probability
     return result
 
 

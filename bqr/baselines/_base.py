@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bqr._maths.pinball import check_weights
+from bqr._maths.pinball import check_weights, merge_rows
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,7 @@ class Baseline(RegressorMixin, BaseEstimator):
             np.ones(len(rows)) if sample_weight is None else sample_weight, len(rows)
         )
         # Merging equal rows makes a weight of 2 the same problem as a repeated row, in any order.
-        rows, merged = np.unique(rows[counts > 0], axis=0, return_inverse=True)
-        weights = np.bincount(merged.ravel(), counts[counts > 0])
+        rows, weights = merge_rows(rows, counts)
         inputs, response = rows[:, :-1], rows[:, -1]
 
         mean = np.average(inputs, axis=0, weights=weights)
