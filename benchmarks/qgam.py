@@ -38,6 +38,8 @@ def fit(
         new.to_csv(files[1], index=False)
         script = Path(__file__).with_suffix(".R")
         arguments = [script, *files, formula, warm_up, *taus]
-        subprocess.run([_RSCRIPT, *map(str, arguments)], check=True)
+        # qgam's matrices are small, so a second BLAS thread can only slow it down.
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        subprocess.run([_RSCRIPT, *map(str, arguments)], check=True, env=one_thread)
         results = pd.read_csv(files[2]).to_numpy().T.reshape(2, len(samples), len(taus), len(new))
     return results[0], results[1, :, 0, 0]

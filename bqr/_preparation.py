@@ -100,10 +100,10 @@ def prepare(
     """Run the pilot, pose each τ's problem, and solve it by collapsed VB."""
     refiner = Refiner(design, sample)
     search = PilotSearch(refiner, main_role(sample, priors, calibrate), lambda: tick("pilot", 0))
-    found = search.run(design)
     if calibrate:
-        return _calibrated(found, refiner, taus, tick)
+        return _calibrated(search, design, taus, tick)
 
+    found = search.run(design)
     for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
         prior = found.design.prior(search.role)
         problems, guides = _papers_problems(found, prior, taus, sigma), []
@@ -120,9 +120,9 @@ def prepare(
 
 
 def _calibrated(
-    found: Found, refiner: Refiner, taus: np.ndarray, tick: Callable[..., None]
+    search: PilotSearch, design: Design, taus: np.ndarray, tick: Callable[..., None]
 ) -> Preparation:
-    calibration, pilot = Calibration(found, refiner.sample, taus), found.pilot
+    calibration = Calibration(search.run(design), search.sample, taus)
     problems, guides, inherited = [], [], []
     for k, tau in enumerate(taus):
         problem = calibration.problem(k)
@@ -135,17 +135,14 @@ def _calibrated(
         guides.append(guide)
         inherited.append(calibration.inherited(k, guide))
         tick(f"τ = {tau:g}")
-    curves = {"": pilot.location, "log-scale ": pilot.log_scale}
-    curves |= {"skew ": found.skew[0]} if found.skew else {}
     factors = np.abs(calibration.multiples.T)
     factors[1:] *= calibration.mean_scale
     parts = [
         PilotPart(name, curve.prior, curve.theta, factor)
-        for (name, curve), factor in zip(curves.items(), factors, strict=True)
+        for (name, curve), factor in zip(calibration.curves.items(), factors, strict=True)
     ]
-    return Preparation(
-        found.design, problems, guides, inherited, parts, pilot.converged, refiner.short
-    )
+    converged, short = calibration.converged, search.refiner.short
+    return Preparation(calibration.design, problems, guides, inherited, parts, converged, short)
 
 
 def _papers_problems(

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from bqr._calibration.noise import sparsity
-from bqr._calibration.pilot import Curve
+from bqr._calibration.pilot import Curve, Data, Pilot
 from bqr._calibration.roles import departure_role
 from bqr._calibration.search import Found
 from bqr._design.sample import Sample
@@ -26,39 +26,37 @@ _PROJECTION_STRENGTH = 100.0
 _MOST_RECHECKED_ROWS = 100_000
 _SHARPER = 0.8
 _ON_A_TIE = 0.2
-_MOST_LOG_SPARSITY = 1.2
+_LEAST_LOG_SPARSITY, _MOST_LOG_SPARSITY = 0.02, 1.2
 
 
 class Calibration:
     """Poses each τ's problem from a pilot, and says what of the pilot's uncertainty is left.
 
     `parts` are g, s and s·k as weights of the design, and row k of `multiples` mixes them into the
-    pilot's k-th quantile.
+    pilot's k-th quantile. `curves` are the GPs behind them, by the prefix of their labels.
     """
 
     def __init__(self, found: Found, sample: Sample, taus: np.ndarray) -> None:
-        self.design, self.data, self.pilot, skew = found
-        self.sample, self.taus = sample, taus
-        data, pilot = self.data, self.pilot
-        # Fitted residuals are too small and held-out ones too large; the noise lies midway.
-        r = (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(sample.total))
-        self.y = pilot.g + r
-        if sample.atoms[0].size:
-            self.y = np.where(np.isin(sample.y, sample.atoms[0]), data.y, self.y)
-        residuals = SampleQuantiles(r / pilot.s, data.counts)
-        self.sparsities = sparsity(residuals, taus)
+        self.design, data, pilot, skew = found
+        self.sample, self.taus, self.s = sample, taus, pilot.s
+        self.features, self.counts = data.features, data.counts
+        self.converged = pilot.converged
+        self.curves = {"": pilot.location, "log-scale ": pilot.log_scale}
+        self.y = _inflated(data, pilot, sample)
+        quantiles, self.sparsities = _noise_at(taus, self.y, pilot, data.counts)
+        multiples = [np.ones(len(taus)), quantiles]
         self.mean_scale = float(data.counts @ pilot.s / sample.total)
         self.gram = pilot.location.sites.gram.scaled(1 / pilot.information)
         self.row_sd = np.sqrt(pilot.variance)
         degrees = max(sample.total - pilot.location.update.freedom(), 2)
         self.widening = stdtrit(degrees, 0.975) / ndtri(0.975)
 
-        scale, times_scale = self._project_scale()
+        scale, times_scale = self._project_scale(pilot)
         self.parts = [_with_hyperparameter_uncertainty(pilot.location), scale]
-        multiples = [np.ones(len(taus)), residuals(taus)]
         self.skew, self.sparsity_slopes = np.zeros(1), np.zeros(len(taus))
         if skew:
             curve, scores = skew
+            self.curves["skew "] = curve
             self.skew = data.features.dot(curve.update.posterior.mean)
             moves, self.sparsity_slopes = scores.effect(taus)
             self.parts.append(times_scale(_with_hyperparameter_uncertainty(curve)))
@@ -81,14 +79,12 @@ class Calibration:
         theta = prior.start.copy()
         theta[prior.free] = np.minimum(theta[prior.free], visible)
         sites = Sites(self.gram.scaled(row_error**-2), np.zeros(self.design.size))
-        log_sparsity = self.sparsity_slopes[k] * self.skew
         return Problem(
             tau=tau,
-            features=self.data.features,
+            features=self.features,
             y=self.y,
-            counts=self.data.counts,
-            row_scale=self.pilot.s
-            * np.exp(log_sparsity.clip(-_MOST_LOG_SPARSITY, _MOST_LOG_SPARSITY)),
+            counts=self.counts,
+            row_scale=self._row_scale(k),
             prior_mean=self.multiples[k] @ [part.mean for part in self.parts],
             prior=prior,
             sigma=Known(c * sparsity),
@@ -139,12 +135,19 @@ class Calibration:
         pooled_sd *= 1 - (estimate.weights.pooled_sd**2 * gram.pooled) ** 2
         return Gaussian(np.zeros(len(root)), self.widening * root, self.widening * pooled_sd)
 
-    def _project_scale(self) -> tuple[Gaussian, Callable[[Gaussian], Gaussian]]:
+    def _row_scale(self, k: int) -> np.ndarray:
+        """Return s, adjusted for skew. Where that is slight, every τ shares one array."""
+        log_sparsity = self.sparsity_slopes[k] * self.skew
+        if max(log_sparsity.max(), -log_sparsity.min()) < _LEAST_LOG_SPARSITY:
+            return self.s
+        return self.s * np.exp(log_sparsity.clip(-_MOST_LOG_SPARSITY, _MOST_LOG_SPARSITY))
+
+    def _project_scale(self, pilot: Pilot) -> tuple[Gaussian, Callable[[Gaussian], Gaussian]]:
         """Write s in the design's features, so that each quantile keeps the formula's form.
 
         Also returns the function that does the same for s times another curve.
         """
-        pilot, (features, _, counts, _) = self.pilot, self.data
+        features, counts = self.features, self.counts
         spread, centre = pilot.log_scale, pilot.location
         shape = spread.prior.covariance(spread.theta) + 0.01 * centre.prior.covariance(centre.theta)
         prior = PriorRoot(
@@ -161,6 +164,20 @@ class Calibration:
         # An error δ in log s is an error s·δ in s.
         error = times_scale(_with_hyperparameter_uncertainty(spread))
         return error._replace(mean=fitted.mean), times_scale
+
+
+def _inflated(data: Data, pilot: Pilot, sample: Sample) -> np.ndarray:
+    """Return y with its residuals at their true size, midway between fitted and held-out ones."""
+    y = pilot.g + (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(sample.total))
+    return np.where(np.isin(sample.y, sample.atoms[0]), data.y, y) if sample.atoms[0].size else y
+
+
+def _noise_at(
+    taus: np.ndarray, y: np.ndarray, pilot: Pilot, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the quantiles q of the standardised residuals, and 1/p there."""
+    residuals = SampleQuantiles((y - pilot.g) / pilot.s, counts)
+    return residuals(taus), sparsity(residuals, taus)
 
 
 def _with_hyperparameter_uncertainty(curve: Curve) -> Gaussian:

@@ -137,16 +137,21 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
 
 def sharpen(data: Data, gram: Gram, pilot: Pilot) -> tuple[Pilot, Skew]:
     """Sweep once with scores that are adapted to the residuals."""
-    leverage = pilot.leverage()
-    inflation = (1 - leverage) ** -0.5
-    e = (data.y - pilot.g) / pilot.s * inflation
-    scores, skew = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
-    scores = scores._replace(location=scores.location / inflation)
-    # A sharp edge is not found until a row lands near it. So where only 1/h rows bear on g, its
-    # variance is h/information + (2h)², not the large-sample h/information.
-    trust = 1 / (1 + 4 * max(scores.location_information - 1, 0) * leverage)
+    scores, skew, trust = _adapt(data, pilot)
     sharper = _sweep(data, gram, pilot, scores, 3, trust)[0]
     return sharper._replace(converged=pilot.converged), skew
+
+
+def _adapt(data: Data, pilot: Pilot) -> tuple[Scores, Skew, np.ndarray | float]:
+    leverage = pilot.leverage()
+    shrinkage = np.sqrt(1 - leverage)
+    e = (data.y - pilot.g) / pilot.s / shrinkage
+    scores, skew = adapted_scores(e, leverage @ data.counts / data.counts.sum(), data.counts)
+    np.multiply(scores.location, shrinkage, out=scores.location)
+    # A sharp edge is not found until a row lands near it. So where only 1/h rows bear on g, its
+    # variance is h/information + (2h)², not the large-sample h/information.
+    sharpness = scores.location_information - 1
+    return scores, skew, 1 / (1 + 4 * sharpness * leverage) if sharpness > 0 else 1.0
 
 
 def fit_skew(data: Data, gram: Gram, skew: Skew, prior: Prior) -> Curve:
@@ -165,13 +170,12 @@ def _sweep(
     trust: np.ndarray | float = 1.0,
 ) -> tuple[Pilot, float, float]:
     """Return the new pilot, its squared move in sds, and the gain that θ still promised."""
-    features, counts, old_log_s = data.features, data.counts, np.log(pilot.s)
-    precision = scores.scale_information * counts
-    shift = features.collect(precision * (old_log_s + scores.log_scale))
-    sites = Sites(gram.scaled(scores.scale_information), shift)
+    features, counts = data.features, data.counts
+    shift = features.collect(counts * (np.log(pilot.s) + scores.log_scale))
+    sites = Sites(gram.scaled(scores.scale_information), scores.scale_information * shift)
     log_scale, promised_s = pilot.log_scale.step(sites, steps)
-    log_s = np.maximum(features.dot(log_scale.update.posterior.mean), np.log(LEAST_SCALE / 10))
-    moved, s = precision @ (log_s - old_log_s) ** 2, np.exp(log_s)
+    s = np.maximum(np.exp(features.dot(log_scale.update.posterior.mean)), LEAST_SCALE / 10)
+    moved = scores.scale_information * (counts @ np.log(s / pilot.s) ** 2)
 
     precision = scores.location_information * trust * counts / s**2
     sites = features.sites(precision, precision * (pilot.g + pilot.s * scores.location))
