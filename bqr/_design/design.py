@@ -102,8 +102,7 @@ class Design:
         """Build X. At new rows, a term's features are zero where `Term.beyond` takes over."""
         columns = np.empty((rows, self.width), dtype=np.int32)
         values = np.empty((rows, self.width))
-        # An exact basis finds its rows by sorting, so it is cheaper to ask it seldom.
-        for part in chunks(rows, self.width, 2**21):
+        for part in chunks(rows, self.width):
             piece, start = take(frame, part), 0
             for term, weights in zip(self.terms, self.columns, strict=True):
                 entries = slice(start, start := start + term.width)

@@ -215,7 +215,10 @@ def _choose_basis(geometry: Geometry, distinct: np.ndarray, size: int, anchor: n
 
 def _first_size(spec: GPSpec, name: str, distinct: int, rows: float) -> int:
     if spec.basis == "auto":
-        return int(min(4 + 6 * rows**0.2, 40)) if len(spec.inputs) == 1 else 100
+        if len(spec.inputs) > 1:
+            return 100
+        # The size needed goes as rows^(1/5). Small tables get a wider margin, which costs little.
+        return int(min(4 + 6 * rows**0.2, max(40, 2.55 * rows**0.2), 100))
     size = distinct if isinstance(spec.basis, str) else min(spec.basis, distinct)
     if size > MOST_EXACT_POINTS:
         raise ValueError(

@@ -11,7 +11,7 @@ from bqr._gp.evidence import improve
 from bqr._maths.distributions import InverseGamma, Known
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites, Update, update
-from bqr._maths.linalg import thin
+from bqr._maths.linalg import chunks, thin
 
 ALL_ROWS_NEAR = 1500
 """Up to this many rows, finding those near the curve costs more than it saves."""
@@ -94,7 +94,10 @@ class Objective:
         if len(r) <= ALL_ROWS_NEAR:
             return slice(None)
         ratio = (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
-        return np.flatnonzero(np.abs(r) < _FAR_SDS * ratio * self.problem.start.row_sd)
+        row_sd, near = self.problem.start.row_sd, np.empty(len(r), dtype=bool)
+        for rows in chunks(len(r), 8):
+            near[rows] = np.abs(r[rows]) < _FAR_SDS * ratio * row_sd[rows]
+        return np.flatnonzero(near)
 
 
 def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.02) -> Estimate:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -107,11 +108,11 @@ class SparseFeatures(Features):
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Return X·weights."""
-        return self._local() @ self._mix(self.mixing, weights)
+        return self._matrix @ self._mix(self.mixing, weights)
 
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return Xᵀ·values."""
-        return self._mix(self.mixing.T, self._local().T @ values)
+        return self._mix(self.mixing.T, self._matrix.T @ values)
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
@@ -158,6 +159,10 @@ class SparseFeatures(Features):
         p = len(self.mixing)
         matrix[:, :p] = matrix[:, :p] @ self.mixing
         return matrix
+
+    @cached_property
+    def _matrix(self) -> sparse.csr_array:
+        return self._local()
 
     def _local(self, row_factor: np.ndarray | None = None) -> sparse.csr_array:
         rows, width = self.values.shape
