@@ -137,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    model = Model("accel ~ gp(times)", datasets.load("mcycle"), [0.05, 0.25, 0.5, 0.75, 0.95])
+    model = Model("accel ~ gp(times)", datasets.load("mcycle"), [0.1, 0.5, 0.9])
     folder = _folder(options.out)
     _report(model.fit(random_seed=0), folder, 0.95)
 

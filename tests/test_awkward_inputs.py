@@ -336,3 +336,41 @@ def test_a_model_that_is_too_large_is_refused_before_any_fitting(terms, cause):
     data = table(100_000).assign(many=rows % 5000, some=rows % 900, other=rows % 899)
     with pytest.raises(ValueError, match=cause):
         bqr.Model(f"y ~ {terms}", data)
+
+
+def _wave(rows=500):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=rows)
+    return pd.DataFrame({"x": x, "y": np.sin(6 * x) + 0.3 * rng.normal(size=rows)})
+
+
+@pytest.mark.parametrize("far", [-1e3, 1e4, 1e7])
+def test_a_far_input_does_not_flatten_the_curve(fit, far):
+    data = _wave()
+    data.loc[0, "x"] = far
+    median = fit(data, quantiles=0.5).predict(GRID)["mean"]
+    np.testing.assert_allclose(median, np.sin(6 * GRID["x"]), atol=0.2)
+
+
+@pytest.mark.parametrize(("rows", "code"), [(10, 1e6), (25, 999_999), (20, -1e9)])
+def test_many_rows_of_a_missing_value_code_leave_the_median(rows, code):
+    data = _wave()
+    data.loc[: rows - 1, "y"] = code
+    median = bqr.Model("y ~ gp(x)", data).fit(progressbar=False).predict(GRID)["mean"]
+    np.testing.assert_allclose(median, np.sin(6 * GRID["x"]), atol=0.2)
+
+
+def test_weights_that_add_up_to_a_population_warn():
+    with pytest.warns(bqr.BqrWarning, match="seen about 300 times"):
+        bqr.Model("y ~ gp(x)", _wave(), weights=np.full(500, 300))
+
+
+def test_censored_data_keep_a_band_away_from_the_ties():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=1000)
+    data = pd.DataFrame({"x": x, "y": np.maximum(4 * x - 2 + rng.normal(size=1000), 0)})
+    with pytest.warns(bqr.BqrWarning, match="ties"):
+        table = bqr.Model("y ~ gp(x)", data).fit(progressbar=False).predict({"x": [0.1, 0.8]})
+    assert abs(table["mean"].iloc[0]) < 0.02
+    # The median of the 200 nearest rows would have an sd of 1.25/√200.
+    assert 0.5 < table["sd"].iloc[1] / (1.25 / 200**0.5) < 2

@@ -41,7 +41,7 @@ def test_the_demo_writes_its_results(run):
     assert not printed.err
     summary = pd.read_csv("bqr-demo/summary.csv")
     np.testing.assert_allclose(summary["share_below"], summary["tau"], atol=0.05)
-    assert len(pd.read_csv("bqr-demo/predictions.csv")) == 5 * 133
+    assert len(pd.read_csv("bqr-demo/predictions.csv")) == 3 * 133
     assert matplotlib.image.imread("bqr-demo/fit.png").std() > 0.05
 
 

@@ -14,6 +14,7 @@ from bqr._design.variables import Frame, Variable
 from bqr._gp.bases import Basis, InducingBasis, Reach, SplineBasis, distinct_rows
 from bqr._gp.kernels import Geometry
 from bqr._gp.prior import Prior, Scaled, Stationary
+from bqr._maths.quantiles import SampleQuantiles
 
 MOST_EXACT_POINTS = 2000
 MOST_LENGTHSCALES = 20
@@ -160,7 +161,7 @@ def bind_gp(
             f"gp() has {len(spec.inputs)} inputs, and the limit is {MOST_LENGTHSCALES} with a "
             f"lengthscale each. Add shared=True for one lengthscale, or use a sum of smaller terms."
         )
-    numbers = tuple(Number.learn(factor, frame[factor], counts) for factor in spec.inputs)
+    numbers = tuple(_bulk_number(factor, frame[factor], counts) for factor in spec.inputs)
     kinds = [variables[factor].kind for factor in spec.inputs]
     period = None if spec.period is None else _positive("period", spec.period, kinds[0])
     amplitude = None if spec.amplitude is None else _positive("amplitude", spec.amplitude)
@@ -195,6 +196,19 @@ def bind_gp(
             by=spec.by,
             level=level,
         )
+
+
+def _bulk_number(factor: Factor, values: np.ndarray, counts: np.ndarray) -> Number:
+    """Measure an input by its bulk, so that a few far values do not set the lengthscale's prior."""
+    number = Number.learn(factor, values, counts)
+    if number.high - number.low < 5 * number.spread:
+        return number
+    low, median, high = SampleQuantiles(values, counts)(np.array([0.1, 0.5, 0.9])).tolist()
+    return (
+        number._replace(centre=median, spread=high - low)
+        if 0 < high - low < number.spread
+        else number
+    )
 
 
 def _standardise(numbers: tuple[Number, ...], period: float | None, frame: Frame) -> np.ndarray:

@@ -14,6 +14,7 @@ from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
 
 FEWEST_ROWS = 5
+_MOST_MEAN_WEIGHT = 20
 _LEAST_MEAN_WEIGHT = 0.25
 
 
@@ -61,6 +62,7 @@ class Sample:
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
         y = response.read(table)
         _warn_of_relative_weights([y, *frame.values()], counts)
+        _warn_of_population_weights(y, counts)
         return cls(table, kept, response, variables, frame, y, counts)
 
     @cached_property
@@ -79,6 +81,10 @@ class Sample:
         # On a small table the fences skip the last row at each end, which may be the outlier.
         tail = min(max(0.02, 1.5 / self.total), 0.3)
         low, median, high = self.y_quantiles(np.array([tail, 0.5, 1 - tail]))
+        inner_low, inner_high = self.y_quantiles(np.array([0.1, 0.9]))
+        # A code such as 999999 can fill more than the tail, but lies too far out to be data.
+        if high - low > 1000 * (inner_high - inner_low) > 0:
+            low, high = inner_low, inner_high
         if low == high:
             low, high = self.y.min(), self.y.max()
         reach = high - low
@@ -159,6 +165,16 @@ def _warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> 
         warn(
             f"The weights add up to {counts.sum():g}, so {distinct:,} different rows count as only "
             f"that many, and the curves will be stiff. Scale relative weights to a mean of 1."
+        )
+
+
+def _warn_of_population_weights(y: np.ndarray, counts: np.ndarray) -> None:
+    """Warn of large weights on a continuous y, whose exact values are not really seen so often."""
+    if counts.mean() > _MOST_MEAN_WEIGHT and len(np.unique(y)) > max(0.9 * len(y), 30):
+        warn(
+            f"The weights say that each row was seen about {counts.mean():,.0f} times, exactly, so "
+            f"the curves may run through single rows and the bands will be very narrow. If they "
+            f"are a survey's or other relative weights, scale them to a mean of 1."
         )
 
 

@@ -73,7 +73,7 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
         return values
     if name in table.index.names:
         return table.index.get_level_values(name).to_series()
-    raise unknown("column", name, labels)
+    raise ValueError(f"{unknown('column', name, labels)} Or add it to the table.")
 
 
 def raw(values: pd.Series) -> Any:
