@@ -44,9 +44,7 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     excess = alpha[:, None] * alpha - w
 
     gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), len(alpha)))
-    for component in prior.components:
-        columns, derivatives = component.columns, component.derivatives(theta)
-        entries = slice(component.first, component.first + len(derivatives))
+    for entries, columns, derivatives in prior.derivatives(theta):
         flat = derivatives.reshape(len(derivatives), -1)
         gradient[entries] += 0.5 * (flat @ excess[columns, columns].ravel())
         moves[entries, columns] += derivatives @ alpha[columns]

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -130,6 +131,13 @@ class Prior:
             covariance[component.columns, component.columns] += component.matrix(theta)
         covariance.reshape(-1)[:: len(covariance) + 1] *= 1 + RELATIVE_JITTER
         return covariance
+
+    def derivatives(self, theta: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        """Yield each component's entries of θ, its columns, and its derivative in each entry."""
+        for component in self.components:
+            derivatives = component.derivatives(theta)
+            entries = slice(component.first, component.first + len(derivatives))
+            yield entries, component.columns, derivatives
 
     def root(self, theta: np.ndarray) -> PriorRoot:
         """Factor the prior at θ."""

@@ -115,9 +115,7 @@ class Density:
         inner = white.T @ (turn @ white + a * f.white_mean) + 0.5 * z[:, None] * z - self.half
         inverse = invert_lower(f.prior.lower[:, ::-1])[::-1].copy()
         by_covariance = inverse.T @ inner @ inverse
-        for component in prior.components:
-            derivatives, columns = component.derivatives(theta), component.columns
-            entries = slice(component.first, component.first + len(derivatives))
+        for entries, columns, derivatives in prior.derivatives(theta):
             flat = derivatives.reshape(len(derivatives), -1)
             by_theta[entries] += flat @ by_covariance[columns, columns].ravel()
 
