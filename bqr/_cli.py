@@ -13,11 +13,11 @@ from typing import Any, NoReturn, TextIO
 import pandas as pd
 
 from bqr import datasets
+from bqr._data.files import read_table
 from bqr._engines.registry import ENGINES
+from bqr._fit import Fit
 from bqr._model import Model
-from bqr._results.fit import Fit
-from bqr._results.prediction import check_probability
-from bqr._tables import read_table
+from bqr._reports.prediction import check_probability
 from bqr._version import __version__
 
 _OUTPUTS = ("summary.csv", "predictions.csv", "fit.nc", "fit.png")
@@ -159,7 +159,7 @@ def _fit(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from bqr._results.storage import load
+    from bqr._storage import load
 
     probability, fit = check_probability(options.ci_prob, "--ci-prob"), load(options.fit)
     # Labels such as 007 or A7 must not be read as numbers because the new file has only the 007.

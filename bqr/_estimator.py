@@ -9,14 +9,14 @@ from sklearn.metrics import d2_pinball_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bqr._design.formula import quote
-from bqr._design.gp_term import MOST_LENGTHSCALES
-from bqr._design.sample import FEWEST_ROWS
-from bqr._design.terms import is_constant
+from bqr._data.rows import FEWEST_ROWS
 from bqr._errors import unknown, warn
-from bqr._gp.kernels import KERNELS
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
 from bqr._model import Model
+from bqr._terms.formula import quote
+from bqr._terms.gp_term import MOST_LENGTHSCALES
+from bqr._terms.kernels import KERNELS
+from bqr._terms.terms import is_constant
 
 
 class GPQuantileRegressor(RegressorMixin, BaseEstimator):

@@ -9,25 +9,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqr._calibration.roles import main_role
-from bqr._design.design import Design
-from bqr._design.formula import parse
-from bqr._design.sample import Sample
+from bqr._data.rows import Rows
 from bqr._engines import registry
 from bqr._engines.problem import Estimate, Problem
 from bqr._errors import unknown
+from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.pinball import ascending_levels
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
 from bqr._preparation import Preparation, prepare
-from bqr._results.checks import warn_if_bad
-from bqr._results.curves import Curves
-from bqr._results.display import Card
-from bqr._results.fit import Fit
-from bqr._results.prior_draws import prior_draws
-from bqr._results.record import Record
-from bqr._results.summary import model_card
-from bqr._results.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
+from bqr._reports.checks import warn_if_bad
+from bqr._reports.display import Card
+from bqr._reports.prior_draws import prior_draws
+from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, progress, seed_from
+from bqr._terms.design import Design
+from bqr._terms.formula import parse
 from bqr._user_priors import checked_priors, sigma_prior
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Model:
         self._taus = ascending_levels(quantiles)
         self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
         parsed = parse(formula)
-        self._sample = Sample.read(parsed, data, weights)
+        self._sample = Rows.read(parsed, data, weights)
         self._design = Design.bind(parsed, self._sample)
         self._priors = {}
         if priors is not None:
@@ -298,7 +298,7 @@ class Model:
 
     def _curves(
         self, prepared: Preparation, estimates: list[Estimate], seed: int, rng: np.random.Generator
-    ) -> Curves:
+    ) -> Posterior:
         own, reach = [], []
         for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True)):
             u, theta = estimate.weights, estimate.theta
@@ -315,7 +315,7 @@ class Model:
             if prepared.inherited is not None:
                 draws += draw_inherited(prepared.inherited, rng, draws.shape[:2])
             weights = DrawnWeights(draws)
-        return Curves(
+        return Posterior(
             prepared.design,
             self._taus,
             self._sample.centre,

@@ -10,17 +10,17 @@ from bqr._calibration.departure import Calibration
 from bqr._calibration.noise import sparsity
 from bqr._calibration.roles import main_role
 from bqr._calibration.search import Found, PilotSearch
-from bqr._design.design import Design
-from bqr._design.refinement import Fitted, Refiner
-from bqr._design.sample import Sample
+from bqr._data.rows import Rows
 from bqr._engines import collapsed_vb
 from bqr._engines.problem import VAGUE_SIGMA, Estimate, Problem, Start
-from bqr._gp.bases import Reach
-from bqr._gp.prior import Hyperparameter, Prior
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import Gaussian, Sites, update
 from bqr._maths.pinball import pinball
 from bqr._maths.quantiles import SampleQuantiles
+from bqr._terms.bases import TermCovariance
+from bqr._terms.design import Design
+from bqr._terms.prior import Hyperparameter, Prior
+from bqr._terms.refinement import Fitted, Refiner
 
 _MOST_RESCALINGS = 3
 _MOST_ENLARGEMENTS = 4
@@ -54,7 +54,7 @@ class Preparation:
     pilot_converged: bool
     short_bases: list[str]
 
-    def reach(self, index: int, theta: np.ndarray) -> list[Reach]:
+    def reach(self, index: int, theta: np.ndarray) -> list[TermCovariance]:
         """Return each term's fitted covariance at one τ: the sum of its parts' covariances."""
         parts = [(self.problems[index].prior, theta, 1.0)]
         parts += [(part.prior, part.theta, part.factors[index]) for part in self.pilot_parts]
@@ -69,7 +69,7 @@ class Preparation:
                 for slope in prior.values(values, term.name, "trend"):
                     amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
                     lengthscales.append([_LINE_LENGTHSCALE] * len(own))
-            reaches.append(Reach(np.array(amplitudes), np.array(lengthscales)))
+            reaches.append(TermCovariance(np.array(amplitudes), np.array(lengthscales)))
         return reaches
 
     def hyperparameters(self) -> list[Hyperparameter]:
@@ -90,7 +90,7 @@ class Preparation:
 
 def prepare(
     design: Design,
-    sample: Sample,
+    sample: Rows,
     taus: np.ndarray,
     calibrate: bool,
     sigma: InverseGamma | LogDensity,
@@ -169,5 +169,5 @@ def _papers_problems(
 
 def _as_fitted(prior: Prior, guide: Estimate, total: float) -> Fitted:
     assert guide.sites is not None
-    freedom = update(prior.root(guide.theta), guide.sites).freedom()
+    freedom = update(prior.root(guide.theta), guide.sites).degrees_of_freedom()
     return Fitted(prior, guide.theta, guide.sites.gram.columns[0, 0] / total, freedom)

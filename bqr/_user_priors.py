@@ -5,8 +5,8 @@ from typing import Any
 
 from bqr._engines.problem import VAGUE_SIGMA
 from bqr._errors import unknown
-from bqr._gp.prior import Hyperparameter
 from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._terms.prior import Hyperparameter
 from bqr.priors import _families
 
 

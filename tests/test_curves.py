@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import bqr
-from bqr._gp.kernels import KERNELS
+from bqr._terms.kernels import KERNELS
 
 TAUS = np.array([0.1, 0.5, 0.9])
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)

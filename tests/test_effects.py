@@ -8,7 +8,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 import bqr
-from bqr._results.weights import DrawnWeights
+from bqr._posterior.weights import DrawnWeights
 
 RICH = "y ~ gp(x, by=g) + gp(z) + a*h + (1 | k)"
 

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import bqr
 from bqr._calibration import search
-from bqr._design import design
 from bqr._engines import collapsed_vb
+from bqr._terms import design
 
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 25), 3), "g": np.repeat([*"abc"], 25)})
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bqr
-from bqr._design.formula import parse, quote
+from bqr._terms.formula import parse, quote
 
 RANDOM = np.random.default_rng(0)
 ROWS = 240

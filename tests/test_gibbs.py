@@ -13,9 +13,9 @@ import bqr
 from bqr._engines import gibbs, guided, mixing
 from bqr._engines.moves import Proposal
 from bqr._engines.problem import Problem
-from bqr._gp.prior import Hyperparameter, Prior, Scaled
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.features import SparseFeatures
+from bqr._terms.prior import Hyperparameter, Prior, Scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 

@@ -9,10 +9,10 @@ from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 
 import bqr
 from bqr._calibration.roles import main_role
-from bqr._gp.bases import InducingBasis, Kriging, Reach, SplineBasis
-from bqr._gp.evidence import hyperparameter_root, improve, slope
-from bqr._gp.kernels import KERNELS, Geometry
+from bqr._engines.evidence import hyperparameter_root, improve, slope
 from bqr._maths.gaussian import update
+from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, TermCovariance
+from bqr._terms.kernels import KERNELS, Geometry
 
 SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
 
@@ -48,7 +48,7 @@ def test_the_periodic_rbf_is_the_exponential_sine():
 def test_kriging_is_the_conditional_of_a_sum_of_gps(name):
     points, x = np.linspace(0, 1, 7)[:, None], np.linspace(-1, 2, 40)[:, None]
     kernel = 4 * oracle_kernel(name, 0.15) + 0.25 * oracle_kernel(name, 2.0)
-    reach = Reach(np.array([2.0, 0.5]), np.array([[0.15], [2.0]]))
+    reach = TermCovariance(np.array([2.0, 0.5]), np.array([[0.15], [2.0]]))
     features, share = Kriging(Geometry(name), points, reach)(x)
     expected = np.linalg.solve(kernel(points), kernel(points, x)).T
     assert_allclose(features, expected, atol=1e-7)

@@ -11,8 +11,8 @@ from scipy import stats
 from sklearn.gaussian_process.kernels import Matern
 
 import bqr
-from bqr._diagnostics.arviz_compat import pareto_k
-from bqr._results.inference_data import groups
+from bqr._arviz import pareto_k
+from bqr._reports.inference_data import groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 OPTIONS = {"collapsed_vb": {}, "vb": {}, "gibbs": {"draws": 150, "tune": 30, "chains": 2}}

@@ -160,7 +160,7 @@ def test_the_gaussian_update_matches_dense_algebra(rows, dense, groups):
     assert_allclose(apply_covariance(found.posterior, identity), covariance, atol=1e-9)
     assert_allclose(features.dot(mean), x @ mean, atol=1e-9)
     assert_allclose(features.variance(found.posterior), (x @ covariance * x).sum(axis=1))
-    assert found.freedom() == pytest.approx(np.trace(covariance @ gram))
+    assert found.degrees_of_freedom() == pytest.approx(np.trace(covariance @ gram))
 
     p, q = stats.multivariate_normal(cov=k), stats.multivariate_normal(mean, covariance)
     cross_entropy = 0.5 * np.trace(np.linalg.solve(k, covariance)) - p.logpdf(mean)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
+from bqr._data.files import read_table
 from bqr._errors import BqrWarning
-from bqr._tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bqr
-from bqr._results.reports import normal_scores
-from bqr._results.weights import DrawnWeights
+from bqr._posterior.weights import DrawnWeights
+from bqr._reports.reports import normal_scores
 
 TAUS = [0.05, 0.25, 0.5, 0.75, 0.95]
 NEW = pd.DataFrame({"x": [0.2, 0.5, 0.8], "y": [1.0, 0.1, -0.6]}, index=list("pqr"))

@@ -16,7 +16,7 @@ import xarray as xr
 from test_data_types import DATA, DATES, DAYS, FORMULA, GROUP, STORED, ZONED
 
 import bqr
-from bqr._results import storage
+from bqr import _storage as storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 

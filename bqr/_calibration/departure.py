@@ -14,9 +14,9 @@ from bqr._calibration.noise import sparsity
 from bqr._calibration.pilot import Curve, Data, Pilot
 from bqr._calibration.roles import departure_role
 from bqr._calibration.search import Found
-from bqr._design.sample import Sample
+from bqr._data.rows import Rows
+from bqr._engines.evidence import hyperparameter_root
 from bqr._engines.problem import Estimate, Problem, Start
-from bqr._gp.evidence import hyperparameter_root
 from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian, PriorRoot, Sites, apply_covariance, update
 from bqr._maths.linalg import cholesky, thin
@@ -36,7 +36,7 @@ class Calibration:
     pilot's k-th quantile. `curves` are the GPs behind them, by the prefix of their labels.
     """
 
-    def __init__(self, found: Found, sample: Sample, taus: np.ndarray) -> None:
+    def __init__(self, found: Found, sample: Rows, taus: np.ndarray) -> None:
         self.design, data, pilot, skew = found
         self.sample, self.taus, self.s = sample, taus, pilot.s
         self.features, self.counts = data.features, data.counts
@@ -48,7 +48,7 @@ class Calibration:
         self.mean_scale = float(data.counts @ pilot.s / sample.total)
         self.gram = pilot.location.sites.gram.scaled(1 / pilot.information)
         self.row_sd = np.sqrt(pilot.variance)
-        degrees = max(sample.total - pilot.location.update.freedom(), 2)
+        degrees = max(sample.total - pilot.location.update.degrees_of_freedom(), 2)
         self.widening = stdtrit(degrees, 0.975) / ndtri(0.975)
 
         scale, times_scale = self._project_scale(pilot)
@@ -166,7 +166,7 @@ class Calibration:
         return error._replace(mean=fitted.mean), times_scale
 
 
-def _inflated(data: Data, pilot: Pilot, sample: Sample) -> np.ndarray:
+def _inflated(data: Data, pilot: Pilot, sample: Rows) -> np.ndarray:
     """Return y with its residuals at their true size, midway between fitted and held-out ones."""
     y = pilot.g + (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(sample.total))
     return np.where(np.isin(sample.y, sample.atoms[0]), data.y, y) if sample.atoms[0].size else y

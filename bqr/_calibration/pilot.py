@@ -10,10 +10,10 @@ import numpy as np
 
 from bqr._calibration.adaptive import Skew, adapted_scores
 from bqr._calibration.scores import Scores, student_scores
-from bqr._gp.evidence import improve
-from bqr._gp.prior import Prior
+from bqr._engines.evidence import improve
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gram, Sites, Update, update
+from bqr._terms.prior import Prior
 
 LEAST_SCALE = 1e-5
 """Noise below this share of the spread of y is not resolved."""
@@ -87,12 +87,16 @@ class Pilot(NamedTuple):
 
         g has moved towards the row by its leverage, and so has log s, by the mean of its own.
         """
-        scale_leverage = min(self.log_scale.update.freedom() / total, _MOST_SCALE_LEVERAGE)
+        scale_leverage = min(
+            self.log_scale.update.degrees_of_freedom() / total, _MOST_SCALE_LEVERAGE
+        )
         return np.exp(scale_leverage * self.scale_steps) / (1 - self.leverage())
 
     def misfit(self, counts: np.ndarray) -> float:
         """Return a penalised negative log likelihood, Σ log s plus the effective weights."""
-        freedom = self.location.update.freedom() + self.log_scale.update.freedom()
+        freedom = (
+            self.location.update.degrees_of_freedom() + self.log_scale.update.degrees_of_freedom()
+        )
         return float(counts @ np.log(self.s)) + freedom
 
     def at(self, features: Features, leverage: np.ndarray) -> "Pilot":
@@ -109,9 +113,9 @@ def begin(data: Data, gram: Gram, location: Prior, log_scale: Prior, theta: np.n
     sites = Sites(gram.scaled(1 / noise), shift / noise)
     centre = Curve(location, theta, sites, update(root, sites))
     g, variance = features.dot(centre.update.posterior.mean), np.zeros(len(y))
-    noise = counts @ (y - g) ** 2 / max(counts.sum() - centre.update.freedom(), 1) + blur
+    noise = counts @ (y - g) ** 2 / max(counts.sum() - centre.update.degrees_of_freedom(), 1) + blur
     s = np.full(len(y), 0.85 * noise**0.5 + LEAST_SCALE)
-    variance += s**2 * centre.update.freedom() / counts.sum()
+    variance += s**2 * centre.update.degrees_of_freedom() / counts.sum()
     spread = Curve(
         log_scale, log_scale.start, sites, update(log_scale.root(log_scale.start), sites)
     )
@@ -129,7 +133,9 @@ def settle(data: Data, gram: Gram, pilot: Pilot, tick: Callable[[], None]) -> Pi
         pilot, moved, promised = _sweep(data, gram, pilot, scores)
         tick()
         # The last move was under the curves' own sds, so what is left is a fraction of that.
-        freedom = pilot.location.update.freedom() + pilot.log_scale.update.freedom()
+        freedom = (
+            pilot.location.update.degrees_of_freedom() + pilot.log_scale.update.degrees_of_freedom()
+        )
         if moved < freedom and promised < _SMALL_GAIN:
             return pilot._replace(converged=True)
     return pilot._replace(converged=False)

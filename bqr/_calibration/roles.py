@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from bqr._design.sample import Sample
-from bqr._design.terms import Role
+from bqr._data.rows import Rows
 from bqr._maths.distributions import LogDensity
+from bqr._terms.terms import Hyperpriors
 
 _log_normal = LogDensity.log_normal
 
 
-def main_role(sample: Sample, priors: Mapping[str, LogDensity], calibrate: bool) -> Role:
+def main_role(sample: Rows, priors: Mapping[str, LogDensity], calibrate: bool) -> Hyperpriors:
     """Return the role of the paper's curve f, or of the pilot's g.
 
     In the calibrated model a gp() also holds a straight line, so that the GP can shrink away
@@ -17,7 +17,7 @@ def main_role(sample: Sample, priors: Mapping[str, LogDensity], calibrate: bool)
     turns that line off.
     """
     line = calibrate and not any(key.endswith("amplitude") for key in priors)
-    return Role(
+    return Hyperpriors(
         amplitude=_log_normal(0.3, 2.5) if line else _log_normal(1.5, 1.5),
         lengthscale=_log_normal(1.0, 1.0),
         trend=_log_normal(1.0, 1.5) if line else None,
@@ -27,9 +27,9 @@ def main_role(sample: Sample, priors: Mapping[str, LogDensity], calibrate: bool)
     )
 
 
-def scale_role() -> Role:
+def scale_role() -> Hyperpriors:
     """Return the role of log s."""
-    return Role(
+    return Hyperpriors(
         amplitude=_log_normal(0.15, 2.0),
         lengthscale=_log_normal(0.45, 0.7),
         trend=_log_normal(0.25, 1.5),
@@ -37,9 +37,9 @@ def scale_role() -> Role:
     )
 
 
-def skew_role() -> Role:
+def skew_role() -> Hyperpriors:
     """Return the role of the skew k, which is zero on average by its definition."""
-    return Role(
+    return Hyperpriors(
         amplitude=_log_normal(0.02, 1.2),
         lengthscale=_log_normal(0.5, 0.7),
         trend=_log_normal(0.05, 1.2),
@@ -49,14 +49,14 @@ def skew_role() -> Role:
     )
 
 
-def departure_role(sample: Sample, unit: float) -> Role:
+def departure_role(sample: Rows, unit: float) -> Hyperpriors:
     """Return the role of a quantile's departure from the pilot.
 
     `unit` is the mean noise scale. Each τ then multiplies the prior by the error with which one
     row measures its quantile, √(τ(1−τ))/p.
     """
     amplitude = _log_normal(0.2 * unit, 2.2)
-    return Role(
+    return Hyperpriors(
         amplitude=amplitude,
         lengthscale=_log_normal(0.3, 0.7),
         coefficient=amplitude,

@@ -10,10 +10,10 @@ from bqr._calibration.adaptive import Skew
 from bqr._calibration.pilot import LEAST_SCALE, Curve, Data, Pilot, begin, fit_skew, settle, sharpen
 from bqr._calibration.roles import scale_role, skew_role
 from bqr._calibration.scores import student_scores
-from bqr._design.design import Design
-from bqr._design.refinement import Fitted, Refiner, short_start
-from bqr._design.terms import Role
 from bqr._maths.gaussian import Gram, Sites
+from bqr._terms.design import Design
+from bqr._terms.refinement import Fitted, Refiner, short_start
+from bqr._terms.terms import Hyperpriors
 
 _MOST_ROUNDS = 12
 _LADDER_ROWS = 30_000
@@ -23,7 +23,7 @@ _MOST_SHARPENINGS = 3
 _FLEXIBLE = 0.06
 _ALL = slice(None)
 
-Rows = np.ndarray | slice
+Subset = np.ndarray | slice
 
 
 class Found(NamedTuple):
@@ -38,7 +38,7 @@ class Found(NamedTuple):
 class PilotSearch:
     """Fits the pilot, enlarging the bases until they pass their checks."""
 
-    def __init__(self, refiner: Refiner, role: Role, tick: Callable[[], None]) -> None:
+    def __init__(self, refiner: Refiner, role: Hyperpriors, tick: Callable[[], None]) -> None:
         self.refiner, self.role, self.tick = refiner, role, tick
         sample = self.sample = refiner.sample
         self.y = (sample.y - sample.centre) / sample.scale
@@ -58,7 +58,7 @@ class PilotSearch:
             return Found(design, data, pilot, None)
 
         rung = data.take(ladder[0])
-        flexible = pilot.location.update.freedom() > _FLEXIBLE * rung.counts.sum()
+        flexible = pilot.location.update.degrees_of_freedom() > _FLEXIBLE * rung.counts.sum()
         for sweep in range(_MOST_SHARPENINGS):
             before = pilot.information
             pilot, skew = sharpen(rung, gram, pilot)
@@ -80,7 +80,7 @@ class PilotSearch:
         features = design.features(self.sample.frame, len(self.y), training=True)
         return Data(features, self.y, self.sample.counts, self.blur)
 
-    def _best_start(self, design: Design, data: Data, rows: Rows) -> tuple[Found, Gram]:
+    def _best_start(self, design: Design, data: Data, rows: Subset) -> tuple[Found, Gram]:
         """Settle on some rows. A curve finer than the start looks like noise, so look for one."""
         found, gram = self._refined(design, data, rows, {}, self.fences)
         peaks = self.refiner.peaks(design)
@@ -96,7 +96,7 @@ class PilotSearch:
         return found, gram
 
     def _refined(
-        self, design: Design, data: Data, rows: Rows, patterns: dict[str, int], fences: np.ndarray
+        self, design: Design, data: Data, rows: Subset, patterns: dict[str, int], fences: np.ndarray
     ) -> tuple[Found, Gram]:
         pilot: Pilot | None = None
         for rounds_left in reversed(range(_MOST_ROUNDS)):
@@ -116,7 +116,12 @@ class PilotSearch:
             pilot = settle(some, gram, pilot, self.tick)
             total = some.counts.sum()
             fits = [
-                Fitted(c.prior, c.theta, c.sites.gram.columns[0, 0] / total, c.update.freedom())
+                Fitted(
+                    c.prior,
+                    c.theta,
+                    c.sites.gram.columns[0, 0] / total,
+                    c.update.degrees_of_freedom(),
+                )
                 for c in (pilot.location, pilot.log_scale)
             ]
             better = self.refiner.refine(design, fits)
@@ -126,16 +131,16 @@ class PilotSearch:
         assert pilot is not None
         return Found(design, data, pilot, None), gram
 
-    def _patterns(self, found: Found, rows: Rows) -> dict[str, int]:
+    def _patterns(self, found: Found, rows: Subset) -> dict[str, int]:
         pilot, counts = found.pilot, self.sample.counts[rows]
         e = (self.y[rows] - pilot.g) / pilot.s
         scores = student_scores(e, pilot.variance / pilot.s**2, counts / counts.sum())
         return self.refiner.patterns(found.design, rows, counts * scores.location)
 
 
-def _ladder(data: Data) -> list[Rows]:
+def _ladder(data: Data) -> list[Subset]:
     """Return growing samples of the rows, ending with all of them."""
-    ladder: list[Rows] = [_ALL]
+    ladder: list[Subset] = [_ALL]
     size = above = len(data.y)
     while size > 2 * _LADDER_ROWS:
         size = max(size // _LADDER_RATIO, _LADDER_ROWS)
@@ -147,7 +152,7 @@ def _ladder(data: Data) -> list[Rows]:
     return ladder
 
 
-def _carried(pilot: Pilot, data: Data, last: Rows, rows: Rows) -> Pilot:
+def _carried(pilot: Pilot, data: Data, last: Subset, rows: Subset) -> Pilot:
     """Move up a rung. Rows of rare features are on every rung, and the rest have no leverage."""
     leverage = np.zeros(len(data.y))
     leverage[last] = pilot.leverage()

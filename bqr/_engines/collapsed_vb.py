@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
+from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
 from bqr._engines.vb import LEAST_VARIANCE
-from bqr._gp.evidence import improve
 from bqr._maths.distributions import InverseGamma, Known
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites, Update, update

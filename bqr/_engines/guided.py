@@ -11,8 +11,8 @@ So a guide shapes moves and coordinates, and a poor one costs time but never acc
 
 import numpy as np
 
+from bqr._engines.evidence import slope
 from bqr._engines.problem import Estimate, Problem
-from bqr._gp.evidence import slope
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import Sites, Update, update
 from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms

@@ -8,7 +8,7 @@ import numpy as np
 
 from bqr._maths.linalg import cholesky, invert_lower
 
-_FREEDOM = 6.0
+_DEGREES_OF_FREEDOM = 6.0
 _ACCEPTANCE = 0.3
 _MOST_SHRINKS = 60
 
@@ -36,11 +36,11 @@ class Proposal(NamedTuple):
 
         With whitened z, g ~ Gamma((ν + d)/2, rate (ν + zᵀz)/2) and z′ = √(1 − step²)·z + step·ε/√g.
         """
-        z, shape = self.whitener @ (x - self.centre), (_FREEDOM + len(x)) / 2
-        before = _FREEDOM + z @ z
+        z, shape = self.whitener @ (x - self.centre), (_DEGREES_OF_FREEDOM + len(x)) / 2
+        before = _DEGREES_OF_FREEDOM + z @ z
         spread = self.step * math.sqrt(before / 2 / rng.gamma(shape))
         z = math.sqrt(1 - self.step**2) * z + spread * rng.standard_normal(len(x))
-        return self.centre + self.root @ z, shape * math.log((_FREEDOM + z @ z) / before)
+        return self.centre + self.root @ z, shape * math.log((_DEGREES_OF_FREEDOM + z @ z) / before)
 
     def adapted(self, acceptance: float) -> "Proposal":
         """Nudge the step towards the wanted rate of acceptance."""

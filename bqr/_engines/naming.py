@@ -5,8 +5,8 @@ import re
 import numpy as np
 from pandas.api.types import infer_dtype
 
-from bqr._design.sample import Sample
-from bqr._gp.prior import Hyperparameter
+from bqr._data.rows import Rows
+from bqr._terms.prior import Hyperparameter
 
 
 def variable_names(hyperparameters: list[Hyperparameter]) -> dict[int, str]:
@@ -19,7 +19,7 @@ def variable_names(hyperparameters: list[Hyperparameter]) -> dict[int, str]:
     return names
 
 
-def row_labels(sample: Sample) -> np.ndarray:
+def row_labels(sample: Rows) -> np.ndarray:
     """Return the table's index if it is unique integers, times or text, and else row positions."""
     index = sample.table.index
     if index.nlevels == 1 and index.is_unique and not index.hasnans:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bqr._gp.prior import Prior
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites
+from bqr._terms.prior import Prior
 
 VAGUE_SIGMA = InverseGamma(1e-6, 1e-6)
 

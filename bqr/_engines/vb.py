@@ -7,8 +7,8 @@ a weight or a row scale gives the row the scale σ/k.
 import numpy as np
 from scipy import optimize, special
 
+from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
-from bqr._gp.evidence import improve
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import Sites, update
 

@@ -94,7 +94,7 @@ class Update(NamedTuple):
         q = self.posterior
         return (row_norms(q.root[q.dense_size :]) + q.pooled_sd**2) / self.prior.pooled_sd**2
 
-    def freedom(self) -> float:
+    def degrees_of_freedom(self) -> float:
         """Return the effective number of weights, size − tr(K⁻¹Σ)."""
         left = np.vdot(self.white_root, self.white_root)
         if self.posterior.pooled_sd.size:
@@ -108,7 +108,7 @@ class Update(NamedTuple):
         if q.pooled_sd.size:
             pooled = q.mean[len(z) :] / self.prior.pooled_sd
             total += pooled @ pooled
-        return 0.5 * float(total - self.freedom() + self.log_determinant)
+        return 0.5 * float(total - self.degrees_of_freedom() + self.log_determinant)
 
 
 def update(prior: PriorRoot, sites: Sites) -> Update:

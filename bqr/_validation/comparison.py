@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from bqr._design.variables import as_table
+from bqr._data.variables import as_table
 from bqr._errors import unknown
+from bqr._fit import Fit
 from bqr._maths.distributions import InverseGamma
-from bqr._results.fit import Fit
-from bqr._results.prediction import check_probability, predict, predict_draws
-from bqr._results.weights import GaussianWeights
+from bqr._posterior.weights import GaussianWeights
+from bqr._reports.prediction import check_probability, predict, predict_draws
 from bqr._validation import comparison_checks as checks
 from bqr._validation.comparison_measures import Marginals, k_hat, measures
 
@@ -98,7 +98,7 @@ def compare_posteriors(
 ) -> PosteriorComparison:
     """Measure how far some fits of one model are from a reference fit.
 
-    Curves are compared as each method gave them, before any sorting across τ.
+    Posterior are compared as each method gave them, before any sorting across τ.
 
     Parameters
     ----------

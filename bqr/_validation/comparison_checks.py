@@ -7,7 +7,7 @@ import numpy as np
 
 from bqr._engines.registry import ENGINES
 from bqr._errors import listing, unknown, warn
-from bqr._results.fit import Fit
+from bqr._fit import Fit
 
 
 def named(fits: Any) -> dict[str, Fit]:

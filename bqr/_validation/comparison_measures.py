@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from bqr._diagnostics.arviz_compat import pareto_k
+from bqr._arviz import pareto_k
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import InverseGamma

@@ -8,14 +8,14 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from bqr._design.variables import Variable
+from bqr._data.variables import Variable
+from bqr._fit import Fit
 from bqr._maths.distributions import Known
-from bqr._results.curves import Bands
-from bqr._results.digest import digest_of, inputs
-from bqr._results.fit import Fit
-from bqr._results.prediction import level_to_plot, predict_draws
-from bqr._results.slices import Slicer, describe_values, find_input
-from bqr._results.weights import DrawnWeights
+from bqr._posterior.digest import digest_of, inputs
+from bqr._posterior.posterior import Bands
+from bqr._posterior.weights import DrawnWeights
+from bqr._reports.prediction import level_to_plot, predict_draws
+from bqr._reports.slices import Slicer, describe_values, find_input
 from bqr.plots import _comparison as plots
 
 _DRAWS = 4000

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, clone
 
-from bqr._design.design import MOST_FEATURE_ENTRIES
-from bqr._design.terms import GroupTerm
 from bqr._errors import warn
 from bqr._maths.pinball import ascending_levels, check_levels
 from bqr._model import Model
+from bqr._terms.design import MOST_FEATURE_ENTRIES
+from bqr._terms.terms import GroupTerm
 
 
 @dataclass(frozen=True)
-class Rows:
+class SharedRows:
     """The rows that every model can use.
 
     `kept` marks them in the table as it was given, and `table` has the first model's columns.
@@ -29,7 +29,7 @@ class Rows:
     counts: np.ndarray
 
     @classmethod
-    def shared(cls, models: Mapping[str, Model]) -> "Rows":
+    def shared(cls, models: Mapping[str, Model]) -> "SharedRows":
         """Find the rows, and check that the models agree on them."""
         samples = {name: model._sample for name, model in models.items()}
         lead, first = next(iter(samples.items()))
@@ -63,7 +63,7 @@ class Contender(NamedTuple):
     levels: dict[str, np.ndarray]
 
 
-def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Contender]]:
+def line_up(model: Any, options: dict[str, Any]) -> tuple[SharedRows, dict[str, Contender]]:
     """Read the first argument of `cross_validate`. `options` are those of `Model.fit`."""
     if isinstance(model, Model):
         model = {model.formula: model}
@@ -74,7 +74,7 @@ def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Conten
             f"Expected a bqr.Model, or a dict of models and estimators by name with at least one "
             f"Model, which supplies the data; got {type(model).__name__} without one."
         )
-    rows, first = Rows.shared(models), next(iter(models.values()))
+    rows, first = SharedRows.shared(models), next(iter(models.values()))
     inputs = _numeric_inputs(first, rows) if len(models) < len(named) else np.empty(0)
     return rows, {
         name: _from_model(item, rows, options)
@@ -84,7 +84,7 @@ def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Conten
     }
 
 
-def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
+def _from_model(model: Model, rows: SharedRows, options: dict[str, Any]) -> Contender:
     sample = model._sample
     own = rows.kept[sample.kept]
     rebuild = partial(
@@ -119,7 +119,7 @@ def _model_curves(
     return fit.predict(table.iloc[test])["mean"].to_numpy().reshape(-1, len(test))
 
 
-def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
+def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: SharedRows) -> Contender:
     estimators = list(item) if isinstance(item, list | tuple) else [item]
     taus: list[float] = []
     for estimator in estimators:
@@ -163,7 +163,7 @@ def _levels(estimator: BaseEstimator) -> Any:
     return getattr(estimator, "quantiles_", settings.get("quantiles", settings.get("quantile")))
 
 
-def _numeric_inputs(model: Model, rows: Rows) -> np.ndarray:
+def _numeric_inputs(model: Model, rows: SharedRows) -> np.ndarray:
     """Return a formula's input columns, with dates as days and categories as indicators."""
     sample, blocks = model._sample, []
     own = rows.kept[sample.kept]

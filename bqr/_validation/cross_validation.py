@@ -13,7 +13,7 @@ from bqr._errors import unknown
 from bqr._maths.pinball import pinball
 from bqr._model import Model
 from bqr._runtime import seed_from
-from bqr._validation.contenders import Rows, line_up
+from bqr._validation.contenders import SharedRows, line_up
 from bqr._validation.folds import Fold, group_codes, split, without_new_levels
 from bqr._validation.tasks import Outcome, failure_table, report, run_tasks
 
@@ -32,7 +32,7 @@ class CrossValidation:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: SharedRows,
         groups: np.ndarray | None,
         folds: dict[int, Fold],
         curves: dict[str, dict[float, np.ndarray]],

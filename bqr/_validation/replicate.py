@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bqr._design.variables import as_table
+from bqr._data.variables import as_table
+from bqr._fit import Fit
 from bqr._model import Model
-from bqr._results.fit import Fit
 
 INTERVALS = ("pointwise", "simultaneous", "contrast", "spread")
 MODEL_KEYWORDS = set(inspect.signature(Model).parameters)

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bqr._design.formula import parse
-from bqr._design.variables import as_table
+from bqr._data.variables import as_table
 from bqr._errors import unknown
 from bqr._maths.pinball import ascending_levels
-from bqr._results.prediction import check_probability
+from bqr._reports.prediction import check_probability
 from bqr._runtime import seed_from
+from bqr._terms.formula import parse
 from bqr._validation.checkpoint import Checkpoint
 from bqr._validation.replicate import INTERVALS, Experiment, digest
 from bqr._validation.tasks import Key, Outcome, Outcomes, failure_table, report, run_tasks

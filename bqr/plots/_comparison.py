@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bqr._diagnostics import arviz_compat
+from bqr import _arviz
 from bqr._engines.registry import ENGINES
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, plain
 
@@ -99,7 +99,7 @@ def forest(
 ) -> np.ndarray:
     """Draw ArviZ's forest plot, and label it."""
     escaped = {plain(name): draws for name, draws in posteriors.items()}
-    drawn = arviz_compat.forest(escaped, colours, ci_prob)
+    drawn = _arviz.forest(escaped, colours, ci_prob)
     finish(drawn[-1], unit, "", title, {})
     return _with_legend(drawn, posteriors, colours)
 
@@ -108,7 +108,7 @@ def density(
     posteriors: dict[str, xr.Dataset], colours: list[str], unit: str, title: str
 ) -> np.ndarray:
     """Draw ArviZ's density plot, and label it."""
-    drawn = arviz_compat.density(posteriors, colours)
+    drawn = _arviz.density(posteriors, colours)
     for ax in drawn:
         ax.set_xlabel(plain(unit))
     drawn[0].set_ylabel("posterior density")

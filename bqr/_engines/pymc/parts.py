@@ -7,8 +7,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor.linalg import cholesky
 
-from bqr._gp.prior import RELATIVE_JITTER
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
+from bqr._terms.prior import RELATIVE_JITTER
 
 
 def prior_root(fixed: Any, components: Sequence[Any], theta: Any, size: int) -> Any:

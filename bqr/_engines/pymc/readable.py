@@ -8,14 +8,14 @@ import pymc as pm
 import pytensor.tensor as pt
 from scipy.linalg import solve_triangular
 
-from bqr._design.sample import Sample
+from bqr._data.rows import Rows
 from bqr._engines import guided
 from bqr._engines.naming import row_labels, variable_names
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import parts
-from bqr._gp.prior import Hyperparameter
 from bqr._maths.distributions import Known, LogDensity
 from bqr._maths.gaussian import Gaussian
+from bqr._terms.prior import Hyperparameter
 
 _ROWS = ("tau", "obs")
 
@@ -24,7 +24,7 @@ _ROWS = ("tau", "obs")
 class Writer:
     """Writes all quantiles side by side. Free variables start at the guides' values."""
 
-    sample: Sample
+    sample: Rows
     problems: list[Problem]
     guides: list[Estimate]
     inherited: list[Gaussian] | None

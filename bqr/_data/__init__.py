@@ -1,0 +1,1 @@
+"""Checks on columns, the training rows, and reading files."""

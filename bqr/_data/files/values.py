@@ -1,0 +1,133 @@
+"""Decide what each column of text holds, and convert it."""
+
+import pandas as pd
+
+from bqr._data.files.column import TextColumn
+from bqr._data.files.dates import parse_dates, parse_iso_dates
+from bqr._data.files.formats import Cells
+from bqr._data.files.spellings import AMOUNT, CLOCK, DATE, DURATION, MEASUREMENT, NUMBER
+from bqr._errors import listing, warn
+
+_MOST_LABELS_COMPARED = 10_000
+
+
+def interpret(
+    cells: Cells, *, decimal: str | None, dayfirst: bool | None, missing: list[str], text: list[str]
+) -> pd.DataFrame:
+    """Give every column its type."""
+    table = cells.table.reset_index(drop=True)
+    codes = pd.to_numeric(pd.Series(missing, dtype=object), errors="coerce").dropna()
+    numbers: list[tuple[TextColumn, set[str]]] = []
+    for name in map(str, table):
+        stored = table[name]
+        if name in text:
+            table[name] = _strings(stored.map(_label, na_action="ignore"))
+        elif stored.dtype == object or isinstance(stored.dtype, pd.StringDtype):
+            if not missing and (dates := parse_iso_dates(stored)) is not None:
+                table[name] = dates
+                continue
+            column = TextColumn(stored, missing=missing, decimal=decimal)
+            if marks := _possible_marks(column, decimal):
+                numbers.append((column, marks))
+            else:
+                table[name] = _parse_other(column, dayfirst)
+        elif stored.dtype.kind in "iuf" and len(codes):
+            table[name] = stored.mask(stored.isin(codes))
+
+    shown = cells.marks.union(*(marks for _, marks in numbers if len(marks) == 1))
+    for column, marks in numbers:
+        mark = min(marks) if len(marks) == 1 else _settle_mark(column, shown, cells.sep)
+        digits = column.values.str.replace(r"[ '’,]" if mark == "." else r"[ '’.]", "", regex=True)
+        parsed = column.spread(pd.to_numeric(digits.str.replace(mark, ".").astype(object)))
+        table[column.name] = parsed.mask(parsed.isin(codes))
+    _warn_about_date_numbers(table)
+    return table
+
+
+def _possible_marks(column: TextColumn, decimal: str | None) -> set[str]:
+    """Return the decimal marks that make every value a number; none if it is another kind."""
+    fits = {mark: column.matches(pattern) for mark, pattern in NUMBER.items()}
+    numeric = fits["."] | fits[","]
+    if not column.mostly(numeric):
+        return set()
+    column.refuse(~numeric, "a number")
+    marks = {mark for mark in decimal or NUMBER if fits[mark].all()}
+    if not marks:
+        mark = decimal or max(fits, key=lambda mark: fits[mark].sum())
+        raise ValueError(
+            f"{column.locate(~fits[mark])}, which is not a number with the decimal mark {mark!r}. "
+            "Use one mark in the whole column, and name it with decimal=."
+        )
+    return marks
+
+
+def _settle_mark(column: TextColumn, shown: frozenset[str], sep: str | None) -> str:
+    """Choose between 1.234 and 1,234 from the rest of the file, or ask."""
+    marked = column.matches(".*[.,].*")
+    if not marked.any():
+        return "."
+    points = column.matches(r".*\..*").any()
+    # Between commas, a quoted "1,2" may be a list, which says nothing about 1.234 elsewhere.
+    if len(shown) == 1 and not (sep == "," and points and "," in shown):
+        return min(shown)
+    # Semicolons, or 950 beside 1.234, suggest points between thousands. Otherwise they are decimal.
+    if points and "," not in shown and sep != ";" and marked.all():
+        return "."
+    raise ValueError(
+        f"{column.locate(marked)}, which is ambiguous: the mark may be decimal or separate "
+        "thousands. Name the file's decimal mark with decimal='.' or decimal=','."
+    )
+
+
+def _parse_other(column: TextColumn, dayfirst: bool | None) -> pd.Series:
+    if column.labels.empty:
+        return column.spread(pd.Series(dtype=float))
+    if column.rows and column.values.isin(["true", "false"]).all():
+        flags = column.spread((column.values == "true").astype("boolean"))
+        return flags if flags.hasnans else flags.astype(bool)
+    if column.mostly(column.matches(f"{DATE}(?:{CLOCK}.*)?")):
+        return column.spread(parse_dates(column, dayfirst))
+    if column.mostly(column.matches(DURATION)):
+        column.refuse(~column.matches(DURATION), "a duration")
+        return column.spread(pd.to_timedelta(column.values))
+    if column.mostly(column.matches(AMOUNT)):
+        column.refuse(~column.matches("|".join(NUMBER.values())), "a plain number")
+    _warn_about_labels(column)
+    return column.spread(_strings(column.written[column.labels.index]))
+
+
+def _warn_about_labels(column: TextColumn) -> None:
+    remedy = f"Correct the file, or pass text={[column.name]} if that is meant."
+    numeric, measured = column.matches("|".join(NUMBER.values())), column.matches(MEASUREMENT)
+    if numeric.any() or column.mostly(measured):
+        place = column.locate(numeric if numeric.any() else measured)
+        warn(f"{place}, but is read as labels because not all of it is plain numbers. {remedy}")
+    if len(column.labels) <= _MOST_LABELS_COMPARED:
+        written = column.written[column.labels.index].drop_duplicates()
+        alike = written[column.labels[written.index].str.rstrip(".").duplicated(keep=False)]
+        if len(alike):
+            warn(
+                f"Column {column.name!r} has labels that are spelled almost alike and count as "
+                f"different: {listing(alike)}. {remedy}"
+            )
+
+
+def _warn_about_date_numbers(table: pd.DataFrame) -> None:
+    """Point out spreadsheet day counts, and 20240131, whose months would be unevenly spaced."""
+    for name, cells in table.filter(regex=r"(?i)(?:^|[\W_])date$").select_dtypes("number").items():
+        known = cells.dropna()
+        if len(known) and (known.between(1e4, 8e4).all() or known.between(1e7, 3e7).all()):
+            warn(
+                f"Column {name!r} holds numbers such as {known.iloc[0]} and is read as numbers. "
+                "Write them as 2024-01-31 to have dates."
+            )
+
+
+def _label(cell: object) -> str:
+    """Write a whole number with no point, as a gap in its column would otherwise add one."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _strings(labels: pd.Series) -> pd.Series:
+    """Use the type that the installed pandas gives to text."""
+    return labels.astype(str).mask(labels.isna())

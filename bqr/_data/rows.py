@@ -1,0 +1,191 @@
+"""The training rows: read, checked, and rid of the rows that cannot be used."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._data.variables import Frame, Variable, as_table, column, gaps, raw
+from bqr._errors import listing, warn
+from bqr._maths.pinball import check_weights
+from bqr._maths.quantiles import SampleQuantiles
+from bqr._terms.formula import Factor, Formula, GPSpec
+
+FEWEST_ROWS = 5
+_MOST_MEAN_WEIGHT = 20
+_LEAST_MEAN_WEIGHT = 0.25
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The complete rows of positive weight.
+
+    `table` holds the user's own columns, and `kept` marks these rows in the table as it was given.
+    `y` is in the user's units, and `counts` are the frequency weights.
+    """
+
+    table: pd.DataFrame
+    kept: np.ndarray
+    response: Variable
+    variables: dict[Factor, Variable]
+    frame: Frame
+    y: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def read(cls, formula: Formula, data: Any, weights: Any) -> "Rows":
+        """Read what the formula needs from a table."""
+        table = as_table(data)
+        if not len(table):
+            raise ValueError("The data is empty. Pass a table with at least a few rows.")
+        factors = [formula.response, *(f for term in formula.terms for f in term.factors)]
+        names = dict.fromkeys(name for factor in factors for name in factor.expression.columns())
+        counts = _counts(table, weights)
+        # A copy, so that later edits to the user's table cannot change the model.
+        columns = {name: raw(column(table, name)).copy() for name in names}
+        table = pd.DataFrame(columns, index=table.index, copy=False)
+        kept = _usable_rows(table, counts)
+        if not kept.all():
+            table, counts = table[kept], counts[kept]
+        _check_enough(counts)
+
+        numeric = {f for term in formula.terms if isinstance(term, GPSpec) for f in term.inputs}
+        variables = {f: Variable.learn(f, table, numeric=f in numeric) for f in factors[1:]}
+        response = Variable.learn(formula.response, table, numeric=True)
+        if response.kind != "number":
+            raise TypeError(
+                f"The response {formula.response.name!r} holds times, and must hold numbers. "
+                f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
+            )
+        frame = {factor: variable.read(table) for factor, variable in variables.items()}
+        y = response.read(table)
+        _warn_of_relative_weights([y, *frame.values()], counts)
+        _warn_of_population_weights(y, counts)
+        return cls(table, kept, response, variables, frame, y, counts)
+
+    @cached_property
+    def total(self) -> float:
+        """The number of rows, counting each by its weight."""
+        return float(self.counts.sum())
+
+    @cached_property
+    def y_quantiles(self) -> SampleQuantiles:
+        """The quantile function of y."""
+        return SampleQuantiles(self.y, self.counts)
+
+    @cached_property
+    def units(self) -> tuple[float, float, float, float]:
+        """The median of y, its sd once far outliers are pulled in, and the fences that do so."""
+        # On a small table the fences skip the last row at each end, which may be the outlier.
+        tail = min(max(0.02, 1.5 / self.total), 0.3)
+        low, median, high = self.y_quantiles(np.array([tail, 0.5, 1 - tail]))
+        inner_low, inner_high = self.y_quantiles(np.array([0.1, 0.9]))
+        # A code such as 999999 can fill more than the tail, but lies too far out to be data.
+        if high - low > 1000 * (inner_high - inner_low) > 0:
+            low, high = inner_low, inner_high
+        if low == high:
+            low, high = self.y.min(), self.y.max()
+        reach = high - low
+        if reach <= 1e-15 * abs(median):
+            return median, abs(median) or 1.0, low, high
+        scaled = (np.clip(self.y, low - reach, high + reach) - median) / reach
+        scaled -= scaled @ self.counts / self.total
+        sd = reach * np.sqrt(scaled**2 @ self.counts / self.total)
+        return median, sd, low - reach, high + reach
+
+    @property
+    def centre(self) -> float:
+        """What is taken from y to standardise it."""
+        return self.units[0]
+
+    @property
+    def scale(self) -> float:
+        """What y is divided by to standardise it."""
+        return self.units[1]
+
+    @property
+    def fences(self) -> tuple[float, float]:
+        """The values of y past which a row is a far outlier."""
+        return self.units[2:]
+
+    @cached_property
+    def resolution(self) -> float:
+        """The typical gap from a heavily tied y to its nearest other value, or 0 with no ties."""
+        values, atoms = self.y_quantiles.values, self.atoms[0]
+        if not atoms.size or values[0] == values[-1]:
+            return 0.0
+        padded = np.concatenate([[-np.inf], values, [np.inf]])
+        below = padded[np.searchsorted(values, atoms, "left")]
+        above = padded[np.searchsorted(values, atoms, "right") + 1]
+        return min(float(np.median(np.minimum(atoms - below, above - atoms))), self.scale)
+
+    @cached_property
+    def atoms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values of y that hold at least 3 rows and 5% of the data, and their shares."""
+        values, cumulative = self.y_quantiles.values, self.y_quantiles.cumulative
+        candidates = np.unique(self.y_quantiles(np.arange(0.01, 1, 0.02)))
+        ends = np.array([np.searchsorted(values, candidates, side) for side in ("left", "right")])
+        mass = np.diff(np.where(ends > 0, cumulative[ends - 1], 0), axis=0)[0]
+        heavy = mass >= max(3, 0.05 * self.total) - 1e-9
+        return candidates[heavy], mass[heavy] / self.total
+
+
+def _counts(table: pd.DataFrame, weights: Any) -> np.ndarray:
+    if weights is None:
+        return np.ones(len(table))
+    if isinstance(weights, str):
+        weights = column(table, weights).array
+    elif isinstance(weights, pd.Series) and not weights.index.equals(table.index):
+        raise ValueError(
+            "The weights' index differs from the data's. Align them, or pass weights.to_numpy()."
+        )
+    return check_weights(weights, len(table))
+
+
+def _usable_rows(table: pd.DataFrame, counts: np.ndarray) -> np.ndarray:
+    empty = {name: gaps(values) & (counts > 0) for name, values in table.items()}
+    missing = np.any(list(empty.values()), axis=0)
+    kept = (counts > 0) & ~missing
+    if missing.any():
+        where = listing(name for name, gap in empty.items() if gap.any())
+        if not kept.any():
+            raise ValueError(f"Every row has a missing value, in {where}. Fill or leave these out.")
+        warn(f"Dropped {missing.sum()} of {len(table)} rows for missing values in {where}.")
+    return kept
+
+
+def _warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> None:
+    """Warn if the distinct rows count for far less than one each, as shares of a whole would."""
+    if counts.mean() >= _LEAST_MEAN_WEIGHT:
+        return
+    distinct = len(np.unique(np.column_stack(columns), axis=0))
+    if counts.sum() < _LEAST_MEAN_WEIGHT * distinct:
+        warn(
+            f"The weights add up to {counts.sum():g}, so {distinct:,} different rows count as only "
+            f"that many, and the curves will be stiff. Scale relative weights to a mean of 1."
+        )
+
+
+def _warn_of_population_weights(y: np.ndarray, counts: np.ndarray) -> None:
+    """Warn of large weights on a continuous y, whose exact values are not really seen so often."""
+    if counts.mean() > _MOST_MEAN_WEIGHT and len(np.unique(y)) > max(0.9 * len(y), 30):
+        warn(
+            f"The weights say that each row was seen about {counts.mean():,.0f} times, exactly, so "
+            f"the curves may run through single rows and the bands will be very narrow. If they "
+            f"are a survey's or other relative weights, scale them to a mean of 1."
+        )
+
+
+def _check_enough(counts: np.ndarray) -> None:
+    total = counts.sum()
+    if len(counts) < FEWEST_ROWS and total < FEWEST_ROWS:
+        raise ValueError(
+            f"Too few rows: got {len(counts)}, and a fit needs at least {FEWEST_ROWS}. Add data."
+        )
+    if total < FEWEST_ROWS - 1e-9:
+        raise ValueError(
+            f"Too few rows: the weights add up to {total:g}, and a fit needs {FEWEST_ROWS}. A "
+            f"weight counts how often its row was seen, so scale relative weights to a mean of 1."
+        )

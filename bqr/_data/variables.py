@@ -1,0 +1,282 @@
+"""Reading a formula's inputs from a table, the same way in fitting and in predicting."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from bqr._errors import listing, unknown
+from bqr._terms.formula import Factor, quote
+
+Frame = dict[Factor, np.ndarray]
+"""Each factor's values: floats, or for a category the integer codes of its levels."""
+
+_DAY = pd.Timedelta(days=1)
+_DESCRIPTIONS = {
+    "number": "numbers",
+    "datetime": "dates without a time zone",
+    "zoned": "dates with a time zone",
+    "duration": "durations",
+    "category": "text or categories",
+}
+_INFERRED_KINDS = {
+    "integer": "number",
+    "floating": "number",
+    "mixed-integer-float": "number",
+    "decimal": "number",
+    "empty": "number",
+    "date": "datetime",
+    "datetime": "datetime",
+    "datetime64": "datetime",
+    "period": "datetime",
+    "timedelta": "duration",
+    "timedelta64": "duration",
+}
+
+
+def as_table(data: Any) -> pd.DataFrame:
+    """Return a pandas DataFrame, from pandas, Polars, or a mapping of columns or of one row."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    if isinstance(data, pd.Series):
+        data = data.to_dict()
+    if isinstance(data, Mapping):
+        one_row = not any(types.is_list_like(column) for column in data.values())
+        try:
+            return pd.DataFrame([data] if one_row else dict(data))
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot make a table of the columns {listing(data)}: {error}. Give each as a "
+                f"flat list, all of one length."
+            ) from None
+    if not isinstance(data, pd.DataFrame):
+        raise TypeError(
+            f"Expected a pandas or Polars DataFrame, or a dict of columns; got "
+            f"{type(data).__name__}. To read a file, use bqr.read_table(path)."
+        )
+    return data
+
+
+def column(table: pd.DataFrame, name: str) -> pd.Series:
+    """Return a column, or a level of the index, by name."""
+    # Listing the labels is slow, and is needed only for those that are not strings.
+    labels = {name: name} if name in table.columns else {str(c): c for c in table.columns}
+    if name in labels:
+        values = table[labels[name]]
+        if isinstance(values, pd.DataFrame):
+            raise ValueError(f"The data has several columns named {name!r}. Rename or drop some.")
+        return values
+    if name in table.index.names:
+        return table.index.get_level_values(name).to_series()
+    raise ValueError(f"{unknown('column', name, labels)} Or add it to the table.")
+
+
+def raw(values: pd.Series) -> Any:
+    """Return a column's array without its index. pandas builds tables faster from NumPy's own."""
+    plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+    return values.to_numpy() if plain else values.array
+
+
+def gaps(values: pd.Series) -> np.ndarray:
+    """Find a column's missing values. A nullable float can hold NaN as well as NA."""
+    if values.dtype.kind == "f":
+        return np.isnan(values.to_numpy(dtype=float, na_value=np.nan))
+    return np.asarray(pd.isna(values.array))
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A factor with what the training data showed of it: its kind, levels and time zone.
+
+    Dates are read as days since 1970 (in UTC, if they have a zone), and durations as days.
+    """
+
+    factor: Factor
+    kind: str
+    levels: tuple[str, ...] = ()
+    zone: str | None = None
+
+    @classmethod
+    def learn(cls, factor: Factor, table: pd.DataFrame, *, numeric: bool) -> "Variable":
+        """Find the kind of a factor. `numeric` says that its term cannot take a category."""
+        if factor.expression.operation:
+            return cls(factor, "number")
+        values = column(table, factor.name)
+        kind = "category" if factor.categorical else _kind(values, numeric=numeric)
+        if kind == "zoned":
+            return cls(factor, kind, zone=str(_dates(values).dt.tz))
+        if kind != "category":
+            return cls(factor, kind)
+        present = _levels(values)
+        declared = factor.categorical or isinstance(_plain(values).dtype, pd.CategoricalDtype)
+        if numeric or not declared:
+            _refuse_text(factor.name, present, numeric=numeric)
+        return cls(factor, kind, tuple(dict.fromkeys(map(level_label, present))))
+
+    def read(self, table: pd.DataFrame, *, new_levels: bool = False) -> np.ndarray:
+        """Return the values. A missing one is NaN or code −1; new levels follow the known ones."""
+        if self.kind == "category":
+            return self._codes(column(table, self.factor.name), new_levels)
+        expression = self.factor.expression
+        if not expression.operation:
+            return _numbers(column(table, expression.text), expression.text, self.kind)
+        inputs = {name: _numbers(column(table, name), name) for name in expression.columns()}
+        values = expression.evaluate(inputs.__getitem__)
+        missing = np.isnan(list(inputs.values())).any(axis=0)
+        undefined = ~np.isfinite(values) & ~missing
+        if undefined.any():
+            first = table.index[undefined].tolist()[0]
+            raise ValueError(
+                f"{expression.text} is infinite or undefined in {undefined.sum()} rows, the first "
+                f"with index {first!r}. Drop them, or change the transform."
+            )
+        return np.where(missing, np.nan, values)
+
+    def restore(self, values: np.ndarray) -> Any:
+        """Turn values back into what a user's column holds: the inverse of `read`."""
+        if self.kind == "category":
+            return np.array(self.levels, dtype=object)[values]
+        if self.kind == "number":
+            return values
+        span = pd.to_timedelta(np.round(values * 86_400e6), unit="us")
+        if self.kind == "duration":
+            return span
+        dates = pd.Timestamp(0).as_unit("us") + span
+        return dates if self.kind == "datetime" else dates.tz_localize("UTC").tz_convert(self.zone)
+
+    def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
+        codes, found = pd.factorize(_plain(values))
+        position = {level: code for code, level in enumerate(self.levels)}
+        recode = [position.setdefault(level_label(value), len(position)) for value in found]
+        if len(position) > len(self.levels) and not new_levels:
+            raise ValueError(
+                f"{self.factor.name!r} has levels that the fit has not seen: "
+                f"{listing(list(position)[len(self.levels) :])}. Use one of "
+                f"{listing(self.levels)}, or fit (1 | {self.factor.name}), which takes new groups."
+            )
+        return np.array([*recode, -1], dtype=np.int32)[codes]
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Find the missing entries of what `Variable.read` returned."""
+    return np.isnan(values) if values.dtype.kind == "f" else values < 0
+
+
+def level_label(value: Any) -> str:
+    """Name a level. 3 and 3.0 are one level, since a missing value turns integers into floats."""
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return str(int(value) if whole else value)
+
+
+def _levels(values: pd.Series) -> pd.Index:
+    """List the levels that occur: in a categorical's own order, or else sorted."""
+    try:
+        return pd.Categorical(_plain(values)).remove_unused_categories().categories
+    except (TypeError, NotImplementedError):
+        raise TypeError(
+            f"Column {values.name!r} holds lists or other containers. Give each cell one value."
+        ) from None
+
+
+def _plain(values: pd.Series) -> pd.Series:
+    """Turn an Arrow column into its NumPy-backed equal, whose dates and levels pandas knows."""
+    if not isinstance(values.dtype, pd.ArrowDtype):
+        return values
+    return values.array.__arrow_array__().to_pandas().rename(values.name)
+
+
+def _kind(values: pd.Series, *, numeric: bool) -> str:
+    if values.dtype.kind in "iuf":
+        return "number"
+    values = _plain(values)
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        labels = values.cat.categories.to_series(name=values.name)
+        return _kind(labels, numeric=True) if numeric else "category"
+    # Without the gaps, since NaT among numbers or NaN among dates would read as a mixture.
+    inferred = types.infer_dtype(values.dropna() if values.dtype == object else values)
+    if inferred == "complex":
+        raise TypeError(f"Column {values.name!r} holds complex numbers. Take their real part.")
+    if inferred == "boolean" and numeric:
+        return "number"
+    kind = _INFERRED_KINDS.get(inferred, "category")
+    return "zoned" if kind == "datetime" and _dates(values).dt.tz is not None else kind
+
+
+def _dates(values: pd.Series) -> pd.Series:
+    values = _plain(values)
+    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype == object:
+        values = values.astype(object).infer_objects()
+    if isinstance(values.dtype, pd.PeriodDtype):
+        return values.dt.to_timestamp()
+    if types.is_datetime64_any_dtype(values):
+        return values
+    # Dates that each carry an offset, such as summer and winter time, share no zone but UTC.
+    zoned = {pd.Timestamp(value).tz is not None for value in values.dropna().unique()}
+    if len(zoned) > 1:
+        raise TypeError(
+            f"Column {values.name!r} mixes dates with and without a time zone. Give all a zone."
+        )
+    return pd.to_datetime(values, utc=True in zoned, format="ISO8601")
+
+
+def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarray:
+    values = _plain(values)
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(object)
+    kind = _kind(values, numeric=True)
+    if kind == "category" and expected in ("datetime", "zoned") and _is_iso(values):
+        values = _dates(values)
+        kind = _kind(values, numeric=True)
+    if kind != expected:
+        if values.isna().all():
+            return np.full(len(values), np.nan)
+        raise TypeError(
+            f"Column {name!r} holds {_DESCRIPTIONS[kind]}, where {_DESCRIPTIONS[expected]} are "
+            f"needed. Convert it first, as with pd.to_numeric, pd.to_datetime or .dt.tz_localize."
+        )
+    if kind == "duration":
+        values = pd.to_timedelta(values) / _DAY
+    elif kind != "number":
+        epoch = pd.Timestamp(0, tz="UTC" if kind == "zoned" else None).as_unit("s")
+        values = (_dates(values) - epoch) / _DAY.as_unit("s")
+    elif values.dtype == object:
+        values = values.where(values.notna(), np.nan)
+    numbers = values.to_numpy(dtype=float, na_value=np.nan)
+    if np.isinf(numbers).any():
+        raise ValueError(
+            f"Column {name!r} has {np.isinf(numbers).sum()} infinite values. "
+            f"Drop those rows, or mark the values as missing with NaN."
+        )
+    return numbers
+
+
+def _is_iso(values: pd.Series) -> bool:
+    """Say whether text is all year-month-day, the one spelling of a date that is never in doubt."""
+    return bool(values.dropna().astype(str).str.match(r"\d{4}-\d\d-\d\d").all())
+
+
+def _refuse_text(name: str, levels: pd.Index, *, numeric: bool) -> None:
+    """Stop text where numbers are needed, and numbers or dates stored as text anywhere."""
+    text = pd.Series(levels.astype(str))
+    is_number = text.str.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+    is_date = text.str.fullmatch(r"\s*(\d{4}[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d).*")
+    as_labels = "" if numeric else f" If they are labels, write C({quote(name)})."
+    if is_number.mean() > 0.5:
+        strays = text[~is_number]
+        cause = f", among them {listing(strays)}" if len(strays) else ""
+        remedy = "Convert it with pd.to_numeric."
+        raise TypeError(f"Column {name!r} holds numbers as text{cause}. {remedy}{as_labels}")
+    if is_date.mean() > 0.5:
+        raise TypeError(
+            f"Column {name!r} holds dates as text. Convert it with pd.to_datetime.{as_labels}"
+        )
+    if numeric:
+        raise TypeError(
+            f"Column {name!r} holds text or categories ({listing(text[:3])}), where numbers or "
+            f"dates are needed. A category can be a term of its own, or the by= of a gp()."
+        )

@@ -1,1 +1,0 @@
-"""From a formula and a table to features and a prior."""

@@ -1,0 +1,1 @@
+"""The distribution model and the quantile model, each a log posterior."""

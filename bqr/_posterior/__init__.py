@@ -1,0 +1,1 @@
+"""The posterior of the curves: rows in, means or draws out."""

@@ -1,0 +1,81 @@
+"""The few figures about the training rows that reports and plots need, when the rows are gone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._data.rows import Rows
+from bqr._data.variables import Variable
+from bqr._maths.linalg import chunks
+from bqr._posterior.record import Record
+from bqr._terms.design import Design, take
+from bqr._terms.formula import Expression, Factor
+from bqr._terms.gp_term import GPTerm
+
+
+class Digest(NamedTuple):
+    """Arrays of floats, all weighted by the rows' counts.
+
+    `feature_means` has the mean of each weight's feature over the rows of its term, which for a
+    ``by=`` curve are those of its level. `input_ranges` has a row (lowest, typical, highest) for
+    each of `inputs`. `total` is the number of rows, and `row_scale_means` has one value for each τ.
+    """
+
+    feature_means: np.ndarray
+    input_ranges: np.ndarray
+    total: np.ndarray
+    row_scale_means: np.ndarray
+
+
+def inputs(design: Design) -> list[Variable]:
+    """List the columns that the terms read, each as it is before any transform."""
+    found: dict[Factor, Variable] = {}
+    for term in design.terms:
+        for factor in term.factors:
+            if factor.expression.operation is None:
+                found[factor] = design.variables[factor]
+                continue
+            for name in factor.expression.columns():
+                bare = Factor(Expression(name))
+                found.setdefault(bare, Variable(bare, "number"))
+    return list(found.values())
+
+
+def digest_of(design: Design, record: Record) -> Digest:
+    """Return the digest that was saved with a fit, or compute it from the rows."""
+    if record.digest is not None:
+        return Digest(**record.digest)
+    sample, scales = record.sample, record.row_scales
+    assert sample is not None and scales is not None
+    return Digest(
+        _feature_means(design, sample),
+        np.reshape([_range(variable, sample) for variable in inputs(design)], (-1, 3)),
+        np.array(sample.total),
+        np.array([sample.counts @ scale / sample.total for scale in scales]),
+    )
+
+
+def total_rows(design: Design, record: Record) -> float:
+    """Count the training rows by their weights, without going through them."""
+    return record.sample.total if record.sample else float(digest_of(design, record).total)
+
+
+def _feature_means(design: Design, sample: Rows) -> np.ndarray:
+    sums = np.zeros(design.size)
+    for part in chunks(len(sample.y), design.width, 2**22):
+        features = design.features(take(sample.frame, part), part.stop - part.start, training=True)
+        sums += features.collect(sample.counts[part])
+    for term, columns in zip(design.terms, design.columns, strict=True):
+        rows = term.rows(sample.frame) if isinstance(term, GPTerm) else slice(None)
+        sums[columns] /= sample.counts[rows].sum()
+    return sums
+
+
+def _range(variable: Variable, sample: Rows) -> np.ndarray:
+    """Find the ends, and the typical value: the commonest level, or a median that occurs."""
+    values = variable.read(sample.table)
+    if variable.kind == "category":
+        typical = np.bincount(values, sample.counts).argmax()
+    else:
+        typical = np.quantile(values, 0.5, weights=sample.counts, method="inverted_cdf")
+    return np.array([values.min(), typical, values.max()], dtype=float)

@@ -1,0 +1,37 @@
+"""What a fit remembers of how it was made, beside its curves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bqr._data.rows import Rows
+from bqr._engines.problem import Estimate, Problem
+from bqr._terms.prior import Hyperparameter
+
+
+@dataclass(frozen=True)
+class Record:
+    """Lists hold one entry for each τ, and `estimates` are as the engine gave them.
+
+    `hyperparameters` names the entries of each estimate's θ, and `treatment` says what was done
+    with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
+    `sample` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
+    `digest` stands in for the rows in coefficients, effects and plots. It is None until a fit is
+    saved: save the float arrays of ``digest.digest_of(design, record)._asdict()``, and load them
+    here.
+    """
+
+    method: str
+    options: dict[str, object]
+    treatment: str
+    seconds: float
+    estimates: list[Estimate]
+    hyperparameters: list[Hyperparameter]
+    pilot_hyperparameters: dict[str, float]
+    pilot_converged: bool
+    short_bases: list[str]
+    user_priors: dict[str, str]
+    sample: Rows | None
+    row_scales: list[np.ndarray] | None
+    problems: list[Problem] | None
+    digest: dict[str, np.ndarray] | None = None

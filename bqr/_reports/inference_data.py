@@ -1,0 +1,125 @@
+"""A fit as the groups that ArviZ reads, made with xarray alone. Values are in the user's units."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bqr import _arviz
+from bqr._data.rows import Rows
+from bqr._engines.naming import row_labels, variable_names
+from bqr._errors import warn
+from bqr._maths.distributions import HalfGIG, Known
+from bqr._maths.pinball import laplace_log_density
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._version import __version__
+
+MOST_VALUES = 30_000_000
+"""The size of one array with a value for each draw, τ and row: 240 MB."""
+_FEWEST_DRAWS = 100
+_DRAWS = ("chain", "draw", "tau")
+_ROWS = (*_DRAWS, "obs")
+
+
+def inference_data(curves: Posterior, record: Record) -> Any:
+    """Return the groups in the installed ArviZ's container, and warn of anything left out."""
+    found = groups(curves, record)
+    if note := found["posterior"].attrs.get("note"):
+        warn(note)
+    return _arviz.container(found)
+
+
+def groups(
+    curves: Posterior, record: Record, most_values: int = MOST_VALUES
+) -> dict[str, xr.Dataset]:
+    """Return the groups by name, with no array over rows much larger than `most_values`.
+
+    Draws are thinned to fit. If too few would be left, or the rows are gone, the standardised
+    `weights` stand in for all that has a value for each row. The posterior's `note` then says so.
+    """
+    rng, sample, estimates = np.random.default_rng(curves.seed), record.sample, record.estimates
+    weights = curves.draw_weights(rng)
+    chains, length = weights.shape[:2]
+    step, note = _thinning(sample, chains * length, len(curves.taus), most_values)
+    kept = np.s_[:, :: step or 1]
+    weights = weights[kept]
+    # The curves come first, so that they use the same random numbers as `Fit.predict_draws`.
+    f = curves.draws(sample.frame, len(sample.y), weights, rng) if sample and step else None
+
+    def by_tau(values: list[Any]) -> np.ndarray:
+        shape = weights.shape[:2]
+        drawn = [v[kept] if isinstance(v, np.ndarray) else v.draw(rng, shape) for v in values]
+        return np.stack(drawn, axis=2)
+
+    posterior: dict[str, Any] = (
+        {"weights": ((*_DRAWS, "weight"), weights)} if f is None else {"f": (_ROWS, f)}
+    )
+    sigma = curves.scale * by_tau([estimate.sigma for estimate in estimates])
+    known = isinstance(estimates[0].sigma, Known)
+    if not known:
+        posterior["sigma"] = (_DRAWS, sigma)
+    if f is not None and isinstance(estimates[0].w, HalfGIG | np.ndarray):
+        posterior["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
+    if estimates[0].theta.ndim > 1:
+        values = np.exp(by_tau([estimate.theta for estimate in estimates]))
+        for j, name in variable_names(record.hyperparameters).items():
+            entry = record.hyperparameters[j]
+            posterior[name] = (_DRAWS, entry.unit * values[..., j], {"long_name": entry.label})
+
+    variables = {
+        "posterior": posterior,
+        "sample_stats": {
+            name: (_DRAWS, by_tau([estimate.stats[name] for estimate in estimates]))
+            for name, value in estimates[0].stats.items()
+            if np.ndim(value) == 2
+        },
+    }
+    coords = {"chain": np.arange(chains), "draw": np.arange(length)[kept[1]], "tau": curves.taus}
+    if sample:
+        assert record.row_scales is not None
+        coords["obs"], row_scales = row_labels(sample), np.stack(record.row_scales)
+        variables["observed_data"] = {"y": ("obs", sample.y.copy())}
+        variables["constant_data"] = {"count": ("obs", sample.counts.copy())}
+        if known:
+            variables["constant_data"]["sigma"] = (_ROWS[2:], sigma[0, 0, :, None] * row_scales)
+        if f is not None:
+            density = np.empty_like(f)
+            for k, tau in enumerate(curves.taus):
+                scales = sigma[:, :, k, None] * row_scales[k]
+                density[:, :, k] = laplace_log_density(sample.y - f[:, :, k], scales, tau)
+            density *= sample.counts
+            variables["log_likelihood"] = {"y": (_ROWS, density)}
+
+    attrs = {
+        "inference_library": "bqr",
+        "inference_library_version": __version__,
+        "method": record.method,
+        "hyperparameters": record.treatment,
+    }
+    found = {name: _labelled(group, coords, attrs) for name, group in variables.items() if group}
+    if note:
+        found["posterior"].attrs["note"] = note
+    return found
+
+
+def _thinning(sample: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:
+    """Return the step between kept draws, which is 0 if rows are left out, and what to say."""
+    if sample is None:
+        return 0, "This fit was saved without its rows, so its idata has no f and no likelihood."
+    size = draws * taus * len(sample.y)
+    step = -(-size // max(most_values, 1))
+    cause = f"All draws of f would be {size:,} values, and idata's limit is {most_values:,}"
+    remedy = "Use predict_draws for every draw at the rows that you choose."
+    if step == 1:
+        return 1, ""
+    if draws // step >= _FEWEST_DRAWS:
+        return step, f"{cause}, so it keeps one draw in {step}. {remedy}"
+    return 0, f"{cause}, so it has no f, w or likelihood. {remedy}"
+
+
+def _labelled(variables: dict[str, Any], coords: dict[str, Any], attrs: dict) -> xr.Dataset:
+    group = xr.Dataset(variables, attrs=attrs)
+    return group.assign_coords(
+        {dim: coords.get(str(dim), np.arange(size)) for dim, size in group.sizes.items()}
+    )

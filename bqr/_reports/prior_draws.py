@@ -1,0 +1,52 @@
+"""Curves drawn from the prior, each at its own hyperparameters."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bqr._data.variables import as_table
+from bqr._posterior.posterior import Posterior, check_drawn_values
+from bqr._posterior.weights import DrawnWeights
+from bqr._preparation import Preparation
+from bqr._reports.prediction import check_count, predict_draws
+from bqr._terms.bases import TermCovariance
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int) -> "xr.DataArray":
+    """Draw θ and u from the prior of the first problem, and put them in place of the template's."""
+    import xarray as xr
+
+    check_count(draws, "draws")
+    rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)
+    check_drawn_values(draws * taus * len(table))
+    curves = []
+    for _ in range(draws):
+        # Calibrated quantiles are all built on one curve; the paper's each have their own.
+        drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
+        weights, reach = zip(*drawn * (taus // len(drawn)), strict=True)
+        one = replace(template, weights=DrawnWeights(np.array([[weights]])), reach=list(reach))
+        curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
+    coords = {dim: curves[0][dim] for dim in curves[0].dims} | {"draw": np.arange(draws)}
+    return xr.DataArray(np.concatenate(curves, axis=1), coords, curves[0].dims, name="f")
+
+
+def _draw(
+    prepared: Preparation, rng: np.random.Generator
+) -> tuple[np.ndarray, list[TermCovariance]]:
+    prior = prepared.problems[0].prior
+    theta = np.array(
+        [h.prior.draw(rng, 1)[0] if h.free else h.start for h in prior.hyperparameters]
+    )
+    if not (np.abs(theta) < 100).all():
+        raise ValueError(
+            "A prior on an amplitude or lengthscale is so vague that its draws overflow. Use a "
+            "tighter one, such as bqr.priors.LogNormal."
+        )
+    (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
+    weights[: len(lower)] = lower @ weights[: len(lower)]
+    weights[len(lower) :] *= pooled_sd
+    return weights, prepared.reach(0, theta)

@@ -1,0 +1,92 @@
+"""The summary table, and the cards that stand for a `Model` and a `Fit`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._engines.registry import ENGINES
+from bqr._maths.pinball import pinball
+from bqr._posterior.digest import total_rows
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._reports import checks, parameters, wording
+from bqr._reports.convergence import Mixing
+from bqr._reports.display import Card, NotedTable
+from bqr._terms.design import Design
+from bqr._terms.gp_term import GPTerm
+
+
+def summary(curves: Posterior, record: Record) -> pd.DataFrame:
+    """Tabulate how each quantile's fit went."""
+    columns: dict[str, Any] = {
+        "model": "calibrated" if curves.calibrated else "paper",
+        "method": record.method,
+    }
+    if sample := record.sample:
+        below, loss = np.zeros((2, len(curves.taus)))
+        for part, values in curves.means(sample.frame, len(sample.y)):
+            residuals, shares = sample.y[part] - values, sample.counts[part] / sample.total
+            below += (residuals < 0) @ shares
+            loss += pinball(residuals, curves.taus[:, None]) @ shares
+        columns |= {"share_below": below, "pinball_loss": loss}
+    columns["sigma"] = parameters.sigma(curves, record)["mean"].to_numpy()
+    if ENGINES[record.method].chains:
+        mixing = Mixing.of(record.estimates)
+        columns |= {"r_hat": mixing.r_hat, "ess_bulk": np.nan_to_num(mixing.ess_bulk).astype(int)}
+        if "diverging" in record.estimates[0].stats:
+            columns["divergences"] = [int(e.stats["diverging"].sum()) for e in record.estimates]
+    elif ENGINES[record.method].variational:
+        traces = parameters.bounds(curves, record)
+        columns["bound"] = [trace[-1] for trace in traces]
+        columns["iterations"] = [len(trace) - 1 for trace in traces]
+    columns["converged"] = [bool(e.converged and record.pilot_converged) for e in record.estimates]
+    table = NotedTable(columns, index=pd.Index(curves.taus, name="tau"))
+    name, engine = wording.model_name(curves.calibrated), ENGINES[record.method].description
+    table.attrs = {
+        "title": f"{curves.design.formula.text}: {name}, by {engine}",
+        "notes": _notes(curves, record),
+    }
+    return table
+
+
+def model_card(
+    design: Design, taus: np.ndarray, rows: float, calibrated: bool, noncrossing: bool
+) -> Card:
+    """Describe a model."""
+    levels = [f"{tau:g}" for tau in taus]
+    if len(levels) > 12:
+        levels = [*levels[:3], "…", f"{levels[-1]} ({len(levels)} levels)"]
+    order = "" if len(taus) == 1 else "; never crossing" if noncrossing else "; free to cross"
+    facts = {
+        "model": f"{wording.model_name(calibrated)} (calibrate={calibrated})",
+        "quantiles": ", ".join(levels) + order,
+        "rows": f"{rows:,.10g}",
+    }
+    return Card(f"bqr.Model: {design.formula.text}", facts)
+
+
+def fit_card(curves: Posterior, record: Record) -> Card:
+    """Describe a fit, without going through its rows."""
+    design = curves.design
+    rows = total_rows(design, record)
+    facts = model_card(design, curves.taus, rows, curves.calibrated, curves.noncrossing).facts
+    state = "did not converge" if checks.convergence_failures(curves, record) else "converged"
+    engine = ENGINES[record.method].description
+    facts["method"] = f"{engine} ({record.method!r}); {state}; {record.seconds:.2g} s"
+    if record.hyperparameters:
+        facts["hyperparameters"] = record.treatment
+    bases = [
+        f"{term.name}: {term.basis.kind}, size {term.size}"
+        for term in design.terms
+        if isinstance(term, GPTerm)
+    ]
+    if bases:
+        facts["bases"] = "; ".join(bases[:6]) + (f"; {len(bases) - 6} more" if bases[6:] else "")
+    if record.user_priors:
+        facts["priors"] = "; ".join(f"{k} ~ {prior}" for k, prior in record.user_priors.items())
+    return Card(f"bqr.Fit: {design.formula.text}", facts, None, _notes(curves, record))
+
+
+def _notes(curves: Posterior, record: Record) -> list[str]:
+    return checks.convergence_failures(curves, record) + wording.caveats(curves.calibrated, record)

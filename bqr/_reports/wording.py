@@ -1,0 +1,47 @@
+"""How tables, reprs and plots name the model and the method, and the caveats that they share."""
+
+from bqr._engines.registry import ENGINES
+from bqr._posterior.record import Record
+
+MEAN_FIELD = (
+    "Mean-field bands are too narrow, often by a third or more. For bands to report, use "
+    "method='collapsed_vb', 'gibbs' or 'nuts'."
+)
+_GUIDED = (
+    "Mean-field ADVI takes its correlations from collapsed VB and learns no others, so its bands "
+    "can be narrow. Check them with full_rank=True or method='gibbs'."
+)
+_PAPER = (
+    "The paper's model (calibrate=False) has one σ, and its bands hold the true curve less often "
+    "than they state."
+)
+
+
+def model_name(calibrated: bool) -> str:
+    """Say which model it is."""
+    return "calibrated model" if calibrated else "the paper's model"
+
+
+def is_mean_field(record: Record) -> bool:
+    """Say whether the engine treats f and w as independent, which is what narrows the bands."""
+    return record.method == "vb" or (
+        _is_diagonal_advi(record) and bool(record.options.get("latent"))
+    )
+
+
+def caption(calibrated: bool, record: Record) -> str:
+    """Name the model and the method for the title of a plot."""
+    narrow = "\nmean-field bands are too narrow" if is_mean_field(record) else ""
+    return f"{model_name(calibrated)}, {ENGINES[record.method].description}{narrow}"
+
+
+def caveats(calibrated: bool, record: Record) -> list[str]:
+    """List the reasons why this kind of fit has narrow bands."""
+    found = [] if calibrated else [_PAPER]
+    if is_mean_field(record):
+        return [*found, MEAN_FIELD]
+    return [*found, _GUIDED] if _is_diagonal_advi(record) else found
+
+
+def _is_diagonal_advi(record: Record) -> bool:
+    return record.method == "advi" and not record.options.get("full_rank")

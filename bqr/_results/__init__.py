@@ -1,1 +1,0 @@
-"""What a fit gives: predictions, summaries, reports and files."""

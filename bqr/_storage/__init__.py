@@ -1,0 +1,95 @@
+"""Saving and loading a fit. The schema is docs/file-format.md, and every version stays readable."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import xarray as xr
+
+from bqr._errors import MissingFileError
+from bqr._fit import Fit
+from bqr._posterior.digest import digest_of
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._reports import inference_data
+from bqr._storage import container, posterior, rows, terms
+from bqr._version import __version__
+
+MOST_ARVIZ_VALUES = 2_000_000
+"""The size of one array in the groups for ArviZ, which `load` does not need: 16 MB."""
+
+
+def save(
+    curves: Posterior, record: Record, path: str | os.PathLike[str], include_data: bool
+) -> None:
+    """Write a fit, replacing any file at the path only once the new one is whole."""
+    if not isinstance(include_data, bool):
+        raise TypeError(f"include_data must be True or False; got {include_data!r}.")
+    file = _as_path(path)
+    if not file.parent.is_dir():
+        raise MissingFileError(
+            f"There is no folder {str(file.parent)!r} to save in. Make it first."
+        )
+    if file.exists() and not file.is_file():
+        raise ValueError(f"{str(file)!r} is not a file. Give a file's name, such as 'fit.nc'.")
+
+    record = replace(record, digest=digest_of(curves.design, record)._asdict())
+    if not include_data:
+        estimates = [replace(estimate, w=None) for estimate in record.estimates]
+        record = replace(record, estimates=estimates, sample=None, row_scales=None)
+    description = {
+        "design": terms.write(curves.design),
+        "curves": posterior.write_curves(curves),
+        "record": posterior.write_record(record),
+        "rows": rows.write(curves.design, record),
+    }
+    labels = {"bqr_release": __version__, "formula": curves.design.formula.text}
+    container.write(file, description, _arviz_groups(curves, record), labels)
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a fit that `Fit.save` wrote. This never runs code from the file.
+
+    Parameters
+    ----------
+    path : path
+        The file.
+
+    Returns
+    -------
+    Fit
+        A fit with the same predictions, draws and reports as the one that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is missing or damaged, is not a saved fit, or needs a newer bqr.
+    """
+    file = _as_path(path)
+    description = container.read(file)
+    try:
+        design = terms.read(description["design"])
+        curves = posterior.read_curves(description["curves"], design)
+        record = posterior.read_record(
+            description["record"], *rows.read(description["rows"], design)
+        )
+    except (LookupError, TypeError, ValueError) as error:
+        raise container.damaged(file, error) from error
+    return Fit(curves, record)
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"Expected the path of a file, such as 'fit.nc'; got {type(path).__name__}."
+        )
+    return Path(path).expanduser()
+
+
+def _arviz_groups(curves: Posterior, record: Record) -> dict[str, xr.Dataset]:
+    groups = inference_data.groups(curves, record, MOST_ARVIZ_VALUES)
+    # The weights of many groups can be too large even when no rows are left.
+    weights = groups["posterior"].get("weights")
+    step = 1 if weights is None else -(-weights.size // MOST_ARVIZ_VALUES)
+    thinned = slice(None, None, step)
+    return {name: g.isel(draw=thinned, missing_dims="ignore") for name, g in groups.items()}

@@ -1,0 +1,186 @@
+"""The schema of the posterior, and of the record of its making. Every array's first axis is τ."""
+
+from typing import Any
+
+import numpy as np
+
+from bqr._data.rows import Rows
+from bqr._engines.problem import Estimate
+from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
+from bqr._maths.gaussian import Gaussian
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
+from bqr._storage.container import Node
+from bqr._terms.bases import TermCovariance
+from bqr._terms.design import Design
+from bqr._terms.prior import Hyperparameter
+
+# A distribution's name in the file, its class, and the file's names for its parameters in order.
+_DISTRIBUTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "gaussian": (Gaussian, ("mean", "root", "pooled_sd")),
+    "inverse_gamma": (InverseGamma, ("shape", "scale")),
+    "known": (Known, ("value",)),
+    "half_gig": (HalfGIG, ("a", "b")),
+}
+_PRIOR = ("centre", "precision", "power", "rate", "exponent")
+_DIGEST = ("feature_means", "input_ranges", "total", "row_scale_means")
+
+
+def write_curves(curves: Posterior) -> Node:
+    """Describe all that prediction needs, but for the design."""
+    weights = curves.weights
+    own, inherited = (
+        (weights.own, weights.inherited)
+        if isinstance(weights, GaussianWeights)
+        else (list(np.moveaxis(weights.draws, 2, 0)), None)
+    )
+    return {
+        "quantiles": curves.taus.tolist(),
+        "centre": curves.centre,
+        "scale": curves.scale,
+        "calibrated": curves.calibrated,
+        "noncrossing": curves.noncrossing,
+        "seed": curves.seed,
+        "weights": _write_each(own),
+        "inherited": inherited and _write_each(inherited),
+        "reach": [
+            [{"amplitudes": a.tolist(), "lengthscales": scales.tolist()} for a, scales in terms]
+            for terms in curves.reach
+        ],
+    }
+
+
+def read_curves(node: Node, design: Design) -> Posterior:
+    """Rebuild the curves."""
+    taus, own = np.array(node["quantiles"]), _read_each(node["weights"])
+    weights: Weights
+    if isinstance(own[0], Gaussian):
+        weights = GaussianWeights(taus, own, node["inherited"] and _read_each(node["inherited"]))
+    else:
+        weights = DrawnWeights(np.stack(own, axis=2))
+    return Posterior(
+        design=design,
+        taus=taus,
+        centre=node["centre"],
+        scale=node["scale"],
+        weights=weights,
+        reach=[
+            [TermCovariance(np.array(r["amplitudes"]), np.array(r["lengthscales"])) for r in terms]
+            for terms in node["reach"]
+        ],
+        noncrossing=node["noncrossing"],
+        calibrated=node["calibrated"],
+        seed=node["seed"],
+    )
+
+
+def write_record(record: Record) -> Node:
+    """Describe a record that has its digest, but for its rows."""
+    assert record.digest is not None
+    return {
+        "method": record.method,
+        "options": {name: _plain(value) for name, value in record.options.items()},
+        "treatment": record.treatment,
+        "seconds": record.seconds,
+        "priors": record.user_priors,
+        "hyperparameters": [_write_hyperparameter(entry) for entry in record.hyperparameters],
+        "pilot_hyperparameters": record.pilot_hyperparameters,
+        "pilot_converged": record.pilot_converged,
+        "short_bases": record.short_bases,
+        "digest": {name: np.asarray(record.digest[name]) for name in _DIGEST},
+        "estimates": _write_estimates(record.estimates),
+    }
+
+
+def read_record(node: Node, sample: Rows | None, row_scales: list[np.ndarray] | None) -> Record:
+    """Rebuild the record."""
+    return Record(
+        method=node["method"],
+        options=node["options"],
+        treatment=node["treatment"],
+        seconds=node["seconds"],
+        estimates=_read_estimates(node["estimates"]),
+        hyperparameters=[_read_hyperparameter(entry) for entry in node["hyperparameters"]],
+        pilot_hyperparameters=node["pilot_hyperparameters"],
+        pilot_converged=node["pilot_converged"],
+        short_bases=node["short_bases"],
+        user_priors=node["priors"],
+        sample=sample,
+        row_scales=row_scales,
+        problems=None,
+        digest={name: node["digest"][name] for name in _DIGEST},
+    )
+
+
+def _plain(option: object) -> object:
+    """Keep an option that is one JSON value. A sampler's own can be any object."""
+    return option if option is None or np.isscalar(option) else repr(option)
+
+
+def _write_hyperparameter(entry: Hyperparameter) -> Node:
+    return {
+        "term": entry.term,
+        "kind": entry.kind,
+        "input": entry.input,
+        "unit": entry.unit,
+        "prior": {name: getattr(entry.prior, name) for name in _PRIOR},
+        "start": entry.start,
+        "free": entry.free,
+    }
+
+
+def _read_hyperparameter(node: Node) -> Hyperparameter:
+    prior = LogDensity(**{name: node["prior"][name] for name in _PRIOR})
+    term, kind, unit = node["term"], node["kind"], node["unit"]
+    return Hyperparameter(term, kind, node["input"], unit, prior, node["start"], node["free"])
+
+
+def _write_estimates(estimates: list[Estimate]) -> Node:
+    traces = [e.trace for e in estimates if e.trace is not None]
+    return {
+        "converged": [e.converged for e in estimates],
+        "weights": _write_each([e.weights for e in estimates]),
+        "theta": np.stack([e.theta for e in estimates]),
+        "sigma": _write_each([e.sigma for e in estimates]),
+        "w": None if estimates[0].w is None else _write_each([e.w for e in estimates]),
+        "trace": np.concatenate(traces) if traces else None,
+        "trace_lengths": [len(trace) for trace in traces],
+        "stats": {key: np.stack([e.stats[key] for e in estimates]) for key in estimates[0].stats},
+    }
+
+
+def _read_estimates(node: Node) -> list[Estimate]:
+    absent: list[Any] = [None] * len(node["converged"])
+    ends = np.cumsum(node["trace_lengths"])[:-1]
+    traces = absent if node["trace"] is None else np.split(node["trace"], ends)
+    latents = absent if node["w"] is None else _read_each(node["w"])
+    weights, sigmas = _read_each(node["weights"]), _read_each(node["sigma"])
+    return [
+        Estimate(
+            weights=weights[k],
+            theta=node["theta"][k],
+            sigma=sigmas[k],
+            converged=converged,
+            w=latents[k],
+            trace=traces[k],
+            stats={key: values[k] for key, values in node["stats"].items()},
+        )
+        for k, converged in enumerate(node["converged"])
+    ]
+
+
+def _write_each(posteriors: list[Any]) -> Node:
+    """Stack one unknown's posterior at each τ: a distribution's parameters, or draws."""
+    for name, (kind, parameters) in _DISTRIBUTIONS.items():
+        if isinstance(posteriors[0], kind):
+            stacks = map(np.stack, zip(*posteriors, strict=True))
+            return {"type": name} | dict(zip(parameters, stacks, strict=True))
+    return {"type": "draws", "values": np.stack(posteriors)}
+
+
+def _read_each(node: Node) -> list[Any]:
+    if node["type"] == "draws":
+        return list(node["values"])
+    kind, parameters = _DISTRIBUTIONS[node["type"]]
+    return [kind(*values) for values in zip(*(node[name] for name in parameters), strict=True)]

@@ -1,0 +1,86 @@
+"""The schema of the training rows: plain arrays as they were fitted, and the user's own table."""
+
+import io
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bqr._data.rows import Rows
+from bqr._data.variables import level_label
+from bqr._posterior.record import Record
+from bqr._storage.container import Node
+from bqr._terms.design import Design
+
+
+def write(design: Design, record: Record) -> Node | None:
+    """Describe the rows, if the record has them."""
+    sample, scales = record.sample, record.row_scales
+    if sample is None or scales is None:
+        return None
+    return {
+        "y": sample.y,
+        "counts": sample.counts,
+        "kept": sample.kept,
+        "values": [sample.frame[factor] for factor in design.variables],
+        "scales": np.stack(scales),
+        "table": _to_arrow(sample.table),
+    }
+
+
+def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarray] | None]:
+    """Rebuild the sample and each τ's row scales."""
+    if node is None:
+        return None, None
+    sample = Rows(
+        table=pd.read_feather(io.BytesIO(node["table"].data)),
+        kept=node["kept"],
+        response=design.response,
+        variables=design.variables,
+        frame=dict(zip(design.variables, node["values"], strict=True)),
+        y=node["y"],
+        counts=node["counts"],
+    )
+    return sample, list(node["scales"])
+
+
+def _to_arrow(table: pd.DataFrame) -> np.ndarray:
+    """Return the bytes of an Arrow file, which keeps time zones, categories and the index."""
+    index = table.index
+    if isinstance(index, pd.MultiIndex):
+        levels = [_storable(index.get_level_values(j)) for j in range(index.nlevels)]
+        index = pd.MultiIndex.from_arrays(levels)
+    else:
+        index = _storable(index)
+    index = index.set_names([None if name is None else str(name) for name in table.index.names])
+    columns = {name: _storable(values).array for name, values in table.items()}
+    arrow, sink = pa.Table.from_pandas(pd.DataFrame(columns, index)), pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, arrow.schema) as file:
+        file.write_table(arrow)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _storable(values: Any) -> Any:
+    """Return a column or an index, as its labels if Arrow has no type for it (as for a mixture)."""
+    if isinstance(values.dtype, pd.SparseDtype):
+        return values.astype(values.dtype.subtype)
+    if isinstance(values.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
+        values.dtype.pyarrow_dtype
+    ):
+        return values.astype(object).astype("category")
+    if values.dtype != object and not isinstance(values.dtype, pd.CategoricalDtype):
+        return values
+    # Arrow writes categories that are intervals or periods, but cannot read them back.
+    levels = getattr(values.dtype, "categories", None)
+    if isinstance(levels, pd.IntervalIndex | pd.PeriodIndex):
+        values = values.astype(object)
+    values = values.infer_objects()
+    if isinstance(values.dtype, pd.IntervalDtype):
+        return values
+    try:
+        if not pa.types.is_nested(pa.array(values).type):
+            return values
+    except (pa.ArrowException, OverflowError):
+        pass
+    return values.astype(object).map(level_label)

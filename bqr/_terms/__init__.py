@@ -1,0 +1,1 @@
+"""The formula, and its terms with their kernels, bases and priors."""

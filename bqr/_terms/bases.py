@@ -1,0 +1,230 @@
+"""Bases: a GP is carried by its values u at some points, and is interpolated between them.
+
+The prior of u is the kernel's own, and the interpolation does not depend on θ. So the features
+are built once, and learning θ never touches the rows. Inputs here are standardised.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.interpolate import BSpline
+from scipy.spatial.distance import cdist
+
+from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms, thin
+from bqr._terms.kernels import JITTER, Geometry
+
+_MOST_CANDIDATES = 4000
+_LEAST_HOLE = 0.1
+
+
+class TermCovariance(NamedTuple):
+    """A fitted term's covariance, Σ amplitude²·k(gap/lengthscale), used where the basis ends.
+
+    The shapes are (parts,) and (parts, lengthscales).
+    """
+
+    amplitudes: np.ndarray
+    lengthscales: np.ndarray
+
+    @property
+    def variance(self) -> float:
+        """The prior variance at any one input."""
+        return float(self.amplitudes @ self.amplitudes)
+
+    def correlation(self, geometry: Geometry, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Return the correlation between two sets of inputs."""
+        shares = self.amplitudes**2 / self.variance
+        total = np.empty((len(a), len(b)))
+        for rows in chunks(len(a), self.lengthscales.size * len(b)):
+            parts = geometry.correlations(a[rows], b, self.lengthscales)
+            total[rows] = np.einsum("p,pab->ab", shares, parts)
+        return total
+
+
+class Kriging:
+    """The GP's conditional given u: mean k(x, Z) K⁻¹ u, and the share of variance left over."""
+
+    def __init__(self, geometry: Geometry, points: np.ndarray, reach: TermCovariance) -> None:
+        self.geometry, self.points, self.reach = geometry, points, reach
+        correlation = reach.correlation(geometry, points, points)
+        self.whitener = invert_lower(cholesky(correlation + JITTER * np.eye(len(points))))
+
+    def whiten(self, x: np.ndarray) -> np.ndarray:
+        """Return k(x, Z) L⁻ᵀ."""
+        return self.reach.correlation(self.geometry, x, self.points) @ self.whitener.T
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features, and the share of the prior variance that they leave out."""
+        white = self.whiten(x)
+        return white @ self.whitener, np.maximum(1 - row_norms(white), 0)
+
+
+def distinct_rows(x: np.ndarray) -> np.ndarray:
+    """Return the distinct inputs, sorted, so that nothing depends on row order or repeats."""
+    return np.unique(x)[:, None] if x.shape[1] == 1 else np.unique(x, axis=0)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The exact GP: a point at each distinct training input."""
+
+    geometry: Geometry
+    points: np.ndarray
+
+    kind = "exact"
+
+    @property
+    def width(self) -> int:
+        """The number of entries in a row of `local`."""
+        return 1
+
+    @property
+    def mixing(self) -> np.ndarray:
+        """The matrix that turns u into the coefficients of the `local` functions."""
+        return np.eye(len(self.points))
+
+    def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the columns and values of the features, at inputs that the basis `covers`."""
+        codes = np.unique(np.vstack([self.points, x]), axis=0, return_inverse=True)[1]
+        return codes.reshape(-1, 1)[len(self.points) :], np.ones((len(x), 1))
+
+    def covers(self, x: np.ndarray) -> np.ndarray:
+        """Say which new inputs `local` serves. The others are kriged."""
+        return np.zeros(len(x), dtype=bool)
+
+    def in_hole(self, x: np.ndarray) -> np.ndarray:
+        """Say which inputs are much further from every point than points are from each other."""
+        hole = ~self.covers(x)
+        if hole.any():
+            nearest = cdist(self.geometry.embed(x[hole]), self.geometry.embed(self.points))
+            hole[hole] = nearest.min(axis=1) > self._hole_radius
+        return hole
+
+    @cached_property
+    def _hole_radius(self) -> float:
+        points = self.geometry.embed(self.points)
+        if len(points) < 2:
+            return _LEAST_HOLE
+        spacing = np.sort(np.partition(cdist(points, points), 1, axis=1)[:, 1])
+        return max(2 * spacing[int(0.8 * (len(points) - 1))], _LEAST_HOLE)
+
+    def kriging(self, reach: TermCovariance) -> Kriging:
+        """Return the rule for inputs that the basis does not cover."""
+        return Kriging(self.geometry, self.points, reach)
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """Return the features of training inputs, as an array."""
+        columns, values = self.local(x)
+        local = np.zeros((len(x), len(self.points)))
+        local[np.arange(len(x))[:, None], columns] = values
+        return local @ self.mixing
+
+    def error(self, x: np.ndarray, lengthscale: np.ndarray) -> float:
+        """Return the mean variance of f(x) − bᵀu at unit amplitude: 1 − 2bᵀk + bᵀKb."""
+        b = self.features(x)
+        both = self.geometry.correlation(np.vstack([x, self.points]), self.points, lengthscale)
+        return 1 + float(np.vdot(b, b @ both[len(x) :] - 2 * both[: len(x)])) / len(x)
+
+
+@dataclass(frozen=True)
+class SplineBasis(Basis):
+    """One input: a spline through knots. `filled` marks the intervals with data inside them."""
+
+    filled: np.ndarray
+
+    kind = "spline"
+
+    @classmethod
+    def through(cls, geometry: Geometry, distinct: np.ndarray, size: int) -> "SplineBasis":
+        """Put knots on inputs, half spread by rank and half by distance.
+
+        Since knots are inputs, a gap in the data is one empty interval, which is then kriged.
+        """
+        x = distinct[:, 0]
+        position = np.linspace(0, 1, len(x)) + (x - x[0]) / (x[-1] - x[0])
+        middles = (position[1:] + position[:-1]) / 2
+        # The offset keeps rounding noise from choosing between two inputs of a regular grid.
+        chosen = np.unique(np.searchsorted(middles, np.linspace(0, 2, size) + 1e-11))
+        return cls(geometry, distinct[chosen], np.diff(chosen) > 1)
+
+    @property
+    def width(self) -> int:
+        """Cubic, or linear for the kernel whose own interpolant is."""
+        return 2 if self.geometry.kernel == "matern12" or len(self.points) < 4 else 4
+
+    @cached_property
+    def mixing(self) -> np.ndarray:  # type: ignore[override]
+        """The inverse of the B-splines' values at the knots."""
+        size = len(self.points)
+        at_knots = BSpline.construct_fast(self._breaks, np.eye(size), self.width - 1)
+        return np.linalg.inv(at_knots(self.points[:, 0]))
+
+    @cached_property
+    def _breaks(self) -> np.ndarray:
+        """The not-a-knot sequence, which gives as many B-splines as there are knots."""
+        knots, skip = self.points[:, 0], self.width // 2
+        return np.concatenate(
+            [[knots[0]] * self.width, knots[skip:-skip], [knots[-1]] * self.width]
+        )
+
+    def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the B-splines that are not zero at each input."""
+        matrix = BSpline.design_matrix(x[:, 0], self._breaks, self.width - 1, extrapolate=True)
+        return matrix.indices.reshape(len(x), -1), matrix.data.reshape(len(x), -1)
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """Return the features as an array."""
+        return BSpline.construct_fast(self._breaks, self.mixing, self.width - 1)(x[:, 0])
+
+    def covers(self, x: np.ndarray) -> np.ndarray:
+        """Cover the intervals that hold data, unless the kernel is so rough as to vary in them."""
+        if self.geometry.kernel == "matern12":
+            return super().covers(x)
+        interval = np.searchsorted(self.points[:, 0], x[:, 0])
+        return np.concatenate([[False], self.filled, [False]])[interval]
+
+
+@dataclass(frozen=True)
+class InducingBasis(Basis):
+    """Several inputs: the kernel's own interpolant, at a held lengthscale called the anchor."""
+
+    anchor: np.ndarray
+
+    kind = "inducing points"
+
+    @classmethod
+    def among(
+        cls, geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray
+    ) -> "InducingBasis":
+        """Pick inputs one by one, each the least well predicted from those before it."""
+        pool = thin(distinct, _MOST_CANDIDATES)
+        pivots, _ = pivoted_cholesky(
+            np.ones(len(pool)),
+            lambda j: geometry.correlation(pool[j : j + 1], pool, anchor)[0],
+            size,
+            100 * JITTER,
+        )
+        return cls(geometry, pool[pivots], anchor)
+
+    @property
+    def width(self) -> int:
+        """Every point bears on every row."""
+        return len(self.points)
+
+    @cached_property
+    def _kriging(self) -> Kriging:
+        return Kriging(self.geometry, self.points, TermCovariance(np.ones(1), self.anchor[None]))
+
+    def kriging(self, reach: TermCovariance) -> Kriging:
+        """Keep to the anchor, so that predictions use the features that were fitted."""
+        return self._kriging
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """Return the features as an array."""
+        return np.vstack([self._kriging(x[rows])[0] for rows in chunks(len(x), self.width)])
+
+    def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return all the features."""
+        return np.broadcast_to(np.arange(self.width), (len(x), self.width)), self.features(x)

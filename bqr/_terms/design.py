@@ -1,0 +1,171 @@
+"""A formula's terms side by side: one feature matrix and one prior."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bqr._data.rows import Rows
+from bqr._data.variables import Frame, Variable, as_table, is_missing
+from bqr._maths.features import DenseFeatures, Features, SparseFeatures
+from bqr._maths.linalg import chunks
+from bqr._terms.formula import Factor, Formula, GPSpec, GroupSpec, LinearSpec
+from bqr._terms.gp_term import bind_gp
+from bqr._terms.prior import Prior
+from bqr._terms.terms import GroupTerm, Hyperpriors, LinearTerm, Term
+
+MOST_DENSE_WEIGHTS = 3000
+MOST_FEATURE_ENTRIES = 300_000_000
+_MOST_UNPOOLED_GROUPS = 50
+_DENSE_CELLS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Design:
+    """Terms bound to their training data. The intercept is first, and a pooled grouping last."""
+
+    formula: Formula
+    response: Variable
+    variables: dict[Factor, Variable]
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def bind(cls, formula: Formula, sample: Rows) -> "Design":
+        """Bind a formula to the rows that it is fitted to."""
+        terms = list(_bind_terms(formula, sample))
+        terms.sort(key=lambda term: term.size if isinstance(term, GroupTerm) else 0)
+        design = cls(formula, sample.response, sample.variables, tuple(terms))
+        if refusal := design.refusal(len(sample.y)):
+            raise ValueError(refusal)
+        return design
+
+    @cached_property
+    def columns(self) -> list[slice]:
+        """The weights of each term."""
+        ends = np.cumsum([term.size for term in self.terms]).tolist()
+        return [slice(end - term.size, end) for term, end in zip(self.terms, ends, strict=True)]
+
+    @property
+    def size(self) -> int:
+        """The number of weights."""
+        return self.columns[-1].stop
+
+    @property
+    def dense_size(self) -> int:
+        """The number of weights, less those of a large grouping, which are handled as pooled."""
+        last = self.terms[-1]
+        pooled = isinstance(last, GroupTerm) and last.size > _MOST_UNPOOLED_GROUPS
+        return self.size - last.size * pooled
+
+    @property
+    def width(self) -> int:
+        """The number of feature entries in a row."""
+        return sum(term.width for term in self.terms)
+
+    @cached_property
+    def input_columns(self) -> list[str]:
+        """The names of the columns that the terms read."""
+        return list(dict.fromkeys(c for f in self.variables for c in f.expression.columns()))
+
+    def refusal(self, rows: int) -> str | None:
+        """Explain why the design is too large to fit, if it is."""
+        if self.dense_size > MOST_DENSE_WEIGHTS:
+            return (
+                f"The formula needs {self.dense_size:,} weights, and the limit is "
+                f"{MOST_DENSE_WEIGHTS:,} beside the largest (1 | g). Use fewer terms or levels."
+            )
+        if rows * self.width > MOST_FEATURE_ENTRIES:
+            return (
+                f"{rows:,} rows need {rows * self.width:,} feature values, and the limit is "
+                f"{MOST_FEATURE_ENTRIES:,}. Use sums of one-input gp() terms, a smaller basis=, "
+                f"or fewer rows."
+            )
+        return None
+
+    def read(self, data: Any) -> tuple[Frame, np.ndarray]:
+        """Read new rows. Returns the frame of the complete ones, and a mask that finds them."""
+        table = as_table(data)
+        fixed = {f for term in self.terms if not isinstance(term, GroupTerm) for f in term.factors}
+        frame = {
+            factor: variable.read(table, new_levels=factor not in fixed)
+            for factor, variable in self.variables.items()
+        }
+        complete = np.ones(len(table), dtype=bool)
+        for values in frame.values():
+            complete &= ~is_missing(values)
+        return (frame if complete.all() else take(frame, complete)), complete
+
+    def features(self, frame: Frame, rows: int, *, training: bool) -> Features:
+        """Build X. At new rows, a term's features are zero where `Term.beyond` takes over."""
+        columns = np.empty((rows, self.width), dtype=np.int32)
+        values = np.empty((rows, self.width))
+        for part in chunks(rows, self.width):
+            piece, start = take(frame, part), 0
+            for term, weights in zip(self.terms, self.columns, strict=True):
+                entries = slice(start, start := start + term.width)
+                local, values[part, entries] = term.local(
+                    piece, part.stop - part.start, training=training
+                )
+                columns[part, entries] = local + weights.start
+        features = SparseFeatures(columns, values, self._mixing, self.size)
+        compact = rows * self.size <= _DENSE_CELLS or 4 * self.width > self.size > 50
+        if compact and self.size == self.dense_size:
+            return DenseFeatures(features.to_dense())
+        return features
+
+    def prior(self, role: Hyperpriors) -> Prior:
+        """Build the prior of the weights."""
+        prior = Prior(np.zeros((self.dense_size, self.dense_size)))
+        for term, columns in zip(self.terms, self.columns, strict=True):
+            term.add_prior(prior, columns, role)
+        return prior
+
+    @cached_property
+    def _mixing(self) -> np.ndarray:
+        mixing = np.zeros((self.dense_size, self.dense_size))
+        for term, columns in zip(self.terms, self.columns, strict=True):
+            if columns.start < self.dense_size:
+                mixing[columns, columns] = term.mixing
+        return mixing
+
+
+def take(frame: Frame, rows: np.ndarray | slice) -> Frame:
+    """Select rows of a frame."""
+    return {factor: values[rows] for factor, values in frame.items()}
+
+
+def _bind_terms(formula: Formula, sample: Rows) -> Iterator[Term]:
+    variables, frame, counts = sample.variables, sample.frame, sample.counts
+    present = {
+        frozenset(factor.name for factor in spec.factors)
+        for spec in formula.terms
+        if isinstance(spec, LinearSpec)
+    }
+    bound: set[frozenset[tuple[str, str]]] = set()
+    names: Counter[str] = Counter()
+    for spec in formula.terms:
+        if isinstance(spec, LinearSpec):
+            # A by=g adds C(g), which the formula may already hold as g.
+            key = frozenset((factor.name, variables[factor].kind) for factor in spec.factors)
+            if key not in bound:
+                bound.add(key)
+                yield LinearTerm.bind(spec, variables, frame, counts, present)
+        elif isinstance(spec, GroupSpec):
+            yield GroupTerm.bind(spec, variables, counts)
+        else:
+            name = _gp_name(spec)
+            names[name] += 1
+            name += f" #{names[name]}" if names[name] > 1 else ""
+            yield from bind_gp(spec, name, variables, frame, counts)
+
+
+def _gp_name(spec: GPSpec) -> str:
+    parts = [factor.name for factor in spec.inputs]
+    if spec.period is not None:
+        parts.append(f"period={spec.period}")
+    if spec.by:
+        parts.append(f"by={spec.by.name}")
+    return f"gp({', '.join(parts)})"

@@ -1,0 +1,277 @@
+"""Parsing a formula into a response and terms.
+
+Python's own parser builds the tree, and only the shapes listed here are accepted from it.
+"""
+
+import ast
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bqr._data.expressions import FUNCTIONS, Expression
+from bqr._errors import unknown
+from bqr._terms.kernels import KERNELS
+
+_TOKEN = re.compile(
+    r"""(?P<literal>"[^"]*"|'[^']*'|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?:True|False|None)\b)"""
+    r"|`(?P<quoted>(?:[^`]|``)+)`|(?P<name>[^\W\d][\w.]*)|(?P<other>.)",
+    re.DOTALL,
+)
+# ":" must bind tighter than "*", as "**" does, so a real power is spelt "^" or "**" and a colon
+# is told from it by the plus sign that follows.
+_SPELLINGS = {":": "**+", "^": "**", "\n": " ", "\r": " ", "#": "?", "\0": "?"}
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared"]
+_EXAMPLE = "such as 'y ~ gp(x)'"
+MOST_TERMS = 2000
+
+
+class Factor(NamedTuple):
+    """An input of a term. `categorical` forces it to be read as labels."""
+
+    expression: Expression
+    categorical: bool = False
+
+    @property
+    def name(self) -> str:
+        """The name that users see."""
+        return self.expression.text
+
+
+class LinearSpec(NamedTuple):
+    """A product of numbers and categories. With no factors, it is the intercept."""
+
+    factors: tuple[Factor, ...]
+
+
+class GroupSpec(NamedTuple):
+    """``(1 | g)``."""
+
+    factors: tuple[Factor]
+
+
+class GPSpec(NamedTuple):
+    """``gp(...)``, with its options in the user's units."""
+
+    inputs: tuple[Factor, ...]
+    kernel: str = "matern52"
+    lengthscale: Any = None
+    amplitude: Any = None
+    period: Any = None
+    by: Factor | None = None
+    basis: str | int = "auto"
+    shared: bool = False
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """Every factor that the term reads."""
+        return self.inputs + ((self.by,) if self.by else ())
+
+
+TermSpec = LinearSpec | GroupSpec | GPSpec
+
+
+class Formula(NamedTuple):
+    """A parsed formula."""
+
+    text: str
+    response: Factor
+    terms: tuple[TermSpec, ...]
+
+
+def parse(text: str) -> Formula:
+    """Parse a formula, or raise an error that says what is wrong with it."""
+    if not isinstance(text, str):
+        raise TypeError(f"The formula must be a string, {_EXAMPLE}; got {type(text).__name__}.")
+    parser = _Parser(text)
+    sides = _TOKEN.sub(parser.translate, text).split("\0")
+    if len(sides) != 2 or not all(side.strip() for side in sides):
+        raise ValueError(f"A formula is a response, '~' and terms, {_EXAMPLE}; got {text!r}.")
+    try:
+        left, right = (ast.parse(side.strip(), mode="eval").body for side in sides)
+        response, terms = Factor(parser.expression(left)), parser.terms(right)
+    except (SyntaxError, OverflowError):
+        raise parser.error(
+            "Name each column, join terms with +, check the brackets, and put `backticks` round "
+            "a name with spaces or signs."
+        ) from None
+    except (RecursionError, MemoryError):
+        raise parser.error(f"It is nested too deeply, or has over {MOST_TERMS:,} terms.") from None
+    unique: dict[Any, TermSpec] = {}
+    for term in [LinearSpec(()), *terms]:
+        unique.setdefault(frozenset(term.factors) if isinstance(term, LinearSpec) else term, term)
+    outcome = set(response.expression.columns())
+    for term in unique.values():
+        if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
+            raise parser.error(f"The response {response.name!r} cannot also be an input.")
+    return Formula(text, response, tuple(unique.values()))
+
+
+def quote(name: str) -> str:
+    """Spell a column's name as a formula needs it."""
+    token = _TOKEN.match(name)
+    return name if token and token["name"] == name else f"`{name.replace('`', '``')}`"
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.names: dict[str, str] = {}
+
+    def translate(self, token: re.Match[str]) -> str:
+        """Swap each name for a placeholder, so that keywords and odd names are plain columns."""
+        if name := token["name"] or (token["quoted"] or "").replace("``", "`"):
+            placeholder = f"n{len(self.names)}"
+            self.names[placeholder] = name
+            return f" {placeholder} "
+        return "\0" if token[0] == "~" else _SPELLINGS.get(token[0], token[0])
+
+    def error(self, remedy: str) -> ValueError:
+        shown = self.text if len(self.text) < 200 else f"{self.text[:200]}…"
+        return ValueError(f"Cannot read the formula {shown!r}. {remedy}")
+
+    def check_count(self, terms: int) -> None:
+        if terms > MOST_TERMS:
+            raise self.error(f"It has more terms than the limit of {MOST_TERMS:,}. Use fewer.")
+
+    def terms(self, node: ast.expr) -> list[TermSpec]:
+        # A loop, since a long sum is deeper than Python's recursion limit.
+        summands = []
+        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            summands.append(node.right)
+            node = node.left
+        terms = [term for part in [node, *reversed(summands)] for term in self.summand(part)]
+        self.check_count(len(terms))
+        return terms
+
+    def summand(self, node: ast.expr) -> list[TermSpec]:
+        match node:
+            case ast.Constant(1):
+                return []
+            case ast.Constant(0) | ast.BinOp(op=ast.Sub()) | ast.UnaryOp(ast.USub()):
+                raise self.error(
+                    "Every model has an intercept, and terms cannot be removed. "
+                    "For a difference, write I(a - b); for a name with a hyphen, `a-b`."
+                )
+            case ast.BinOp(op=ast.Add()):
+                return self.terms(node)
+            case ast.BinOp(ast.Constant(), ast.Mult()) | ast.BinOp(_, ast.Mult(), ast.Constant()):
+                raise self.error("Put arithmetic inside I(), as in I(2 * x).")
+            case ast.BinOp(left, ast.Mult(), right):
+                first, second = self.terms(left), self.terms(right)
+                return first + second + self.products(first, second)
+            case ast.BinOp(left, ast.Pow(), ast.UnaryOp(ast.UAdd(), right)):
+                return self.products(self.terms(left), self.terms(right))
+            case ast.BinOp(ast.Constant(1), ast.BitOr(), ast.Name() as group):
+                return [GroupSpec((Factor(self.expression(group), True),))]
+            case ast.BinOp(op=ast.BitOr()):
+                raise self.error(
+                    "A group term is (1 | g), in brackets, with one column. Slopes cannot be "
+                    "pooled. For nested groups, make a column that joins their labels."
+                )
+            case ast.BinOp():
+                raise self.error("Put arithmetic inside I(), as in I(x**2).")
+            case ast.Call(ast.Name(name)) if self.names[name] == "gp":
+                spec = self.gp(node)
+                # Each level needs its own height, so that its curve can be centred.
+                return [LinearSpec((spec.by,)), spec] if spec.by else [spec]
+        return [LinearSpec((self.factor(node),))]
+
+    def products(self, left: list[TermSpec], right: list[TermSpec]) -> list[TermSpec]:
+        self.check_count(len(left) * len(right))
+        pairs = [(a, b) for a in left for b in right]
+        if not pairs or not all(isinstance(term, LinearSpec) for pair in pairs for term in pair):
+            raise self.error("Only linear terms can interact. Write gp(x, by=g) or gp(a, b).")
+        return [LinearSpec(tuple(dict.fromkeys(a.factors + b.factors))) for a, b in pairs]
+
+    def factor(self, node: ast.expr) -> Factor:
+        match node:
+            case ast.Call(ast.Name(name), [ast.Name() as column], []) if self.names[name] == "C":
+                return Factor(self.expression(column), True)
+        return Factor(self.expression(node))
+
+    def expression(self, node: ast.expr) -> Expression:
+        expression = self.operand(node)
+        if not isinstance(expression, Expression) or not expression.columns():
+            raise self.error("Each term must name a column. Put `backticks` round odd names.")
+        return expression
+
+    def operand(self, node: ast.expr) -> Expression | float:
+        match node:
+            case ast.Name(name):
+                return Expression(self.names[name])
+            case ast.Constant(int() | float() as number):
+                return float(number)
+            case ast.UnaryOp(ast.USub(), inner):
+                value = self.operand(inner)
+                if isinstance(value, float):
+                    return -value
+                return Expression(f"-{_bracketed(value)}", "-", (0.0, value))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                sign, parts = _OPERATORS[type(op)], (self.operand(left), self.operand(right))
+                return Expression(f" {sign} ".join(map(_bracketed, parts)), sign, parts)
+            case ast.Call(ast.Name(name), arguments, keywords):
+                function = self.names[name]
+                if function in ("gp", "C"):
+                    raise self.error(f"{function}() cannot be used this way.")
+                if function not in FUNCTIONS:
+                    raise unknown("function", function, ["gp", "C", *FUNCTIONS])
+                if len(arguments) != 1 or keywords:
+                    raise self.error(f"{function}() takes one argument.")
+                argument = self.expression(arguments[0])
+                return Expression(f"{function}({argument.text})", function, (argument,))
+        raise self.error("It may hold only columns, numbers, arithmetic and the listed functions.")
+
+    def gp(self, call: ast.Call) -> GPSpec:
+        inputs = tuple(Factor(self.expression(argument)) for argument in call.args)
+        if not inputs or len(set(inputs)) < len(inputs):
+            raise self.error("gp() needs one or more different inputs, as in gp(x) or gp(a, b).")
+        options: dict[str, Any] = {}
+        for keyword in call.keywords:
+            option = self.names.get(keyword.arg or "", "**")
+            if option not in _GP_OPTIONS:
+                raise unknown("gp() option", option, _GP_OPTIONS)
+            if option in options:
+                raise self.error(f"gp() is given {option}= twice.")
+            read: Callable[[ast.expr], Any] = self.level_factor if option == "by" else self.literal
+            options[option] = read(keyword.value)
+        spec = GPSpec(inputs, **options)
+        if spec.kernel not in KERNELS:
+            raise unknown("kernel", spec.kernel, KERNELS)
+        if spec.basis not in ("auto", "exact") and not (type(spec.basis) is int and spec.basis > 3):
+            raise ValueError(
+                f"Unknown basis {spec.basis!r}. Choose 'auto', 'exact', or a size of at least 4."
+            )
+        if not isinstance(spec.shared, bool):
+            raise self.error("shared= is True or False.")
+        if spec.period is not None and len(inputs) > 1:
+            raise self.error("A periodic gp() takes one input. Add the others as separate terms.")
+        return spec
+
+    def level_factor(self, node: ast.expr) -> Factor:
+        match node:
+            case ast.Constant(str() as column):
+                return Factor(Expression(column), True)
+        factor = self.factor(node)
+        if factor.expression.operation:
+            raise self.error("by= takes the name of a column.")
+        return Factor(factor.expression, True)
+
+    def literal(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name):
+                return self.names[name]
+            case ast.Constant(value):
+                return value
+            case ast.List(items) | ast.Tuple(items):
+                return tuple(self.literal(item) for item in items)
+        number = self.operand(node)
+        if isinstance(number, Expression) and number.columns():
+            raise self.error("An option of gp() is a number, a list of numbers or a quoted word.")
+        return number if isinstance(number, float) else float(number.evaluate(None))  # type: ignore[arg-type]
+
+
+def _bracketed(part: Expression | float) -> str:
+    if isinstance(part, float):
+        return f"{part:.12g}"
+    return f"({part.text})" if len(part.operands) == 2 else part.text

@@ -1,0 +1,281 @@
+"""The ``gp()`` term."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._data.variables import Frame, Variable
+from bqr._maths.quantiles import SampleQuantiles
+from bqr._terms.bases import Basis, InducingBasis, SplineBasis, TermCovariance, distinct_rows
+from bqr._terms.formula import Factor, GPSpec
+from bqr._terms.kernels import Geometry
+from bqr._terms.prior import Prior, Scaled, Stationary
+from bqr._terms.terms import Beyond, Hyperpriors, Number, Term, check_levels_are_groups
+
+MOST_EXACT_POINTS = 2000
+MOST_LENGTHSCALES = 20
+MOST_CURVES = 50
+_SPAN_IN_SDS = 12**0.5
+"""Inputs are scaled so that a uniform one spans 1."""
+
+
+@dataclass(frozen=True)
+class GPTerm(Term):
+    """One GP curve: a whole ``gp()``, or one level of its ``by=``.
+
+    `amplitude` (in units of y) and `lengthscale` (standardised) are set if the formula fixes them.
+    `period` is in the input's units, and `automatic` says that the basis may be enlarged.
+    """
+
+    family: str
+    numbers: tuple[Number, ...]
+    basis: Basis
+    automatic: bool
+    period: float | None = None
+    amplitude: float | None = None
+    lengthscale: np.ndarray | None = None
+    by: Factor | None = None
+    level: int = 0
+
+    @property
+    def size(self) -> int:
+        """One weight for each point of the basis."""
+        return len(self.basis.points)
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The inputs, then the ``by=``."""
+        return tuple(number.factor for number in self.numbers) + ((self.by,) if self.by else ())
+
+    @property
+    def width(self) -> int:
+        """The width of the basis."""
+        return self.basis.width
+
+    @property
+    def mixing(self) -> np.ndarray:
+        """The mixing of the basis."""
+        return self.basis.mixing
+
+    def rows(self, frame: Frame) -> np.ndarray | slice:
+        """Select the rows that belong to this curve."""
+        return slice(None) if self.by is None else np.flatnonzero(frame[self.by] == self.level)
+
+    def inputs(self, frame: Frame) -> np.ndarray:
+        """Return the standardised inputs of this curve's rows."""
+        return _standardise(self.numbers, self.period, frame)[self.rows(frame)]
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the basis functions at the rows that the basis serves, and zeros elsewhere."""
+        x = self.inputs(frame)
+        if training and self.by is None:
+            return self.basis.local(x)
+        served = np.arange(rows)[self.rows(frame)]
+        if not training:
+            covered = self.basis.covers(x)
+            x, served = x[covered], served[covered]
+        columns = np.tile(np.arange(self.width, dtype=np.int32), (rows, 1))
+        values = np.zeros((rows, self.width))
+        if served.size:
+            columns[served], values[served] = self.basis.local(x)
+        return columns, values
+
+    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+        """Krige the rows that the basis does not cover."""
+        x = self.inputs(frame)
+        uncovered = np.flatnonzero(~self.basis.covers(x))
+        if not uncovered.size:
+            return None
+        rows = self.rows(frame)
+        rows = uncovered if isinstance(rows, slice) else rows[uncovered]
+        return Beyond(rows, *self.basis.kriging(reach)(x[uncovered]))
+
+    def outside(self, frame: Frame) -> np.ndarray | bool:
+        """Say where the inputs lie in a hole in the data, or, unless periodic, past its range."""
+        rows, outside = self.rows(frame), np.zeros(len(frame[self.factors[0]]), dtype=bool)
+        outside[rows] = self.basis.in_hole(self.inputs(frame))
+        if self.period is None:
+            for number in self.numbers:
+                outside[rows] |= number.outside(frame)[rows]
+        return outside
+
+    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+        """Add a²·k(r), and a straight line of its own amplitude if the role has one."""
+        amplitude = role.hyperparameter(self.name, "amplitude", role.amplitude)
+        if role.main and self.amplitude is not None:
+            amplitude = amplitude._replace(
+                start=np.log(self.amplitude / amplitude.unit), free=False
+            )
+        # Distances grow with the root of the number of inputs.
+        default = role.lengthscale.times(len(self.numbers) ** 0.5)
+        lengthscales = [
+            role.hyperparameter(self.name, "lengthscale", default, name, unit)
+            for name, unit in self.lengthscale_units()
+        ]
+        if self.lengthscale is not None:
+            fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
+            lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]
+        elif not role.learn_lengthscales:
+            lengthscales = [entry._replace(free=False) for entry in lengthscales]
+
+        geometry, points = self.basis.geometry, self.basis.points
+        first = prior.declare(amplitude, *lengthscales)
+        component = Stationary(
+            columns, first, geometry.kernel, geometry.squared_gaps(points, points)
+        )
+        if any(entry.free for entry in lengthscales):
+            prior.components.append(component)
+        else:
+            unit = np.array([0.0] * (first + 1) + [entry.start for entry in lengthscales])
+            prior.components.append(Scaled(columns, first, component.matrix(unit)))
+
+        if role.trend is not None and self.period is None and self.amplitude is None:
+            first = prior.declare(role.hyperparameter(self.name, "trend", role.trend))
+            prior.components.append(Scaled(columns, first, points @ points.T))
+
+    def lengthscale_units(self) -> list[tuple[str, float]]:
+        """Name each lengthscale's input, and give the size of its standardised unit."""
+        if self.period is not None:
+            return [("", self.period)]
+        if len(self.numbers) == 1:
+            return [("", self.numbers[0].spread * _SPAN_IN_SDS)]
+        if self.basis.geometry.shared:
+            return [("", _SPAN_IN_SDS)]
+        return [(number.factor.name, number.spread * _SPAN_IN_SDS) for number in self.numbers]
+
+    def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
+        """Return the term on a basis of another size."""
+        return replace(self, basis=_choose_basis(self.basis.geometry, distinct, size, anchor))
+
+
+def bind_gp(
+    spec: GPSpec, name: str, variables: Mapping[Factor, Variable], frame: Frame, counts: np.ndarray
+) -> Iterator[GPTerm]:
+    """Bind a ``gp()``: one term, or one for each level of its ``by=``."""
+    if len(spec.inputs) > MOST_LENGTHSCALES and not spec.shared:
+        raise ValueError(
+            f"gp() has {len(spec.inputs)} inputs, and the limit is {MOST_LENGTHSCALES} with a "
+            f"lengthscale each. Add shared=True for one lengthscale, or use a sum of smaller terms."
+        )
+    numbers = tuple(_bulk_number(factor, frame[factor], counts) for factor in spec.inputs)
+    kinds = [variables[factor].kind for factor in spec.inputs]
+    period = None if spec.period is None else _positive("period", spec.period, kinds[0])
+    amplitude = None if spec.amplitude is None else _positive("amplitude", spec.amplitude)
+    lengthscale = _fixed_lengthscale(spec, numbers, kinds, period)
+    geometry = Geometry(spec.kernel, None if period is None else 1.0, spec.shared)
+    anchor = lengthscale
+    if anchor is None:
+        anchor = np.full(1 if spec.shared else len(numbers), 0.5 * len(numbers) ** 0.5)
+
+    x = _standardise(numbers, period, frame)
+    levels: tuple[str, ...] = ("",)
+    if spec.by:
+        levels = variables[spec.by].levels
+        check_levels_are_groups(spec.by, levels, counts, MOST_CURVES)
+    for level, label in enumerate(levels):
+        rows = np.flatnonzero(frame[spec.by] == level) if spec.by else slice(None)
+        distinct = distinct_rows(x[rows])
+        size = _first_size(spec, name, len(distinct), counts[rows].sum())
+        ranges = tuple(
+            n._replace(low=frame[n.factor][rows].min(), high=frame[n.factor][rows].max())
+            for n in numbers
+        )
+        yield GPTerm(
+            name=f"{name}[{label}]" if spec.by else name,
+            family=name,
+            numbers=ranges,
+            basis=_choose_basis(geometry, distinct, size, anchor),
+            automatic=spec.basis == "auto",
+            period=period,
+            amplitude=amplitude,
+            lengthscale=lengthscale,
+            by=spec.by,
+            level=level,
+        )
+
+
+def _bulk_number(factor: Factor, values: np.ndarray, counts: np.ndarray) -> Number:
+    """Measure an input by its bulk, so that a few far values do not set the lengthscale's prior."""
+    number = Number.learn(factor, values, counts)
+    if number.high - number.low < 5 * number.spread:
+        return number
+    low, median, high = SampleQuantiles(values, counts)(np.array([0.1, 0.5, 0.9])).tolist()
+    return (
+        number._replace(centre=median, spread=high - low)
+        if 0 < high - low < number.spread
+        else number
+    )
+
+
+def _standardise(numbers: tuple[Number, ...], period: float | None, frame: Frame) -> np.ndarray:
+    if period is None:
+        return np.stack([number.standardise(frame) for number in numbers], axis=1) / _SPAN_IN_SDS
+    cycles = (frame[numbers[0].factor] - numbers[0].centre) / period
+    # Rounded, so that the same phase in two cycles is one input.
+    return (np.round(cycles % 1, 9) % 1)[:, None]
+
+
+def _choose_basis(geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray) -> Basis:
+    if len(distinct) <= size:
+        return Basis(geometry, distinct)
+    if distinct.shape[1] == 1:
+        return SplineBasis.through(geometry, distinct, size)
+    return InducingBasis.among(geometry, distinct, size, anchor)
+
+
+def _first_size(spec: GPSpec, name: str, distinct: int, rows: float) -> int:
+    if spec.basis == "auto":
+        if len(spec.inputs) > 1:
+            return 100
+        # The size needed goes as rows^(1/5). Small tables get a wider margin, which costs little.
+        return int(min(4 + 6 * rows**0.2, max(40, 2.55 * rows**0.2), 100))
+    size = distinct if isinstance(spec.basis, str) else min(spec.basis, distinct)
+    if size > MOST_EXACT_POINTS:
+        raise ValueError(
+            f"{name} with basis={spec.basis!r} needs {size:,} distinct inputs, and the limit is "
+            f"{MOST_EXACT_POINTS:,}. Leave out basis=, and a smaller one is chosen and checked."
+        )
+    return size
+
+
+def _fixed_lengthscale(
+    spec: GPSpec, numbers: tuple[Number, ...], kinds: list[str], period: float | None
+) -> np.ndarray | None:
+    given = spec.lengthscale
+    if given is None:
+        return None
+    if spec.shared:
+        raise ValueError(
+            "shared=True learns one lengthscale, and lengthscale= fixes them. Use one."
+        )
+    values = given if isinstance(given, tuple) else (given,) * len(numbers)
+    if len(values) != len(numbers):
+        raise ValueError(
+            f"lengthscale= needs one value, or one for each of the {len(numbers)} inputs; "
+            f"got {len(values)}."
+        )
+    units = [period or number.spread * _SPAN_IN_SDS for number in numbers]
+    return (
+        np.array([_positive("lengthscale", *pair) for pair in zip(values, kinds, strict=True)])
+        / units
+    )
+
+
+def _positive(option: str, value: Any, kind: str = "number") -> float:
+    """Read an option: a positive number or, for an input that is a time, a span such as "7D"."""
+    if isinstance(value, str) and kind != "number":
+        try:
+            value = pd.Timedelta(value) / pd.Timedelta(days=1)
+        except ValueError:
+            raise ValueError(
+                f"Cannot read {option}={value!r}. Give a number of days, or a span such as '12h'."
+            ) from None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(
+            f"{option}= must be a positive number, in the data's units; got {value!r}."
+        )
+    return float(value)

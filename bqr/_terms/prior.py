@@ -1,0 +1,166 @@
+"""The prior covariance K(θ) of a design's weights: a sum of components, each on some columns.
+
+θ holds the logarithm of every amplitude and lengthscale, in standardised units.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bqr._maths.distributions import LogDensity
+from bqr._maths.gaussian import PriorRoot
+from bqr._maths.linalg import cholesky
+from bqr._terms.kernels import JITTER, KERNELS, distance
+
+RELATIVE_JITTER = 1e-13
+"""Inflates K's diagonal, against rounding when components of very different size are added."""
+
+
+class Hyperparameter(NamedTuple):
+    """One entry of θ. `unit` turns a standardised value into the user's units."""
+
+    term: str
+    kind: str
+    input: str
+    unit: float
+    prior: LogDensity
+    start: float
+    free: bool
+
+    @property
+    def label(self) -> str:
+        """The name that users see, such as ``gp(a, b) lengthscale a``."""
+        return " ".join(filter(None, [self.term, self.kind, self.input]))
+
+
+class Scaled(NamedTuple):
+    """The component a²·shape, where log a is entry `first` of θ."""
+
+    columns: slice
+    first: int
+    shape: np.ndarray
+
+    def matrix(self, theta: Any, xp: Any = np) -> Any:
+        """Return the component, in NumPy or PyTensor."""
+        return xp.exp(2 * theta[self.first]) * self.shape
+
+    def derivatives(self, theta: np.ndarray) -> np.ndarray:
+        """Return the derivative in log a, with shape (1, columns, columns)."""
+        return 2 * math.exp(2 * theta[self.first]) * self.shape[None]
+
+
+class Stationary(NamedTuple):
+    """The component a²·k(r). Entry `first` of θ is log a, and the log lengthscales follow it."""
+
+    columns: slice
+    first: int
+    kernel: str
+    squared_gaps: np.ndarray
+
+    def matrix(self, theta: Any, xp: Any = np) -> Any:
+        """Return the component, in NumPy or PyTensor."""
+        r = distance(self._scaled_gaps(theta, xp).sum(axis=0), xp)
+        return self._at(r, theta, xp)
+
+    def derivatives(self, theta: np.ndarray) -> np.ndarray:
+        """Return ∂K/∂log a = 2K, then each ∂K/∂log ℓ = a²·(−k′(r)/r)·gap²/ℓ²."""
+        gaps = self._scaled_gaps(theta, np)
+        r = distance(gaps.sum(axis=0))
+        gaps *= np.exp(2 * theta[self.first]) * KERNELS[self.kernel].decay(r)
+        return np.concatenate([2 * self._at(r, theta, np)[None], gaps])
+
+    def _scaled_gaps(self, theta: Any, xp: Any) -> Any:
+        lengthscales = theta[self.first + 1 : self.first + 1 + len(self.squared_gaps)]
+        return xp.exp(-2 * lengthscales)[:, None, None] * self.squared_gaps
+
+    def _at(self, r: Any, theta: Any, xp: Any) -> Any:
+        jitter = _jitter(self.squared_gaps.shape[1])
+        return xp.exp(2 * theta[self.first]) * (KERNELS[self.kernel].value(r, xp) + jitter)
+
+
+@lru_cache(maxsize=8)
+def _jitter(size: int) -> np.ndarray:
+    return JITTER * np.eye(size)
+
+
+@dataclass
+class Prior:
+    """u ~ N(0, K(θ)). Terms add their parts; after that it is only read.
+
+    `fixed` is the part of K that θ does not change. `pooled` is the entry of θ that holds the log
+    sd of the pooled weights, if there are any.
+    """
+
+    fixed: np.ndarray
+    components: list[Scaled | Stationary] = field(default_factory=list)
+    hyperparameters: list[Hyperparameter] = field(default_factory=list)
+    pooled: int | None = None
+
+    def declare(self, *hyperparameters: Hyperparameter) -> int:
+        """Append entries to θ, and return the position of the first."""
+        self.hyperparameters.extend(hyperparameters)
+        return len(self.hyperparameters) - len(hyperparameters)
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        """The θ at which learning starts, with the fixed entries at their values."""
+        return np.array([h.start for h in self.hyperparameters])
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """The positions of the entries of θ that are learnt."""
+        return np.flatnonzero([h.free for h in self.hyperparameters])
+
+    @cached_property
+    def hyperprior(self) -> LogDensity:
+        """The prior of θ[free]."""
+        return LogDensity.stack([h.prior for h in self.hyperparameters if h.free])
+
+    def log_hyperprior(self, theta: np.ndarray) -> float:
+        """Return log p(θ), up to a constant."""
+        return float(self.hyperprior.kernel(theta[self.free]).sum())
+
+    def covariance(self, theta: np.ndarray) -> np.ndarray:
+        """Return K(θ) for the dense weights."""
+        covariance = self.fixed.copy()
+        for component in self.components:
+            covariance[component.columns, component.columns] += component.matrix(theta)
+        covariance.reshape(-1)[:: len(covariance) + 1] *= 1 + RELATIVE_JITTER
+        return covariance
+
+    def derivatives(self, theta: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        """Yield each component's entries of θ, its columns, and its derivative in each entry."""
+        for component in self.components:
+            derivatives = component.derivatives(theta)
+            entries = slice(component.first, component.first + len(derivatives))
+            yield entries, component.columns, derivatives
+
+    def root(self, theta: np.ndarray) -> PriorRoot:
+        """Factor the prior at θ."""
+        pooled_sd = 1.0 if self.pooled is None else float(np.exp(theta[self.pooled]))
+        return PriorRoot(cholesky(self.covariance(theta)), pooled_sd)
+
+    def held(self, theta: np.ndarray) -> "Prior":
+        """Return the prior with every hyperparameter fixed at θ."""
+        pairs = zip(self.hyperparameters, theta, strict=True)
+        entries = [entry._replace(start=value, free=False) for entry, value in pairs]
+        return Prior(self.covariance(theta), [], entries, self.pooled)
+
+    def times(self, factor: float) -> "Prior":
+        """Return the prior of u·factor."""
+        entries = [
+            h
+            if h.kind == "lengthscale"
+            else h._replace(prior=h.prior.times(factor), start=h.start + np.log(factor))
+            for h in self.hyperparameters
+        ]
+        return Prior(factor**2 * self.fixed, self.components, entries, self.pooled)
+
+    def values(self, theta: np.ndarray, term: str, kind: str) -> list[float]:
+        """Return a term's standardised amplitude, or its lengthscales."""
+        pairs = zip(self.hyperparameters, theta.tolist(), strict=True)
+        return [math.exp(value) for h, value in pairs if h.kind == kind and h.term == term]

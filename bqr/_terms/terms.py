@@ -1,0 +1,307 @@
+"""What every term does, and the two terms that are not GPs: linear terms and groups."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._data.variables import Frame, Variable
+from bqr._maths.distributions import LogDensity
+from bqr._terms.bases import TermCovariance
+from bqr._terms.formula import Factor, GroupSpec, LinearSpec
+from bqr._terms.prior import Hyperparameter, Prior, Scaled
+
+MOST_LEVELS = 1000
+WIDE_SD = 10.0
+"""The prior sd of the intercept and of linear coefficients, in sds of y for each sd of input."""
+
+
+@dataclass(frozen=True)
+class Hyperpriors:
+    """The part that a design plays in a model, which sets the priors of its terms.
+
+    Priors are in standardised units. The `main` role is the curve that the formula describes:
+    fixed amplitudes and the user's priors (in the user's units) apply to it alone.
+    """
+
+    amplitude: LogDensity
+    lengthscale: LogDensity
+    trend: LogDensity | None = None
+    coefficient: LogDensity | None = None
+    intercept_sd: float = WIDE_SD
+    learn_lengthscales: bool = True
+    main: bool = False
+    response_scale: float = 1.0
+    user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
+
+    def hyperparameter(
+        self, term: str, kind: str, default: LogDensity, input: str = "", unit: float | None = None
+    ) -> Hyperparameter:
+        """Make an entry of θ, under the most specific of the user's priors that names it."""
+        unit = self.response_scale if unit is None else unit
+        entry = Hyperparameter(term, kind, input, unit, default, default.mode(), True)
+        for key in (entry.label, f"{term} {kind}", kind):
+            if key in self.user_priors:
+                prior = self.user_priors[key].times(1 / unit)
+                return entry._replace(prior=prior, start=prior.mode())
+        return entry
+
+
+class Beyond(NamedTuple):
+    """New rows that a term's `local` features do not serve, and what stands in for them.
+
+    `share` is the part of the term's prior variance that its weights leave unexplained.
+    """
+
+    rows: np.ndarray
+    features: np.ndarray | None
+    share: np.ndarray
+
+
+@dataclass(frozen=True)
+class Term(ABC):
+    """A term bound to its training data: features times weights."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of weights."""
+
+    @property
+    @abstractmethod
+    def factors(self) -> tuple[Factor, ...]:
+        """The factors that it reads."""
+
+    @abstractmethod
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the columns and values of its features, each of shape (rows, width)."""
+
+    @abstractmethod
+    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+        """Add the prior of its weights."""
+
+    @property
+    def width(self) -> int:
+        """The number of entries in a row of `local`."""
+        return 1
+
+    @property
+    def mixing(self) -> np.ndarray:
+        """The matrix that turns weights into coefficients of the `local` features."""
+        return np.eye(self.size)
+
+    def outside(self, frame: Frame) -> np.ndarray | bool:
+        """Say which rows lie outside the range of the training data."""
+        return False
+
+    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+        """Describe the rows that `local` does not serve, if there are any."""
+        return None
+
+
+def is_constant(low: float, high: float) -> bool:
+    """Say whether a range is no wider than rounding."""
+    return high - low <= 1e-15 * max(abs(low), abs(high))
+
+
+class Number(NamedTuple):
+    """A numeric factor, read as (x − centre)/spread, and its range in the training data."""
+
+    factor: Factor
+    centre: float
+    spread: float
+    low: float
+    high: float
+
+    @classmethod
+    def learn(cls, factor: Factor, values: np.ndarray, counts: np.ndarray) -> "Number":
+        """Measure a factor, refusing a constant one."""
+        low, high = float(values.min()), float(values.max())
+        if is_constant(low, high):
+            raise ValueError(
+                f"{factor.name!r} is constant (always {low:g}), so it cannot explain anything. "
+                f"Leave it out of the formula."
+            )
+        total = counts.sum()
+        unit = (values - low) / (high - low)
+        mean = float(unit @ counts / total)
+        sd = math.sqrt((unit - mean) ** 2 @ counts / total)
+        return cls(factor, low + mean * (high - low), sd * (high - low), low, high)
+
+    def standardise(self, frame: Frame) -> np.ndarray:
+        """Return (x − centre)/spread."""
+        return (frame[self.factor] - self.centre) / self.spread
+
+    def outside(self, frame: Frame) -> np.ndarray:
+        """Say which rows lie outside the range, by more than rounding."""
+        slack = 1e-9 * (self.high - self.low)
+        return (frame[self.factor] < self.low - slack) | (frame[self.factor] > self.high + slack)
+
+
+class Category(NamedTuple):
+    """A categorical factor. The levels from position `first` on each get a weight."""
+
+    factor: Factor
+    levels: tuple[str, ...]
+    first: int
+
+
+@dataclass(frozen=True)
+class LinearTerm(Term):
+    """A product of numbers, with one weight for each cell of its categories."""
+
+    numbers: tuple[Number, ...]
+    categories: tuple[Category, ...]
+
+    @classmethod
+    def bind(
+        cls,
+        spec: LinearSpec,
+        variables: Mapping[Factor, Variable],
+        frame: Frame,
+        counts: np.ndarray,
+        present: set[frozenset[str]],
+    ) -> "LinearTerm":
+        """Bind the term. `present` holds the factor names of each linear term in the formula.
+
+        A factor is centred, or loses its first level, only if the term without it is present to
+        make up for that.
+        """
+        numbers, categories = [], []
+        names = [factor.name for factor in spec.factors]
+        for factor in spec.factors:
+            has_margin = frozenset(names) - {factor.name} in present
+            if variables[factor].kind == "category":
+                levels = variables[factor].levels
+                check_levels_are_groups(factor, levels, counts, MOST_LEVELS)
+                categories.append(Category(factor, levels, int(has_margin)))
+            else:
+                number = Number.learn(factor, frame[factor], counts)
+                numbers.append(number if has_margin else number._replace(centre=0.0))
+        return cls(":".join(names) or "Intercept", tuple(numbers), tuple(categories))
+
+    @property
+    def size(self) -> int:
+        """One weight for each cell."""
+        return math.prod(len(category.levels) - category.first for category in self.categories)
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The numbers, then the categories."""
+        return tuple(part.factor for part in self.numbers + self.categories)
+
+    def labels(self) -> list[str]:
+        """Name each weight, as in ``x:g[b]``."""
+        choices = [[number.factor.name] for number in self.numbers] + [
+            [f"{factor.name}[{level}]" for level in levels[first:]]
+            for factor, levels, first in self.categories
+        ]
+        return [":".join(parts) or self.name for parts in itertools.product(*choices)]
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put the product of the numbers in the column of the row's cell."""
+        cell, value = np.zeros(rows, dtype=np.int32), np.ones(rows)
+        for number in self.numbers:
+            value *= number.standardise(frame)
+        for factor, levels, first in self.categories:
+            value *= frame[factor] >= first
+            cell = cell * (len(levels) - first) + np.maximum(frame[factor] - first, 0)
+        return cell[:, None], value[:, None]
+
+    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+        """Give the weights a wide prior, or one whose sd is learnt if the role shrinks them."""
+        if self.factors and role.coefficient is not None:
+            first = prior.declare(role.hyperparameter(self.name, "amplitude", role.coefficient))
+            prior.components.append(Scaled(columns, first, self._even_shape()))
+        else:
+            sd = WIDE_SD if self.factors else role.intercept_sd
+            prior.fixed[columns, columns] += sd**2 * self._even_shape()
+
+    def _even_shape(self) -> np.ndarray:
+        """Return the covariance of differences from a first level that is as free as the rest."""
+        shape: np.ndarray = np.ones((1, 1))
+        for _, levels, first in self.categories:
+            shape = np.kron(shape, np.eye(len(levels) - first) + first)
+        return shape
+
+    def outside(self, frame: Frame) -> np.ndarray | bool:
+        """Say where a number is outside its range."""
+        return np.any([number.outside(frame) for number in self.numbers], axis=0)
+
+
+@dataclass(frozen=True)
+class GroupTerm(Term):
+    """Partially pooled intercepts. A new group has no weight, and keeps its prior variance."""
+
+    factor: Factor
+    levels: tuple[str, ...]
+
+    @classmethod
+    def bind(
+        cls, spec: GroupSpec, variables: Mapping[Factor, Variable], counts: np.ndarray
+    ) -> "GroupTerm":
+        """Bind the term."""
+        (factor,) = spec.factors
+        levels = variables[factor].levels
+        check_levels_are_groups(factor, levels, counts, math.inf)
+        return cls(f"(1 | {factor.name})", factor, levels)
+
+    @property
+    def size(self) -> int:
+        """One weight for each group."""
+        return len(self.levels)
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The grouping."""
+        return (self.factor,)
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put a 1 in the column of the row's group."""
+        codes = frame[self.factor][:, None]
+        return np.minimum(codes, self.size - 1), (codes < self.size).astype(float)
+
+    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+        """Make the weights independent, with a learnt sd."""
+        default = role.coefficient or role.amplitude
+        first = prior.declare(role.hyperparameter(self.name, "amplitude", default))
+        if columns.start >= len(prior.fixed):
+            prior.pooled = first
+        else:
+            prior.components.append(Scaled(columns, first, np.eye(self.size)))
+
+    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+        """Leave all of a new group's variance unexplained."""
+        rows = np.flatnonzero(frame[self.factor] >= self.size)
+        return Beyond(rows, None, np.ones(len(rows))) if rows.size else None
+
+
+def check_levels_are_groups(
+    factor: Factor, levels: tuple[str, ...], counts: np.ndarray, most: float
+) -> None:
+    """Refuse a category with one level, with more than `most`, or that names single rows."""
+    name, rows = factor.name, max(counts.sum(), len(counts))
+    if len(levels) < 2:
+        raise ValueError(
+            f"{name!r} is constant (always {levels[0]!r}), so it cannot explain anything. "
+            f"Leave it out of the formula."
+        )
+    # Pooling copes with many groups of one row, so long as some groups have more.
+    share = 1.0 if most == math.inf else 0.75
+    if len(levels) >= max(share * rows, 10):
+        raise ValueError(
+            f"{name!r} has {len(levels):,} levels in {rows:,.0f} rows, so it looks like an "
+            f"identifier: the limit is fewer levels than {share:.0%} of the rows. Leave it out of "
+            f"the formula, or group its levels more coarsely."
+        )
+    if len(levels) > most:
+        raise ValueError(
+            f"{name!r} has {len(levels):,} levels, and the limit here is {most:,}. "
+            f"Use (1 | {name}), which pools any number, or leave it out."
+        )
