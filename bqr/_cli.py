@@ -165,7 +165,7 @@ def _predict(options: argparse.Namespace) -> None:
     # Labels such as 007 or A7 must not be read as numbers because the new file has only the 007.
     options.text = (options.text or []) + [
         factor.name
-        for factor, variable in fit._curves.design.variables.items()
+        for factor, variable in fit._posterior.design.variables.items()
         if not all(map(_TYPED_LEVEL.fullmatch, variable.levels))
     ]
     _write_predictions(fit.predict(_read(options), probability), sys.stdout)
@@ -198,7 +198,7 @@ def _report(fit: Fit, folder: Path, probability: float) -> None:
     with table_file.open("w", encoding="utf-8", newline="") as stream:
         _write_predictions(fit.predict(ci_prob=probability), stream)
     figure = Figure(figsize=(8.5, 4.8), layout="constrained")
-    if fit._curves.design.variables:
+    if fit._posterior.design.variables:
         fit.plot(ci_prob=probability, ax=figure.subplots())
     else:
         fit.plot_quantile_function(ci_prob=probability, ax=figure.subplots())

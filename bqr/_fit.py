@@ -19,30 +19,30 @@ class Fit(Plots):
     """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`."""
 
     def __repr__(self) -> str:
-        return summary.fit_card(self._curves, self._record).text()
+        return summary.fit_card(self._posterior, self._record).text()
 
     def _repr_html_(self) -> str:
-        return summary.fit_card(self._curves, self._record).html()
+        return summary.fit_card(self._posterior, self._record).html()
 
     @property
     def formula(self) -> str:
         """The formula, as it was given."""
-        return self._curves.design.formula.text
+        return self._posterior.design.formula.text
 
     @property
     def quantiles(self) -> tuple[float, ...]:
         """The levels τ, ascending."""
-        return tuple(self._curves.taus.tolist())
+        return tuple(self._posterior.taus.tolist())
 
     @property
     def calibrate(self) -> bool:
         """Whether the model is the calibrated one, and not the paper's."""
-        return self._curves.calibrated
+        return self._posterior.calibrated
 
     @property
     def noncrossing(self) -> bool:
         """Whether the curves are sorted across τ, so that they cannot cross."""
-        return self._curves.noncrossing
+        return self._posterior.noncrossing
 
     @property
     def method(self) -> str:
@@ -52,7 +52,7 @@ class Fit(Plots):
     @property
     def converged(self) -> bool:
         """Whether the method converged at every τ. If not, `diagnose` says what to do."""
-        return not checks.convergence_failures(self._curves, self._record)
+        return not checks.convergence_failures(self._posterior, self._record)
 
     @property
     def seconds(self) -> float:
@@ -67,7 +67,7 @@ class Fit(Plots):
         fit's value, ``"fixed"``, or learnt by the ``"pilot"``. The pilot's serve all levels, and
         have no ``tau``. Only integrated ones have an ``sd`` and a 95% interval beside the ``mean``.
         """
-        return parameters.hyperparameters(self._curves, self._record)
+        return parameters.hyperparameters(self._posterior, self._record)
 
     def summary(self) -> pd.DataFrame:
         """Tabulate how the fit went, with a row for each τ.
@@ -79,7 +79,7 @@ class Fit(Plots):
             the ``pinball_loss``; the mean ``sigma``; the bound or the chains' statistics; and
             ``converged``. It prints with its caveats, which are kept in ``attrs["notes"]``.
         """
-        return summary.summary(self._curves, self._record)
+        return summary.summary(self._posterior, self._record)
 
     def diagnose(self) -> Findings:
         """Say in words what is wrong with the fit, and what to do.
@@ -92,7 +92,7 @@ class Fit(Plots):
         list of str
             One finding for each problem, so it is empty for a sound fit. It prints as a report.
         """
-        return checks.diagnose(self._curves, self._record)
+        return checks.diagnose(self._posterior, self._record)
 
     def bound(self) -> pd.DataFrame:
         """Tabulate a variational fit's lower bound by iteration, for y in its own units.
@@ -103,7 +103,7 @@ class Fit(Plots):
             ``tau``, ``iteration`` and ``bound``. The bound includes the log prior of any learnt
             hyperparameters, up to a constant.
         """
-        return parameters.bound_table(self._curves, self._record)
+        return parameters.bound_table(self._posterior, self._record)
 
     def sigma(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate the posterior of the likelihood's scale σ, in the units of y.
@@ -119,7 +119,7 @@ class Fit(Plots):
             ``mean``, ``sd``, ``lower`` and ``upper`` by τ. VB adds the ``shape`` and ``scale`` of
             its inverse-gamma q(σ). The calibrated model sets a σ for each row, and gives the mean.
         """
-        return parameters.sigma(self._curves, self._record, ci_prob)
+        return parameters.sigma(self._posterior, self._record, ci_prob)
 
     def latent(self) -> pd.DataFrame:
         """Tabulate the posterior of the mixture's latent w, for a method that keeps it.
@@ -131,8 +131,8 @@ class Fit(Plots):
             no units, and ``mean_inverse``. ``method="vb"`` adds ``a`` and ``b``, the parameters of
             q(w) ∝ w^−½ exp(−(a·w + b/w)/2).
         """
-        sample = self._sample("Fit again to see w.")
-        return parameters.latent(self._curves, self._record, sample)
+        rows = self._rows("Fit again to see w.")
+        return parameters.latent(self._posterior, self._record, rows)
 
     def predict(
         self, new: Any = None, ci_prob: float = 0.95, simultaneous: bool = False
@@ -155,8 +155,8 @@ class Fit(Plots):
             are ``tau``, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``. They describe
             the quantile curve, not y. A row with a missing input gives NaN.
         """
-        with blas_threads(self._curves.design.dense_size):
-            return prediction.predict(self._curves, self._rows(new), ci_prob, simultaneous)
+        with blas_threads(self._posterior.design.dense_size):
+            return prediction.predict(self._posterior, self._table(new), ci_prob, simultaneous)
 
     def predict_draws(
         self, new: Any = None, *, draws: int | None = None, random_seed: Any = None
@@ -177,8 +177,8 @@ class Fit(Plots):
         xarray.DataArray
             Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
         """
-        seed = self._curves.seed if random_seed is None else seed_from(random_seed)
-        return prediction.predict_draws(self._curves, self._rows(new), draws, seed)
+        seed = self._posterior.seed if random_seed is None else seed_from(random_seed)
+        return prediction.predict_draws(self._posterior, self._table(new), draws, seed)
 
     @cached_property
     def idata(self) -> Any:
@@ -190,7 +190,7 @@ class Fit(Plots):
         """
         from bqr._reports.inference_data import inference_data
 
-        return inference_data(self._curves, self._record)
+        return inference_data(self._posterior, self._record)
 
     def save(self, path: str | os.PathLike[str], *, include_data: bool = True) -> None:
         """Write the fit to one netCDF file, which `bqr.load` and ArviZ read.
@@ -205,4 +205,4 @@ class Fit(Plots):
         """
         from bqr._storage import save
 
-        save(self._curves, self._record, path, include_data)
+        save(self._posterior, self._record, path, include_data)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bqr._calibration.roles import main_role
+from bqr._calibration.roles import main_hyperpriors
 from bqr._data.rows import Rows
 from bqr._engines import registry
 from bqr._engines.problem import Estimate, Problem
@@ -83,11 +83,11 @@ class Model:
         self._taus = ascending_levels(quantiles)
         self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
         parsed = parse(formula)
-        self._sample = Rows.read(parsed, data, weights)
-        self._design = Design.bind(parsed, self._sample)
+        self._rows = Rows.read(parsed, data, weights)
+        self._design = Design.bind(parsed, self._rows)
         self._priors = {}
         if priors is not None:
-            entries = self._design.prior(main_role(self._sample, {}, False)).hyperparameters
+            entries = self._design.prior(main_hyperpriors(self._rows, {}, False)).hyperparameters
             self._priors = checked_priors(priors, entries, self._calibrate)
         self._prepared: tuple[Preparation, float] | None = None
 
@@ -167,7 +167,7 @@ class Model:
                 estimates = prepared.guides
             else:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
-            curves = self._curves(prepared, estimates, seed, rng)
+            posterior = self._posterior(prepared, estimates, seed, rng)
         if hyperparameters == "learn" and registry.ENGINES[method].variational:
             treatment = "optimised"
         else:
@@ -183,12 +183,12 @@ class Model:
             pilot_converged=prepared.pilot_converged,
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self._priors.items()},
-            sample=self._sample,
+            rows=self._rows,
             row_scales=[problem.row_scale for problem in problems],
             problems=problems,
         )
-        warn_if_bad(curves, record)
-        return Fit(curves, record)
+        warn_if_bad(posterior, record)
+        return Fit(posterior, record)
 
     def to_pymc(self, *, latent: bool = True) -> "pm.Model":
         """Write the model in PyMC, in the data's units, to read, extend or sample.
@@ -210,7 +210,7 @@ class Model:
 
         prepared = self._prepare_quietly()
         parts = prepared.problems, prepared.guides, prepared.inherited, prepared.hyperparameters()
-        return Writer(self._sample, *parts).model(latent)
+        return Writer(self._rows, *parts).model(latent)
 
     def prior_draws(
         self, new: Any = None, *, draws: int = 200, random_seed: Any = None
@@ -235,13 +235,15 @@ class Model:
             Dimensions ``(chain, draw, tau, obs)``, as from `Fit.predict_draws`.
         """
         seed, prepared = seed_from(random_seed), self._prepare_quietly()
-        prior = prepared.design.prior(main_role(self._sample, self._densities(), self._calibrate))
-        template = self._curves(prepared, prepared.guides, seed, np.random.default_rng(seed))
+        prior = prepared.design.prior(
+            main_hyperpriors(self._rows, self._densities(), self._calibrate)
+        )
+        template = self._posterior(prepared, prepared.guides, seed, np.random.default_rng(seed))
         alone = replace(
             prepared, problems=[replace(prepared.problems[0], prior=prior)], pilot_parts=[]
         )
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(template, alone, self._sample.table if new is None else new, draws)
+            return prior_draws(template, alone, self._rows.table if new is None else new, draws)
 
     def _prepare_quietly(self) -> Preparation:
         with progress(0, "", False) as tick, blas_threads(self._design.dense_size):
@@ -251,7 +253,7 @@ class Model:
         return {key: prior._log_density() for key, prior in self._priors.items()}
 
     def _card(self) -> Card:
-        rows = self._sample.total
+        rows = self._rows.total
         return model_card(self._design, self._taus, rows, self._calibrate, self._noncrossing)
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
@@ -260,10 +262,10 @@ class Model:
             started = time.perf_counter()
             prepared = prepare(
                 self._design,
-                self._sample,
+                self._rows,
                 self._taus,
                 self._calibrate,
-                sigma_prior(self._priors.get("sigma"), self._sample.scale),
+                sigma_prior(self._priors.get("sigma"), self._rows.scale),
                 self._densities(),
                 tick,
             )
@@ -276,7 +278,7 @@ class Model:
             source, labels = hyperparameters._record, prepared.hyperparameters()
             if (
                 source.treatment == "integrated"
-                or not np.array_equal(hyperparameters._curves.taus, self._taus)
+                or not np.array_equal(hyperparameters._posterior.taus, self._taus)
                 or [(h.label, h.unit) for h in source.hyperparameters]
                 != [(h.label, h.unit) for h in labels]
             ):
@@ -296,17 +298,19 @@ class Model:
             for p, e in zip(prepared.problems, held, strict=True)
         ]
 
-    def _curves(
+    def _posterior(
         self, prepared: Preparation, estimates: list[Estimate], seed: int, rng: np.random.Generator
     ) -> Posterior:
-        own, reach = [], []
+        own, covariances = [], []
         for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True)):
             u, theta = estimate.weights, estimate.theta
             if isinstance(u, Gaussian):
                 own.append(u._replace(mean=u.mean + problem.prior_mean))
             else:
                 own.append(u + problem.prior_mean)
-            reach.append(prepared.reach(k, theta.mean(axis=(0, 1)) if theta.ndim > 1 else theta))
+            covariances.append(
+                prepared.covariances(k, theta.mean(axis=(0, 1)) if theta.ndim > 1 else theta)
+            )
         weights: Weights
         if isinstance(own[0], Gaussian):
             weights = GaussianWeights(self._taus, own, prepared.inherited)
@@ -318,10 +322,10 @@ class Model:
         return Posterior(
             prepared.design,
             self._taus,
-            self._sample.centre,
-            self._sample.scale,
+            self._rows.centre,
+            self._rows.scale,
             weights,
-            reach,
+            covariances,
             self._noncrossing,
             self._calibrate,
             seed,

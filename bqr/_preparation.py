@@ -8,7 +8,7 @@ import numpy as np
 
 from bqr._calibration.departure import Calibration
 from bqr._calibration.noise import sparsity
-from bqr._calibration.roles import main_role
+from bqr._calibration.roles import main_hyperpriors
 from bqr._calibration.search import Found, PilotSearch
 from bqr._data.rows import Rows
 from bqr._engines import collapsed_vb
@@ -54,11 +54,11 @@ class Preparation:
     pilot_converged: bool
     short_bases: list[str]
 
-    def reach(self, index: int, theta: np.ndarray) -> list[TermCovariance]:
+    def covariances(self, index: int, theta: np.ndarray) -> list[TermCovariance]:
         """Return each term's fitted covariance at one τ: the sum of its parts' covariances."""
         parts = [(self.problems[index].prior, theta, 1.0)]
         parts += [(part.prior, part.theta, part.factors[index]) for part in self.pilot_parts]
-        reaches = []
+        covariances = []
         for term in self.design.terms:
             amplitudes, lengthscales = [], []
             for prior, values, factor in parts:
@@ -69,8 +69,8 @@ class Preparation:
                 for slope in prior.values(values, term.name, "trend"):
                     amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
                     lengthscales.append([_LINE_LENGTHSCALE] * len(own))
-            reaches.append(TermCovariance(np.array(amplitudes), np.array(lengthscales)))
-        return reaches
+            covariances.append(TermCovariance(np.array(amplitudes), np.array(lengthscales)))
+        return covariances
 
     def hyperparameters(self) -> list[Hyperparameter]:
         """Name the entries of the engines' θ, which in the calibrated model are the departure's."""
@@ -90,7 +90,7 @@ class Preparation:
 
 def prepare(
     design: Design,
-    sample: Rows,
+    rows: Rows,
     taus: np.ndarray,
     calibrate: bool,
     sigma: InverseGamma | LogDensity,
@@ -98,20 +98,22 @@ def prepare(
     tick: Callable[..., None],
 ) -> Preparation:
     """Run the pilot, pose each τ's problem, and solve it by collapsed VB."""
-    refiner = Refiner(design, sample)
-    search = PilotSearch(refiner, main_role(sample, priors, calibrate), lambda: tick("pilot", 0))
+    refiner = Refiner(design, rows)
+    search = PilotSearch(
+        refiner, main_hyperpriors(rows, priors, calibrate), lambda: tick("pilot", 0)
+    )
     if calibrate:
         return _calibrated(search, design, taus, tick)
 
     found = search.run(design)
     for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
-        prior = found.design.prior(search.role)
+        prior = found.design.prior(search.hyperpriors)
         problems, guides = _papers_problems(found, prior, taus, sigma), []
         for problem in problems:
             conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
             guides.append(collapsed_vb.fit(replace(problem, sigma=conjugate)))
             tick(f"τ = {problem.tau:g}")
-        fits = [_as_fitted(prior, guide, sample.total) for guide in guides]
+        fits = [_as_fitted(prior, guide, rows.total) for guide in guides]
         larger = refiner.refine(found.design, fits, move_anchors=False)
         if larger is None or not enlargements_left:
             break
@@ -122,7 +124,7 @@ def prepare(
 def _calibrated(
     search: PilotSearch, design: Design, taus: np.ndarray, tick: Callable[..., None]
 ) -> Preparation:
-    calibration = Calibration(search.run(design), search.sample, taus)
+    calibration = Calibration(search.run(design), search.rows, taus)
     problems, guides, inherited = [], [], []
     for k, tau in enumerate(taus):
         problem = calibration.problem(k)

@@ -77,7 +77,7 @@ def test_fine_detail_is_not_taken_for_noise(cycles, rows, kernel, calibrate):
     error = fit.predict({"x": x})["mean"] - wave_quantiles(x, cycles)[1]
     # A flat curve would miss by 0.71.
     assert np.sqrt(np.mean(error**2)) < 0.2
-    assert fit._curves.design.terms[1].size > 3 * cycles
+    assert fit._posterior.design.terms[1].size > 3 * cycles
 
 
 @every_kernel

@@ -26,7 +26,7 @@ def quiet_fit(formula, data, quantiles=TAUS, **keywords):
 
 
 def edited(fit, **changes):
-    return bqr.Fit(fit._curves, replace(fit._record, **changes))
+    return bqr.Fit(fit._posterior, replace(fit._record, **changes))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -162,7 +162,7 @@ def test_noiseless_data_is_not_missed():
 
 def test_a_shifted_curve_misses_overall():
     fit = quiet_fit("y ~ gp(x)", wave())
-    shifted = bqr.Fit(replace(fit._curves, centre=fit._curves.centre + 0.2), fit._record)
+    shifted = bqr.Fit(replace(fit._posterior, centre=fit._posterior.centre + 0.2), fit._record)
     assert "overall" in shifted.diagnose()[0]
 
 

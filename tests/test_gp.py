@@ -8,7 +8,7 @@ from scipy import optimize
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 
 import bqr
-from bqr._calibration.roles import main_role
+from bqr._calibration.roles import main_hyperpriors
 from bqr._engines.evidence import hyperparameter_root, improve, slope
 from bqr._maths.gaussian import update
 from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, TermCovariance
@@ -48,12 +48,12 @@ def test_the_periodic_rbf_is_the_exponential_sine():
 def test_kriging_is_the_conditional_of_a_sum_of_gps(name):
     points, x = np.linspace(0, 1, 7)[:, None], np.linspace(-1, 2, 40)[:, None]
     kernel = 4 * oracle_kernel(name, 0.15) + 0.25 * oracle_kernel(name, 2.0)
-    reach = TermCovariance(np.array([2.0, 0.5]), np.array([[0.15], [2.0]]))
-    features, share = Kriging(Geometry(name), points, reach)(x)
+    covariance = TermCovariance(np.array([2.0, 0.5]), np.array([[0.15], [2.0]]))
+    features, share = Kriging(Geometry(name), points, covariance)(x)
     expected = np.linalg.solve(kernel(points), kernel(points, x)).T
     assert_allclose(features, expected, atol=1e-7)
     left = np.diag(kernel(x) - expected @ kernel(points, x))
-    assert_allclose(share * reach.variance, left, atol=1e-7)
+    assert_allclose(share * covariance.variance, left, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -75,10 +75,10 @@ def test_a_basis_knows_its_own_error(name, inputs):
 def held_sites(terms):
     """A prior, sites of Gaussian noise, and a θ that is not the optimum."""
     model = bqr.Model(f"y ~ {terms}", table(200))
-    design, sample = model._design, model._sample
-    prior = design.prior(main_role(sample, {}, True))
-    features = design.features(sample.frame, 200, training=True)
-    sites = features.sites(np.full(200, 4.0), 4 * sample.y)
+    design, rows = model._design, model._rows
+    prior = design.prior(main_hyperpriors(rows, {}, True))
+    features = design.features(rows.frame, 200, training=True)
+    sites = features.sites(np.full(200, 4.0), 4 * rows.y)
     theta = prior.start.copy()
     theta[prior.free] += np.random.default_rng(0).uniform(-1.5, -0.5, len(prior.free))
     return prior, sites, theta

@@ -65,20 +65,20 @@ def test_arviz_takes_it(data, method):
 
 def test_large_fits_are_thinned_then_lose_their_rows(data):
     fit = bqr.Model("y ~ gp(x)", data, calibrate=False).fit("vb")
-    thinned = groups(fit._curves, fit._record, 10_000)
+    thinned = groups(fit._posterior, fit._record, 10_000)
     assert (
         thinned["posterior"]["w"].shape == thinned["log_likelihood"]["y"].shape == (1, 250, 1, 40)
     )
     assert "one draw in 4" in thinned["posterior"].attrs["note"]
-    bare = groups(fit._curves, fit._record, 1000)
+    bare = groups(fit._posterior, fit._record, 1000)
     assert set(bare["posterior"]) == {"weights", "sigma"} and "log_likelihood" not in bare
 
 
 def test_a_fit_without_its_rows_says_so(data):
     fit = bqr.Model("y ~ gp(x)", data).fit()
-    record = replace(fit._record, sample=None, row_scales=None, problems=None)
+    record = replace(fit._record, rows=None, row_scales=None, problems=None)
     with pytest.warns(bqr.BqrWarning, match="without its rows"):
-        assert set(bqr.Fit(fit._curves, record).idata["posterior"].data_vars) == {"weights"}
+        assert set(bqr.Fit(fit._posterior, record).idata["posterior"].data_vars) == {"weights"}
 
 
 def test_a_repeated_index_becomes_positions(data):

@@ -146,7 +146,7 @@ def test_to_pymc_has_the_density_that_the_engines_use(uncompiled, calibrate):
             if calibrate:
                 sigma = problem.sigma.value
             else:
-                sigma = np.exp(point["sigma_log__"][k]) / record.sample.scale
+                sigma = np.exp(point["sigma_log__"][k]) / record.rows.scale
                 expected += stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6) + np.log(sigma)
             expected += exact_log_joint(problem, u, theta, sigma)
         gaps.append(logp(point) - expected)
@@ -180,8 +180,8 @@ def test_the_calibrated_f_carries_the_pilots_uncertainty(uncompiled):
     starts = written.rvs_to_initial_values.items()
     given = {rv: rv.type.filter_variable(value) for rv, value in starts if value is not None}
     draws = pm.draw(clone_replace(written["f"], given), 2000, random_seed=4)
-    own = replace(fit._curves.weights, inherited=None)
-    without = bqr.Fit(replace(fit._curves, weights=own), fit._record).predict()
+    own = replace(fit._posterior.weights, inherited=None)
+    without = bqr.Fit(replace(fit._posterior, weights=own), fit._record).predict()
     whole = fit.predict()
     variance = draws.var(axis=0).ravel()
     np.testing.assert_allclose(variance, whole.sd**2 - without.sd**2, rtol=0.15)

@@ -79,7 +79,7 @@ def differences(one, other, path):
 
 def test_every_field_comes_back(saved):
     fit, loaded = saved[0], bqr.load(saved[1])
-    pairs = [(each._curves, each._record) for each in (fit, loaded)]
+    pairs = [(each._posterior, each._record) for each in (fit, loaded)]
     assert not list(differences(*pairs, "fit"))
 
 

@@ -158,10 +158,10 @@ def test_the_bound_matches_a_monte_carlo_estimate(method, tau, unit):
     x, row = np.unique(data["x"], return_inverse=True)
 
     # The bound is over the intercept and the GP apart; their sum alone has the same divergence.
-    curves = fit._curves
-    frame, _ = curves.design.read({"x": x})
-    features = curves.design.features(frame, len(x), training=True)
-    weights = curves.weights.own[0]
+    posterior = fit._posterior
+    frame, _ = posterior.design.read({"x": x})
+    features = posterior.design.features(frame, len(x), training=True)
+    weights = posterior.weights.own[0]
     root = unit * features.dot(weights.root)
     q_f = stats.multivariate_normal(unit * features.dot(weights.mean), root @ root.T)
     q = mean_field_of(fit)

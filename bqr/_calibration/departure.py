@@ -12,7 +12,7 @@ from scipy.special import ndtri, stdtrit
 
 from bqr._calibration.noise import sparsity
 from bqr._calibration.pilot import Curve, Data, Pilot
-from bqr._calibration.roles import departure_role
+from bqr._calibration.roles import departure_hyperpriors
 from bqr._calibration.search import Found
 from bqr._data.rows import Rows
 from bqr._engines.evidence import hyperparameter_root
@@ -36,19 +36,19 @@ class Calibration:
     pilot's k-th quantile. `curves` are the GPs behind them, by the prefix of their labels.
     """
 
-    def __init__(self, found: Found, sample: Rows, taus: np.ndarray) -> None:
+    def __init__(self, found: Found, rows: Rows, taus: np.ndarray) -> None:
         self.design, data, pilot, skew = found
-        self.sample, self.taus, self.s = sample, taus, pilot.s
+        self.rows, self.taus, self.s = rows, taus, pilot.s
         self.features, self.counts = data.features, data.counts
         self.converged = pilot.converged
         self.curves = {"": pilot.location, "log-scale ": pilot.log_scale}
-        self.y = _inflated(data, pilot, sample)
+        self.y = _inflated(data, pilot, rows)
         quantiles, self.sparsities = _noise_at(taus, self.y, pilot, data.counts)
         multiples = [np.ones(len(taus)), quantiles]
-        self.mean_scale = float(data.counts @ pilot.s / sample.total)
+        self.mean_scale = float(data.counts @ pilot.s / rows.total)
         self.gram = pilot.location.sites.gram.scaled(1 / pilot.information)
         self.row_sd = np.sqrt(pilot.variance)
-        degrees = max(sample.total - pilot.location.update.degrees_of_freedom(), 2)
+        degrees = max(rows.total - pilot.location.update.degrees_of_freedom(), 2)
         self.widening = stdtrit(degrees, 0.975) / ndtri(0.975)
 
         scale, times_scale = self._project_scale(pilot)
@@ -63,7 +63,7 @@ class Calibration:
             multiples.append(moves)
         self.multiples = np.array(multiples).T
 
-        self._unit_prior = self.design.prior(departure_role(sample, self.mean_scale))
+        self._unit_prior = self.design.prior(departure_hyperpriors(rows, self.mean_scale))
         # A free multiple of s lets the data, not the pilot, set the level q.
         s = scale.mean[: self.design.dense_size]
         self._unit_prior.fixed += np.outer(s, s)
@@ -75,7 +75,7 @@ class Calibration:
         row_error = np.sqrt(c) * sparsity
         prior = self._unit_prior.times(row_error)
         # A departure is most often too small to see, so start at the least that the rows can show.
-        visible = np.log(2 * row_error * self.mean_scale / np.sqrt(self.sample.total))
+        visible = np.log(2 * row_error * self.mean_scale / np.sqrt(self.rows.total))
         theta = prior.start.copy()
         theta[prior.free] = np.minimum(theta[prior.free], visible)
         sites = Sites(self.gram.scaled(row_error**-2), np.zeros(self.design.size))
@@ -106,8 +106,8 @@ class Calibration:
             for values in (curve, problem.y, problem.row_scale, problem.counts)
         )
         e, highest = (y - curve) / scale, np.inf
-        if (atoms := self.sample.atoms[0]).size:
-            gaps = np.abs(curve[:, None] - (atoms - self.sample.centre) / self.sample.scale)
+        if (atoms := self.rows.atoms[0]).size:
+            gaps = np.abs(curve[:, None] - (atoms - self.rows.centre) / self.rows.scale)
             clear = gaps.min(axis=1) > _ON_A_TIE * self.mean_scale
             if counts[clear].sum() >= max(0.2 * counts.sum(), 20):
                 e, counts, highest = e[clear], counts[clear], 1 / _SHARPER
@@ -166,10 +166,10 @@ class Calibration:
         return error._replace(mean=fitted.mean), times_scale
 
 
-def _inflated(data: Data, pilot: Pilot, sample: Rows) -> np.ndarray:
+def _inflated(data: Data, pilot: Pilot, rows: Rows) -> np.ndarray:
     """Return y with its residuals at their true size, midway between fitted and held-out ones."""
-    y = pilot.g + (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(sample.total))
-    return np.where(np.isin(sample.y, sample.atoms[0]), data.y, y) if sample.atoms[0].size else y
+    y = pilot.g + (data.y - pilot.g) * np.sqrt(pilot.held_out_inflation(rows.total))
+    return np.where(np.isin(rows.y, rows.atoms[0]), data.y, y) if rows.atoms[0].size else y
 
 
 def _noise_at(

@@ -9,7 +9,7 @@ from bqr._terms.terms import Hyperpriors
 _log_normal = LogDensity.log_normal
 
 
-def main_role(sample: Rows, priors: Mapping[str, LogDensity], calibrate: bool) -> Hyperpriors:
+def main_hyperpriors(rows: Rows, priors: Mapping[str, LogDensity], calibrate: bool) -> Hyperpriors:
     """Return the role of the paper's curve f, or of the pilot's g.
 
     In the calibrated model a gp() also holds a straight line, so that the GP can shrink away
@@ -22,12 +22,12 @@ def main_role(sample: Rows, priors: Mapping[str, LogDensity], calibrate: bool) -
         lengthscale=_log_normal(1.0, 1.0),
         trend=_log_normal(1.0, 1.5) if line else None,
         main=True,
-        response_scale=sample.scale,
+        response_scale=rows.scale,
         user_priors=priors,
     )
 
 
-def scale_role() -> Hyperpriors:
+def scale_hyperpriors() -> Hyperpriors:
     """Return the role of log s."""
     return Hyperpriors(
         amplitude=_log_normal(0.15, 2.0),
@@ -37,7 +37,7 @@ def scale_role() -> Hyperpriors:
     )
 
 
-def skew_role() -> Hyperpriors:
+def skew_hyperpriors() -> Hyperpriors:
     """Return the role of the skew k, which is zero on average by its definition."""
     return Hyperpriors(
         amplitude=_log_normal(0.02, 1.2),
@@ -49,7 +49,7 @@ def skew_role() -> Hyperpriors:
     )
 
 
-def departure_role(sample: Rows, unit: float) -> Hyperpriors:
+def departure_hyperpriors(rows: Rows, unit: float) -> Hyperpriors:
     """Return the role of a quantile's departure from the pilot.
 
     `unit` is the mean noise scale. Each τ then multiplies the prior by the error with which one
@@ -62,5 +62,5 @@ def departure_role(sample: Rows, unit: float) -> Hyperpriors:
         coefficient=amplitude,
         intercept_sd=0.1 * unit,
         learn_lengthscales=False,
-        response_scale=sample.scale,
+        response_scale=rows.scale,
     )

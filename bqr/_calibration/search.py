@@ -8,7 +8,7 @@ import numpy as np
 
 from bqr._calibration.adaptive import Skew
 from bqr._calibration.pilot import LEAST_SCALE, Curve, Data, Pilot, begin, fit_skew, settle, sharpen
-from bqr._calibration.roles import scale_role, skew_role
+from bqr._calibration.roles import scale_hyperpriors, skew_hyperpriors
 from bqr._calibration.scores import student_scores
 from bqr._maths.gaussian import Gram, Sites
 from bqr._terms.design import Design
@@ -38,12 +38,14 @@ class Found(NamedTuple):
 class PilotSearch:
     """Fits the pilot, enlarging the bases until they pass their checks."""
 
-    def __init__(self, refiner: Refiner, role: Hyperpriors, tick: Callable[[], None]) -> None:
-        self.refiner, self.role, self.tick = refiner, role, tick
-        sample = self.sample = refiner.sample
-        self.y = (sample.y - sample.centre) / sample.scale
-        self.fences = (np.array(sample.fences) - sample.centre) / sample.scale
-        self.blur = (sample.resolution / sample.scale) ** 2 / 12
+    def __init__(
+        self, refiner: Refiner, hyperpriors: Hyperpriors, tick: Callable[[], None]
+    ) -> None:
+        self.refiner, self.hyperpriors, self.tick = refiner, hyperpriors, tick
+        rows = self.rows = refiner.rows
+        self.y = (rows.y - rows.centre) / rows.scale
+        self.fences = (np.array(rows.fences) - rows.centre) / rows.scale
+        self.blur = (rows.resolution / rows.scale) ** 2 / 12
 
     def run(self, design: Design) -> Found:
         """Return the pilot on all the rows."""
@@ -51,7 +53,7 @@ class PilotSearch:
         ladder = _ladder(data)
         (design, data, pilot, _), gram = self._best_start(design, data, ladder[0])
         # Noise that is mostly ties, or absent, has no density to adapt to.
-        if self.sample.atoms[1].sum() > _MOST_TIED or np.median(pilot.s) < 10 * LEAST_SCALE:
+        if self.rows.atoms[1].sum() > _MOST_TIED or np.median(pilot.s) < 10 * LEAST_SCALE:
             if len(ladder) > 1:
                 pilot = _carried(pilot, data, ladder[0], _ALL)
                 pilot = settle(data, data.features.gram(data.counts), pilot, self.tick)
@@ -72,13 +74,13 @@ class PilotSearch:
             gram = rung.features.gram(rung.counts)
             pilot, skew = sharpen(rung, gram, _carried(pilot, data, last, rows))
             self.tick()
-        curve = fit_skew(data, gram, skew, design.prior(skew_role()))
+        curve = fit_skew(data, gram, skew, design.prior(skew_hyperpriors()))
         return Found(design, data, pilot, (curve, skew))
 
     def data(self, design: Design) -> Data:
         """Return all the rows, with a design's features."""
-        features = design.features(self.sample.frame, len(self.y), training=True)
-        return Data(features, self.y, self.sample.counts, self.blur)
+        features = design.features(self.rows.frame, len(self.y), training=True)
+        return Data(features, self.y, self.rows.counts, self.blur)
 
     def _best_start(self, design: Design, data: Data, rows: Subset) -> tuple[Found, Gram]:
         """Settle on some rows. A curve finer than the start looks like noise, so look for one."""
@@ -102,7 +104,7 @@ class PilotSearch:
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             some = data.take(rows)
             gram = some.features.gram(some.counts)
-            location, log_scale = design.prior(self.role), design.prior(scale_role())
+            location, log_scale = design.prior(self.hyperpriors), design.prior(scale_hyperpriors())
             if pilot is None:
                 theta = short_start(location, patterns)
                 tamed = some._replace(y=np.clip(some.y, *fences))
@@ -132,7 +134,7 @@ class PilotSearch:
         return Found(design, data, pilot, None), gram
 
     def _patterns(self, found: Found, rows: Subset) -> dict[str, int]:
-        pilot, counts = found.pilot, self.sample.counts[rows]
+        pilot, counts = found.pilot, self.rows.counts[rows]
         e = (self.y[rows] - pilot.g) / pilot.s
         scores = student_scores(e, pilot.variance / pilot.s**2, counts / counts.sum())
         return self.refiner.patterns(found.design, rows, counts * scores.location)

@@ -19,11 +19,11 @@ def variable_names(hyperparameters: list[Hyperparameter]) -> dict[int, str]:
     return names
 
 
-def row_labels(sample: Rows) -> np.ndarray:
+def row_labels(rows: Rows) -> np.ndarray:
     """Return the table's index if it is unique integers, times or text, and else row positions."""
-    index = sample.table.index
+    index = rows.table.index
     if index.nlevels == 1 and index.is_unique and not index.hasnans:
         labels = index.to_numpy()
         if labels.dtype.kind in "iuM" or infer_dtype(labels) == "string":
             return labels
-    return np.flatnonzero(sample.kept)
+    return np.flatnonzero(rows.kept)

@@ -45,37 +45,37 @@ def digest_of(design: Design, record: Record) -> Digest:
     """Return the digest that was saved with a fit, or compute it from the rows."""
     if record.digest is not None:
         return Digest(**record.digest)
-    sample, scales = record.sample, record.row_scales
-    assert sample is not None and scales is not None
+    rows, scales = record.rows, record.row_scales
+    assert rows is not None and scales is not None
     return Digest(
-        _feature_means(design, sample),
-        np.reshape([_range(variable, sample) for variable in inputs(design)], (-1, 3)),
-        np.array(sample.total),
-        np.array([sample.counts @ scale / sample.total for scale in scales]),
+        _feature_means(design, rows),
+        np.reshape([_range(variable, rows) for variable in inputs(design)], (-1, 3)),
+        np.array(rows.total),
+        np.array([rows.counts @ scale / rows.total for scale in scales]),
     )
 
 
 def total_rows(design: Design, record: Record) -> float:
     """Count the training rows by their weights, without going through them."""
-    return record.sample.total if record.sample else float(digest_of(design, record).total)
+    return record.rows.total if record.rows else float(digest_of(design, record).total)
 
 
-def _feature_means(design: Design, sample: Rows) -> np.ndarray:
+def _feature_means(design: Design, rows: Rows) -> np.ndarray:
     sums = np.zeros(design.size)
-    for part in chunks(len(sample.y), design.width, 2**22):
-        features = design.features(take(sample.frame, part), part.stop - part.start, training=True)
-        sums += features.collect(sample.counts[part])
+    for part in chunks(len(rows.y), design.width, 2**22):
+        features = design.features(take(rows.frame, part), part.stop - part.start, training=True)
+        sums += features.collect(rows.counts[part])
     for term, columns in zip(design.terms, design.columns, strict=True):
-        rows = term.rows(sample.frame) if isinstance(term, GPTerm) else slice(None)
-        sums[columns] /= sample.counts[rows].sum()
+        own = term.rows(rows.frame) if isinstance(term, GPTerm) else slice(None)
+        sums[columns] /= rows.counts[own].sum()
     return sums
 
 
-def _range(variable: Variable, sample: Rows) -> np.ndarray:
+def _range(variable: Variable, rows: Rows) -> np.ndarray:
     """Find the ends, and the typical value: the commonest level, or a median that occurs."""
-    values = variable.read(sample.table)
+    values = variable.read(rows.table)
     if variable.kind == "category":
-        typical = np.bincount(values, sample.counts).argmax()
+        typical = np.bincount(values, rows.counts).argmax()
     else:
-        typical = np.quantile(values, 0.5, weights=sample.counts, method="inverted_cdf")
+        typical = np.quantile(values, 0.5, weights=rows.counts, method="inverted_cdf")
     return np.array([values.min(), typical, values.max()], dtype=float)

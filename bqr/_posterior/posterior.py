@@ -49,7 +49,7 @@ class RowMap(NamedTuple):
     features: Features
     beyond: dict[int, Beyond]
     columns: list[slice]
-    reach: list[TermCovariance]
+    covariances: list[TermCovariance]
 
     def apply(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector of weights, or a matrix with one in each column."""
@@ -63,7 +63,7 @@ class RowMap(NamedTuple):
         """Return each row's variance that the weights do not carry."""
         variance = np.zeros(len(self.features))
         for term, (rows, _, share) in self.beyond.items():
-            variance[rows] += share * self.reach[term].variance
+            variance[rows] += share * self.covariances[term].variance
         return variance
 
     def variance(self, weights: Gaussian) -> np.ndarray:
@@ -76,7 +76,7 @@ class RowMap(NamedTuple):
 
 @dataclass(frozen=True)
 class Posterior:
-    """All that prediction needs. `reach` is indexed by τ, then by term.
+    """All that prediction needs. `covariances` is indexed by τ, then by term.
 
     A curve is centre + scale·(X u + remainder), where the remainder is the part of each term that
     its weights leave open: between or past the points of a basis, and in a new group.
@@ -87,7 +87,7 @@ class Posterior:
     centre: float
     scale: float
     weights: Weights
-    reach: list[list[TermCovariance]]
+    covariances: list[list[TermCovariance]]
     noncrossing: bool
     calibrated: bool
     seed: int
@@ -97,10 +97,12 @@ class Posterior:
         terms = self.design.terms
         features = self.design.features(frame, rows, training=False)
         needed = list(range(len(terms)))
-        for reach in self.reach:
-            beyond = {j: b for j in needed if (b := terms[j].beyond(frame, reach[j])) is not None}
+        for covariances in self.covariances:
+            beyond = {
+                j: b for j in needed if (b := terms[j].beyond(frame, covariances[j])) is not None
+            }
             needed = list(beyond)
-            yield RowMap(features, beyond, self.design.columns, reach)
+            yield RowMap(features, beyond, self.design.columns, covariances)
 
     def means(self, frame: Frame, rows: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield blocks of rows, and their curves with shape (τ, rows), without the bands."""
@@ -126,8 +128,11 @@ class Posterior:
                 for far_rows, _, share in row_map.beyond.values():
                     extrapolated[part][far_rows[share > _FAR_SHARE]] = True
         if simultaneous and rows:
-            reach = sd * self._critical_values(frame, mean, sd, probability)[:, None]
-            lower, upper = np.minimum(lower, mean - reach), np.maximum(upper, mean + reach)
+            half_width = sd * self._critical_values(frame, mean, sd, probability)[:, None]
+            lower, upper = (
+                np.minimum(lower, mean - half_width),
+                np.maximum(upper, mean + half_width),
+            )
         if self.noncrossing:
             _uncross(mean, sd, lower, upper)
         for values in (mean, lower, upper):
@@ -169,8 +174,8 @@ class Posterior:
         if isinstance(self.weights, GaussianWeights):
             marginal = self.weights.marginals[k]
             mean, sd = row_map.apply(marginal.mean), np.sqrt(row_map.variance(marginal))
-            reach = ndtri(0.5 + probability / 2) * sd
-            return mean, sd, mean - reach, mean + reach
+            half_width = ndtri(0.5 + probability / 2) * sd
+            return mean, sd, mean - half_width, mean + half_width
         values = row_map.apply(self.weights.draws[:, :, k].reshape(-1, self.design.size).T)
         mean, remainder = values.mean(axis=1), row_map.remainder()
         sd = np.sqrt(values.var(axis=1) + remainder)
@@ -211,7 +216,7 @@ class Posterior:
             for j, beyond in row_map.beyond.items():
                 if j not in noise:
                     noise[j] = self._remainder_noise(j, frame, beyond, len(flat), rng)
-                sd = np.sqrt(beyond.share * row_map.reach[j].variance)
+                sd = np.sqrt(beyond.share * row_map.covariances[j].variance)
                 values[:, k, beyond.rows] += sd * noise[j][k]
         return values.reshape(*shape, len(self.taus), rows)
 
@@ -227,7 +232,7 @@ class Posterior:
         else:
             assert isinstance(term, GPTerm)
             root, own_sd = _remainder_root(
-                term, term.inputs(piece), self.reach[len(self.taus) // 2][j]
+                term, term.inputs(piece), self.covariances[len(self.taus) // 2][j]
             )
             noise = bridge_normals(taus, rng, (count, root.shape[1])) @ root.T
             noise += own_sd * bridge_normals(taus, rng, (count, len(own_sd)))
@@ -235,15 +240,15 @@ class Posterior:
 
 
 def _remainder_root(
-    term: GPTerm, x: np.ndarray, reach: TermCovariance
+    term: GPTerm, x: np.ndarray, covariance: TermCovariance
 ) -> tuple[np.ndarray, np.ndarray]:
     """Factor the correlation of a GP's remainder as R Rᵀ + diag(sd²), whatever its rank."""
-    kriging = term.basis.kriging(reach)
+    kriging = term.basis.kriging(covariance)
     white = kriging.whiten(x)
     sd = np.sqrt(np.maximum(1 - row_norms(white), 1e-14))
 
     def column(row: int) -> np.ndarray:
-        prior = kriging.reach.correlation(term.basis.geometry, x[row : row + 1], x)[0]
+        prior = kriging.covariance.correlation(term.basis.geometry, x[row : row + 1], x)[0]
         return prior - white @ white[row]
 
     root = pivoted_cholesky(sd**2, column, 500, 1e-12)[1] / sd[:, None]

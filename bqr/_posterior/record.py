@@ -15,7 +15,7 @@ class Record:
 
     `hyperparameters` names the entries of each estimate's θ, and `treatment` says what was done
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
-    `sample` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
+    `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
     `digest` stands in for the rows in coefficients, effects and plots. It is None until a fit is
     saved: save the float arrays of ``digest.digest_of(design, record)._asdict()``, and load them
     here.
@@ -31,7 +31,7 @@ class Record:
     pilot_converged: bool
     short_bases: list[str]
     user_priors: dict[str, str]
-    sample: Rows | None
+    rows: Rows | None
     row_scales: list[np.ndarray] | None
     problems: list[Problem] | None
     digest: dict[str, np.ndarray] | None = None

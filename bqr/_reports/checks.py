@@ -12,29 +12,29 @@ from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 
 
-def convergence_failures(curves: Posterior, record: Record) -> list[str]:
+def convergence_failures(posterior: Posterior, record: Record) -> list[str]:
     """Say what did not converge."""
     return convergence.failures(
-        record.method, curves.taus, record.estimates, record.pilot_converged
+        record.method, posterior.taus, record.estimates, record.pilot_converged
     )
 
 
-def warn_if_bad(curves: Posterior, record: Record) -> None:
+def warn_if_bad(posterior: Posterior, record: Record) -> None:
     """Warn of what makes a fit untrustworthy. Every fit runs this, so it must stay cheap."""
-    if failures := convergence_failures(curves, record):
+    if failures := convergence_failures(posterior, record):
         warn(" ".join(failures), ConvergenceWarning)
-    for text in _response_problems(curves, record):
+    for text in _response_problems(posterior, record):
         warn(text)
 
 
-def diagnose(curves: Posterior, record: Record) -> Findings:
+def diagnose(posterior: Posterior, record: Record) -> Findings:
     """Run every check."""
-    found = convergence_failures(curves, record)
+    found = convergence_failures(posterior, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
-    found += _response_problems(curves, record)
-    found += response.thin_tails(curves.taus, total_rows(curves.design, record))
-    if record.sample:
-        found += misses(curves, record.sample)
+    found += _response_problems(posterior, record)
+    found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
+    if record.rows:
+        found += misses(posterior, record.rows)
     else:
         checked.append("The fit was saved without its rows, so it was not checked against them.")
     if record.short_bases:
@@ -47,22 +47,22 @@ def diagnose(curves: Posterior, record: Record) -> Findings:
     return Findings(found, checked)
 
 
-def _response_problems(curves: Posterior, record: Record) -> list[str]:
-    sample = record.sample
-    if sample is None:
+def _response_problems(posterior: Posterior, record: Record) -> list[str]:
+    rows = record.rows
+    if rows is None:
         return []
-    found = response.heavy_ties(sample)
-    if curves.calibrated:
+    found = response.heavy_ties(rows)
+    if posterior.calibrated:
         return found
     # An outlier weighs most at one of the two outer quantiles.
-    outer = sorted({0, len(curves.taus) - 1})
+    outer = sorted({0, len(posterior.taus) - 1})
     if record.problems:
-        means, features = curves.weights.means, record.problems[0].features
-        fitted = curves.centre + curves.scale * features.dot(means[outer].T).T
+        means, features = posterior.weights.means, record.problems[0].features
+        fitted = posterior.centre + posterior.scale * features.dot(means[outer].T).T
     else:
-        blocks = curves.means(sample.frame, len(sample.y))
+        blocks = posterior.means(rows.frame, len(rows.y))
         fitted = np.hstack([values[outer] for _, values in blocks])
-    for tau, curve in zip(curves.taus[outer], fitted, strict=True):
-        if outliers := response.gross_outliers(sample.y - curve, tau, sample):
+    for tau, curve in zip(posterior.taus[outer], fitted, strict=True):
+        if outliers := response.gross_outliers(rows.y - curve, tau, rows):
             return found + outliers
     return found

@@ -40,9 +40,9 @@ def term_names(design: Design) -> list[str]:
     return list(dict.fromkeys(map(_family, design.terms)))
 
 
-def effect(curves: Posterior, means: np.ndarray, name: str) -> Posterior:
+def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
     """Return one term's effect, as curves that read only the inputs of that term."""
-    design = curves.design
+    design = posterior.design
     if name not in term_names(design):
         raise unknown("term", name, term_names(design))
     own = [j for j, term in enumerate(design.terms) if _family(term) == name]
@@ -67,48 +67,48 @@ def effect(curves: Posterior, means: np.ndarray, name: str) -> Posterior:
     terms = tuple(design.terms[j] for j in kept)
     variables = {f: design.variables[f] for term in terms for f in term.factors}
     return replace(
-        curves,
+        posterior,
         design=replace(design, terms=terms, variables=variables),
-        centre=curves.centre if own == [0] else 0.0,
-        weights=_mapped(curves.weights, isolate, pooled=columns[-1] >= design.dense_size),
-        reach=[[reach[j] for j in kept] for reach in curves.reach],
+        centre=posterior.centre if own == [0] else 0.0,
+        weights=_mapped(posterior.weights, isolate, pooled=columns[-1] >= design.dense_size),
+        covariances=[[covariances[j] for j in kept] for covariances in posterior.covariances],
         noncrossing=False,
     )
 
 
 def effects(
-    curves: Posterior, means: np.ndarray, new: Any, term: Any, ci_prob: float
+    posterior: Posterior, means: np.ndarray, new: Any, term: Any, ci_prob: float
 ) -> pd.DataFrame:
     """Tabulate effects: a block for each term, and within it for each τ."""
     table = as_table(new)
     parts = {
-        name: effect(curves, means, name)
-        for name in (term_names(curves.design) if term is None else [term])
+        name: effect(posterior, means, name)
+        for name in (term_names(posterior.design) if term is None else [term])
     }
     tables = [predict(part, table, ci_prob, False) for part in parts.values()]
     results = {"term": np.repeat(list(parts), len(tables[0]))}
     for name in ("tau", *INTERVAL, "extrapolated"):
         results[name] = np.concatenate([block[name].to_numpy() for block in tables])
-    shown = curves if term is None else parts[term]
-    return beside_inputs(shown, table, results, len(parts) * len(curves.taus))
+    shown = posterior if term is None else parts[term]
+    return beside_inputs(shown, table, results, len(parts) * len(posterior.taus))
 
 
-def coefficients(curves: Posterior, means: np.ndarray, ci_prob: float) -> pd.DataFrame:
+def coefficients(posterior: Posterior, means: np.ndarray, ci_prob: float) -> pd.DataFrame:
     """Tabulate the linear terms' coefficients for raw inputs: a block for each τ."""
-    probability, design = check_probability(ci_prob), curves.design
+    probability, design = check_probability(ci_prob), posterior.design
     labels, to_raw = _raw_coefficients(design)
     every = range(len(design.terms))
-    raw = _mapped(curves.weights, lambda u: to_raw @ (u + _gp_means(design, means, u, every)))
+    raw = _mapped(posterior.weights, lambda u: to_raw @ (u + _gp_means(design, means, u, every)))
     if isinstance(raw, DrawnWeights):
         figures = summarise_draws(raw.draws.reshape(-1, *raw.draws.shape[2:]), probability)
     else:
         mean = np.array([q.mean for q in raw.own])
         sd = np.sqrt([row_norms(q.root) for q in raw.own])
-        reach = ndtri(0.5 + probability / 2) * sd
-        figures = np.array([mean, sd, mean - reach, mean + reach])
-    figures *= curves.scale
-    figures[[0, 2, 3], :, 0] += curves.centre
-    table = {"term": labels * len(curves.taus), "tau": np.repeat(curves.taus, len(labels))}
+        half_width = ndtri(0.5 + probability / 2) * sd
+        figures = np.array([mean, sd, mean - half_width, mean + half_width])
+    figures *= posterior.scale
+    figures[[0, 2, 3], :, 0] += posterior.centre
+    table = {"term": labels * len(posterior.taus), "tau": np.repeat(posterior.taus, len(labels))}
     return pd.DataFrame(table | dict(zip(INTERVAL, figures.reshape(4, -1), strict=True)))
 
 

@@ -12,17 +12,17 @@ from bqr._posterior.record import Record
 class FitBase:
     """The curves, and the record of how they were made."""
 
-    def __init__(self, curves: Posterior, record: Record) -> None:
-        self._curves, self._record = curves, record
+    def __init__(self, posterior: Posterior, record: Record) -> None:
+        self._posterior, self._record = posterior, record
 
     @cached_property
     def _digest(self) -> Digest:
-        return digest_of(self._curves.design, self._record)
+        return digest_of(self._posterior.design, self._record)
 
-    def _sample(self, remedy: str) -> Rows:
-        if self._record.sample is None:
+    def _rows(self, remedy: str) -> Rows:
+        if self._record.rows is None:
             raise ValueError(f"This fit was saved without its training rows. {remedy}")
-        return self._record.sample
+        return self._record.rows
 
-    def _rows(self, new: Any) -> Any:
-        return self._sample("Pass the rows to use.").table if new is None else new
+    def _table(self, new: Any) -> Any:
+        return self._rows("Pass the rows to use.").table if new is None else new

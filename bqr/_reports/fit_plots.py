@@ -217,17 +217,21 @@ class Plots(Reports):
         """
         from bqr import plots
 
-        pairs = zip(self._curves.taus, parameters.bounds(self._curves, self._record), strict=True)
+        pairs = zip(
+            self._posterior.taus, parameters.bounds(self._posterior, self._record), strict=True
+        )
         traces = {f"τ = {tau:g} (ends at {b[-1]:.6g})": b - b[-1] for tau, b in pairs}
         return plots.trace(traces, ylabel="lower bound − final value", title=self._caption(), ax=ax)
 
     def _caption(self) -> str:
-        return wording.caption(self._curves.calibrated, self._record)
+        return wording.caption(self._posterior.calibrated, self._record)
 
     def _painter(self) -> "Painter":
         from bqr._reports.pictures import Painter
 
-        design = self._curves.design
+        design = self._posterior.design
         ranges = dict(zip(inputs(design), self._digest.input_ranges, strict=True))
         response = design.response.factor.name
-        return Painter(Slicer(self._curves, ranges), self._record.sample, self._caption(), response)
+        return Painter(
+            Slicer(self._posterior, ranges), self._record.rows, self._caption(), response
+        )

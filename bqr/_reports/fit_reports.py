@@ -29,7 +29,7 @@ class Reports(FitBase):
             The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are the
             curves' means, so they leave out the uncertainty of the curves themselves.
         """
-        return reports.prediction_interval(self._curves, self._rows(new), lower, upper)
+        return reports.prediction_interval(self._posterior, self._table(new), lower, upper)
 
     def centile(self, rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate the centile of each observation, P(Y ≤ y | x), from 0 to 1.
@@ -50,7 +50,7 @@ class Reports(FitBase):
             ``extrapolated``; and ``beyond``, which flags a y outside the outer curves, where the
             figures assume a normal tail.
         """
-        return reports.centile(self._curves, self._rows(rows), ci_prob)
+        return reports.centile(self._posterior, self._table(rows), ci_prob)
 
     def exceedance(self, new: Any, threshold: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate the probability that y exceeds a threshold.
@@ -70,7 +70,7 @@ class Reports(FitBase):
         pandas.DataFrame
             The inputs and ``threshold``, then the columns of `centile`, for P(Y > threshold | x).
         """
-        return reports.exceedance(self._curves, self._rows(new), threshold, ci_prob)
+        return reports.exceedance(self._posterior, self._table(new), threshold, ci_prob)
 
     def contrast(self, a: Any, b: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate each quantile at the inputs `a`, minus the same quantile at `b`.
@@ -88,7 +88,7 @@ class Reports(FitBase):
             One block for each τ, with the index of `a`. It has the inputs, suffixed ``_a`` and
             ``_b``, then the columns of `predict`.
         """
-        return reports.contrast(self._curves, a, b, ci_prob)
+        return reports.contrast(self._posterior, a, b, ci_prob)
 
     def spread(
         self,
@@ -119,7 +119,7 @@ class Reports(FitBase):
         bqr.BqrWarning
             For a sampler or ADVI, whose draws are not joint across τ.
         """
-        return reports.spread(self._curves, self._rows(new), lower, upper, ci_prob)
+        return reports.spread(self._posterior, self._table(new), lower, upper, ci_prob)
 
     def coefficients(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate the coefficients of the intercept and of linear and categorical terms.
@@ -138,7 +138,7 @@ class Reports(FitBase):
         pandas.DataFrame
             One block for each τ: ``term``, ``tau``, ``mean``, ``sd``, ``lower`` and ``upper``.
         """
-        return effects.coefficients(self._curves, self._digest.feature_means, ci_prob)
+        return effects.coefficients(self._posterior, self._digest.feature_means, ci_prob)
 
     def effects(
         self, new: Any = None, *, term: str | None = None, ci_prob: float = 0.95
@@ -163,7 +163,7 @@ class Reports(FitBase):
             For each term in turn, a table like that of `predict`, with the column ``term``.
         """
         means = self._digest.feature_means
-        return effects.effects(self._curves, means, self._rows(new), term, ci_prob)
+        return effects.effects(self._posterior, means, self._table(new), term, ci_prob)
 
     def calibration(
         self, rows: Any = None, *, x: str | None = None, bins: int = 8, ci_prob: float = 0.95
@@ -189,5 +189,6 @@ class Reports(FitBase):
             curve and ``tied`` with it; and ``lower_limit`` and ``upper_limit``, the binomial limits
             of that share for a right curve.
         """
-        sample = self._record.sample
-        return tallies.calibration(self._curves, sample, self._rows(rows), x, bins, ci_prob)
+        return tallies.calibration(
+            self._posterior, self._record.rows, self._table(rows), x, bins, ci_prob
+        )

@@ -22,73 +22,73 @@ _DRAWS = ("chain", "draw", "tau")
 _ROWS = (*_DRAWS, "obs")
 
 
-def inference_data(curves: Posterior, record: Record) -> Any:
+def inference_data(posterior: Posterior, record: Record) -> Any:
     """Return the groups in the installed ArviZ's container, and warn of anything left out."""
-    found = groups(curves, record)
+    found = groups(posterior, record)
     if note := found["posterior"].attrs.get("note"):
         warn(note)
     return _arviz.container(found)
 
 
 def groups(
-    curves: Posterior, record: Record, most_values: int = MOST_VALUES
+    posterior: Posterior, record: Record, most_values: int = MOST_VALUES
 ) -> dict[str, xr.Dataset]:
     """Return the groups by name, with no array over rows much larger than `most_values`.
 
     Draws are thinned to fit. If too few would be left, or the rows are gone, the standardised
     `weights` stand in for all that has a value for each row. The posterior's `note` then says so.
     """
-    rng, sample, estimates = np.random.default_rng(curves.seed), record.sample, record.estimates
-    weights = curves.draw_weights(rng)
+    rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
+    weights = posterior.draw_weights(rng)
     chains, length = weights.shape[:2]
-    step, note = _thinning(sample, chains * length, len(curves.taus), most_values)
+    step, note = _thinning(rows, chains * length, len(posterior.taus), most_values)
     kept = np.s_[:, :: step or 1]
     weights = weights[kept]
     # The curves come first, so that they use the same random numbers as `Fit.predict_draws`.
-    f = curves.draws(sample.frame, len(sample.y), weights, rng) if sample and step else None
+    f = posterior.draws(rows.frame, len(rows.y), weights, rng) if rows and step else None
 
     def by_tau(values: list[Any]) -> np.ndarray:
         shape = weights.shape[:2]
         drawn = [v[kept] if isinstance(v, np.ndarray) else v.draw(rng, shape) for v in values]
         return np.stack(drawn, axis=2)
 
-    posterior: dict[str, Any] = (
+    unknowns: dict[str, Any] = (
         {"weights": ((*_DRAWS, "weight"), weights)} if f is None else {"f": (_ROWS, f)}
     )
-    sigma = curves.scale * by_tau([estimate.sigma for estimate in estimates])
+    sigma = posterior.scale * by_tau([estimate.sigma for estimate in estimates])
     known = isinstance(estimates[0].sigma, Known)
     if not known:
-        posterior["sigma"] = (_DRAWS, sigma)
+        unknowns["sigma"] = (_DRAWS, sigma)
     if f is not None and isinstance(estimates[0].w, HalfGIG | np.ndarray):
-        posterior["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
+        unknowns["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
     if estimates[0].theta.ndim > 1:
         values = np.exp(by_tau([estimate.theta for estimate in estimates]))
         for j, name in variable_names(record.hyperparameters).items():
             entry = record.hyperparameters[j]
-            posterior[name] = (_DRAWS, entry.unit * values[..., j], {"long_name": entry.label})
+            unknowns[name] = (_DRAWS, entry.unit * values[..., j], {"long_name": entry.label})
 
     variables = {
-        "posterior": posterior,
+        "posterior": unknowns,
         "sample_stats": {
             name: (_DRAWS, by_tau([estimate.stats[name] for estimate in estimates]))
             for name, value in estimates[0].stats.items()
             if np.ndim(value) == 2
         },
     }
-    coords = {"chain": np.arange(chains), "draw": np.arange(length)[kept[1]], "tau": curves.taus}
-    if sample:
+    coords = {"chain": np.arange(chains), "draw": np.arange(length)[kept[1]], "tau": posterior.taus}
+    if rows:
         assert record.row_scales is not None
-        coords["obs"], row_scales = row_labels(sample), np.stack(record.row_scales)
-        variables["observed_data"] = {"y": ("obs", sample.y.copy())}
-        variables["constant_data"] = {"count": ("obs", sample.counts.copy())}
+        coords["obs"], row_scales = row_labels(rows), np.stack(record.row_scales)
+        variables["observed_data"] = {"y": ("obs", rows.y.copy())}
+        variables["constant_data"] = {"count": ("obs", rows.counts.copy())}
         if known:
             variables["constant_data"]["sigma"] = (_ROWS[2:], sigma[0, 0, :, None] * row_scales)
         if f is not None:
             density = np.empty_like(f)
-            for k, tau in enumerate(curves.taus):
+            for k, tau in enumerate(posterior.taus):
                 scales = sigma[:, :, k, None] * row_scales[k]
-                density[:, :, k] = laplace_log_density(sample.y - f[:, :, k], scales, tau)
-            density *= sample.counts
+                density[:, :, k] = laplace_log_density(rows.y - f[:, :, k], scales, tau)
+            density *= rows.counts
             variables["log_likelihood"] = {"y": (_ROWS, density)}
 
     attrs = {
@@ -103,11 +103,11 @@ def groups(
     return found
 
 
-def _thinning(sample: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:
+def _thinning(rows: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:
     """Return the step between kept draws, which is 0 if rows are left out, and what to say."""
-    if sample is None:
+    if rows is None:
         return 0, "This fit was saved without its rows, so its idata has no f and no likelihood."
-    size = draws * taus * len(sample.y)
+    size = draws * taus * len(rows.y)
     step = -(-size // max(most_values, 1))
     cause = f"All draws of f would be {size:,} values, and idata's limit is {most_values:,}"
     remedy = "Use predict_draws for every draw at the rows that you choose."

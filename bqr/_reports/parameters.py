@@ -13,11 +13,11 @@ from bqr._reports.prediction import INTERVAL, check_probability, summarise_draws
 from bqr._terms.gp_term import GPTerm
 
 
-def hyperparameters(curves: Posterior, record: Record) -> pd.DataFrame:
+def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
     """Tabulate the pilot's values, which all τ share, and then each τ's own."""
     fixed = tuple(
         f"{term.name} {kind}"
-        for term in curves.design.terms
+        for term in posterior.design.terms
         if isinstance(term, GPTerm)
         for kind in ("amplitude", "lengthscale")
         if getattr(term, kind) is not None
@@ -28,7 +28,7 @@ def hyperparameters(curves: Posterior, record: Record) -> pd.DataFrame:
         for label, value in record.pilot_hyperparameters.items()
     ]
     for j, entry in enumerate(record.hyperparameters):
-        for tau, estimate in zip(curves.taus, record.estimates, strict=True):
+        for tau, estimate in zip(posterior.taus, record.estimates, strict=True):
             values = entry.unit * np.exp(estimate.theta[..., j]).ravel()
             varies = entry.free and len(values) > 1
             figures = summarise_draws(values, 0.95) if varies else (values[0], *unknown)
@@ -36,32 +36,32 @@ def hyperparameters(curves: Posterior, record: Record) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["parameter", "tau", *INTERVAL, "treatment"])
 
 
-def sigma(curves: Posterior, record: Record, ci_prob: float = 0.95) -> pd.DataFrame:
+def sigma(posterior: Posterior, record: Record, ci_prob: float = 0.95) -> pd.DataFrame:
     """Tabulate the likelihood's scale, averaged over the rows where it varies."""
-    probability, sample, rows = check_probability(ci_prob), record.sample, []
-    if sample and record.row_scales:
-        means = np.array([sample.counts @ scale for scale in record.row_scales]) / sample.total
+    probability, rows, figures = check_probability(ci_prob), record.rows, []
+    if rows and record.row_scales:
+        means = np.array([rows.counts @ scale for scale in record.row_scales]) / rows.total
     else:
-        means = digest_of(curves.design, record).row_scale_means
-    for unit, estimate in zip(curves.scale * means, record.estimates, strict=True):
+        means = digest_of(posterior.design, record).row_scale_means
+    for unit, estimate in zip(posterior.scale * means, record.estimates, strict=True):
         q = estimate.sigma
         if isinstance(q, InverseGamma):
             # Mean b/(a − 1), sd mean/√(a − 2), and P(σ ≤ s) = Q(a, b/s).
             a, b = q.shape, q.scale * unit
             ends = b / gammainccinv(a, [0.5 - probability / 2, 0.5 + probability / 2])
-            rows.append([b / (a - 1), b / (a - 1) / np.sqrt(a - 2), *ends, a, b])
+            figures.append([b / (a - 1), b / (a - 1) / np.sqrt(a - 2), *ends, a, b])
         elif isinstance(q, Known):
-            rows.append([q.value * unit, 0.0, q.value * unit, q.value * unit])
+            figures.append([q.value * unit, 0.0, q.value * unit, q.value * unit])
         else:
-            rows.append(list(summarise_draws(q.ravel() * unit, probability)))
-    names = [*INTERVAL, "shape", "scale"][: len(rows[0])]
-    return pd.DataFrame(rows, pd.Index(curves.taus, name="tau"), names)
+            figures.append(list(summarise_draws(q.ravel() * unit, probability)))
+    names = [*INTERVAL, "shape", "scale"][: len(figures[0])]
+    return pd.DataFrame(figures, pd.Index(posterior.taus, name="tau"), names)
 
 
-def latent(curves: Posterior, record: Record, sample: Rows) -> pd.DataFrame:
+def latent(posterior: Posterior, record: Record, rows: Rows) -> pd.DataFrame:
     """Tabulate w for each training row, in a block for each τ."""
     blocks = []
-    for tau, estimate in zip(curves.taus, record.estimates, strict=True):
+    for tau, estimate in zip(posterior.taus, record.estimates, strict=True):
         w = estimate.w
         if w is None:
             raise ValueError(
@@ -75,11 +75,11 @@ def latent(curves: Posterior, record: Record, sample: Rows) -> pd.DataFrame:
         else:
             draws = w.reshape(-1, w.shape[-1])
             block = {"mean": draws.mean(0), "sd": draws.std(0), "mean_inverse": (1 / draws).mean(0)}
-        blocks.append(pd.DataFrame({"tau": tau} | block, index=sample.table.index))
+        blocks.append(pd.DataFrame({"tau": tau} | block, index=rows.table.index))
     return pd.concat(blocks)
 
 
-def bounds(curves: Posterior, record: Record) -> list[np.ndarray]:
+def bounds(posterior: Posterior, record: Record) -> list[np.ndarray]:
     """Return each τ's bound by iteration. The density of y is that of y/scale, over the scale."""
     traces = [e.trace for e in record.estimates if e.trace is not None]
     if not traces:
@@ -87,14 +87,14 @@ def bounds(curves: Posterior, record: Record) -> list[np.ndarray]:
             f"A fit by {record.method!r} has no lower bound. Use 'collapsed_vb', 'vb' or 'advi', "
             f"or check the chains with fit.diagnose()."
         )
-    rows = total_rows(curves.design, record)
-    return [trace - rows * np.log(curves.scale) for trace in traces]
+    rows = total_rows(posterior.design, record)
+    return [trace - rows * np.log(posterior.scale) for trace in traces]
 
 
-def bound_table(curves: Posterior, record: Record) -> pd.DataFrame:
+def bound_table(posterior: Posterior, record: Record) -> pd.DataFrame:
     """Tabulate the bound by iteration, in a block for each τ."""
     blocks = [
         pd.DataFrame({"tau": tau, "iteration": np.arange(len(trace)), "bound": trace})
-        for tau, trace in zip(curves.taus, bounds(curves, record), strict=True)
+        for tau, trace in zip(posterior.taus, bounds(posterior, record), strict=True)
     ]
     return pd.concat(blocks, ignore_index=True)

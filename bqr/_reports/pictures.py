@@ -30,7 +30,7 @@ class Painter:
     """
 
     slicer: Slicer
-    sample: Rows | None
+    rows: Rows | None
     caption: str
     ylabel: str
     is_effect: bool = False
@@ -38,11 +38,11 @@ class Painter:
 
     def curves(self, x: Any, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any) -> Axes:
         """Draw the curves along one input. `whole` asks for simultaneous bands."""
-        along = find_input(self.slicer.curves.design, x)
+        along = find_input(self.slicer.posterior.design, x)
         split = self._split(by, along, at)
         varied = self._mesh(*((v, self.slicer.grid(v)) for v in (along, split) if v))
         held = self.slicer.held(varied, at)
-        bands, taus = self.slicer.bands(varied | held, ci_prob, whole), self.slicer.curves.taus
+        bands, taus = self.slicer.bands(varied | held, ci_prob, whole), self.slicer.posterior.taus
         rows = np.tile(np.arange(bands.mean.shape[1]), len(taus))
         table = pd.DataFrame({n: getattr(bands, n).ravel() for n in ("mean", "lower", "upper")})
         table["tau"] = np.repeat(taus, bands.mean.shape[1])
@@ -69,13 +69,13 @@ class Painter:
 
     def fan(self, x: Any, at: Any, regions: Any, ax: Any) -> Axes:
         """Draw the regions between the curves along one input."""
-        along = find_input(self.slicer.curves.design, x)
+        along = find_input(self.slicer.posterior.design, x)
         varied = {along: self.slicer.grid(along)} if along else {}
         held = self.slicer.held(varied, at)
         ax = plots.fan_chart(
             along.restore(varied[along]) if along else ["all rows"],
             self.slicer.bands(varied | held).mean.T,
-            self.slicer.curves.taus,
+            self.slicer.posterior.taus,
             regions=regions,
             points=self._points(along, held),
             xlabel=_name(along),
@@ -87,10 +87,10 @@ class Painter:
 
     def quantile_function(self, at: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw the quantile against τ at some inputs."""
-        varied, first = self.slicer.read(at), find_input(self.slicer.curves.design, None)
+        varied, first = self.slicer.read(at), find_input(self.slicer.posterior.design, None)
         if first and not varied:
             if at is not None:
-                names = listing(self.slicer.curves.design.input_columns)
+                names = listing(self.slicer.posterior.design.input_columns)
                 raise ValueError(f"at= holds none of the model's inputs. Give some of {names}.")
             varied = {first: self.slicer.examples(first, len(COLOURS))}
         held = self.slicer.held(varied)
@@ -101,7 +101,7 @@ class Painter:
         ]
         return plots.quantile_function(
             bands.mean.T,
-            self.slicer.curves.taus,
+            self.slicer.posterior.taus,
             labels=labels,
             bands=(bands.lower.T, bands.upper.T),
             ci_prob=ci_prob,
@@ -112,7 +112,7 @@ class Painter:
 
     def surface(self, x: Any, y: Any, tau: Any, at: Any, ax: Any) -> Axes:
         """Draw one curve over two inputs: by default those of a two-input GP."""
-        design, taus = self.slicer.curves.design, self.slicer.curves.taus
+        design, taus = self.slicer.posterior.design, self.slicer.posterior.taus
         k = level_to_plot(taus, tau)
         joint = [
             f for t in design.terms if isinstance(t, GPTerm) and t.numbers[1:] for f in t.factors
@@ -130,7 +130,7 @@ class Painter:
         # A new group, or a held input beyond its range, flags every place.
         far = bands.extrapolated & ~bands.extrapolated.all()
         seen = None
-        if self.sample:
+        if self.rows:
             observed = {v: self._observed(v, held) for v in (across, up)}
             far |= self._gaps(observed, varied) > _FARTHEST
             seen = across.restore(observed[across]), up.restore(observed[up])
@@ -154,12 +154,12 @@ class Painter:
         self, means: np.ndarray, term: Any, x: Any, tau: Any, at: Any, ci_prob: float, ax: Any
     ) -> Axes:
         """Draw one term: curves along `x`, or by default a map if it reads several numbers."""
-        curves = self.slicer.curves
+        posterior = self.slicer.posterior
         if term is None:
-            gps = [t.family for t in curves.design.terms if isinstance(t, GPTerm)]
-            names = effects.term_names(curves.design)
+            gps = [t.family for t in posterior.design.terms if isinstance(t, GPTerm)]
+            names = effects.term_names(posterior.design)
             term = (gps or names[1:] or names)[0]
-        slicer = self.slicer.within(effects.effect(curves, means, term))
+        slicer = self.slicer.within(effects.effect(posterior, means, term))
         ylabel = f"effect of {term}\non {self.ylabel}"
         painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau)
         if x is None and sum(not variable.levels for variable in slicer.ranges) > 1:
@@ -183,7 +183,7 @@ class Painter:
 
     def _split(self, by: Any, along: Variable | None, at: Any) -> Variable | None:
         """Choose the category that gets a colour for each level: by default a GP's ``by=``."""
-        design, given = self.slicer.curves.design, self.slicer.read(at)
+        design, given = self.slicer.posterior.design, self.slicer.read(at)
         free = [v for v in self.slicer.ranges if v.levels and v != along and v not in given]
         if by is not None:
             by_name = {variable.factor.name: variable for variable in free}
@@ -216,21 +216,21 @@ class Painter:
 
     def _matching(self, held: Values) -> np.ndarray:
         """Find the training rows that have the held levels."""
-        assert self.sample is not None
-        rows = np.ones(len(self.sample.y), dtype=bool)
+        assert self.rows is not None
+        rows = np.ones(len(self.rows.y), dtype=bool)
         for variable, code in held.items():
             if variable.levels and code < len(variable.levels):
-                rows &= self.sample.frame[variable.factor] == code
+                rows &= self.rows.frame[variable.factor] == code
         return rows
 
     def _observed(self, variable: Variable, held: Values) -> np.ndarray:
-        assert self.sample is not None
-        return variable.read(self.sample.table)[self._matching(held)]
+        assert self.rows is not None
+        return variable.read(self.rows.table)[self._matching(held)]
 
     def _points(self, along: Variable | None, held: Values) -> tuple[Any, ...] | None:
-        if self.sample is None:
+        if self.rows is None:
             return None
-        y = self.sample.y[self._matching(held)]
+        y = self.rows.y[self._matching(held)]
         if along is None:
             return np.full(len(y), "all rows", dtype=object), y
         return along.restore(self._observed(along, held)), y

@@ -63,7 +63,7 @@ def restore_rows(values: np.ndarray, complete: np.ndarray, fill: Any = np.nan) -
 
 
 def beside_inputs(
-    curves: Posterior, table: pd.DataFrame, results: dict[str, np.ndarray], blocks: int = 1
+    posterior: Posterior, table: pd.DataFrame, results: dict[str, np.ndarray], blocks: int = 1
 ) -> pd.DataFrame:
     """Join results to the inputs, which are repeated for each block.
 
@@ -71,7 +71,7 @@ def beside_inputs(
     """
     rows = np.tile(np.arange(len(table)), blocks)
     inputs = {}
-    for name in curves.design.input_columns:
+    for name in posterior.design.input_columns:
         label = name
         while label in results or label in inputs:
             label += "_"
@@ -79,32 +79,32 @@ def beside_inputs(
     return pd.DataFrame(inputs | results, index=table.index.take(rows), copy=False)
 
 
-def predict(curves: Posterior, new: Any, ci_prob: float, simultaneous: bool) -> pd.DataFrame:
+def predict(posterior: Posterior, new: Any, ci_prob: float, simultaneous: bool) -> pd.DataFrame:
     """Tabulate the curves: a block of rows for each τ."""
     probability, table = check_probability(ci_prob), as_table(new)
-    frame, complete = curves.design.read(table)
-    bands = curves.bands(frame, int(complete.sum()), probability, simultaneous)
-    results = {"tau": np.repeat(curves.taus, len(table))}
+    frame, complete = posterior.design.read(table)
+    bands = posterior.bands(frame, int(complete.sum()), probability, simultaneous)
+    results = {"tau": np.repeat(posterior.taus, len(table))}
     for name in INTERVAL:
         results[name] = restore_rows(getattr(bands, name), complete).ravel()
     flags = restore_rows(bands.extrapolated, complete, False)
-    results["extrapolated"] = np.tile(flags, len(curves.taus))
-    return beside_inputs(curves, table, results, len(curves.taus))
+    results["extrapolated"] = np.tile(flags, len(posterior.taus))
+    return beside_inputs(posterior, table, results, len(posterior.taus))
 
 
-def predict_draws(curves: Posterior, new: Any, draws: int | None, seed: int) -> "xr.DataArray":
+def predict_draws(posterior: Posterior, new: Any, draws: int | None, seed: int) -> "xr.DataArray":
     """Draw whole curves, labelled (chain, draw, tau, obs)."""
     import xarray as xr
 
     if draws is not None:
         check_count(draws, "draws")
     table, rng = as_table(new), np.random.default_rng(seed)
-    frame, complete = curves.design.read(table)
-    values = curves.draws(frame, int(complete.sum()), curves.draw_weights(rng, draws), rng)
+    frame, complete = posterior.design.read(table)
+    values = posterior.draws(frame, int(complete.sum()), posterior.draw_weights(rng, draws), rng)
     coords = {
         "chain": np.arange(values.shape[0]),
         "draw": np.arange(values.shape[1]),
-        "tau": curves.taus,
+        "tau": posterior.taus,
         "obs": table.index.to_flat_index().to_numpy(),
     }
     return xr.DataArray(restore_rows(values, complete), coords, list(coords), name="f")

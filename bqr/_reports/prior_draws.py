@@ -27,8 +27,10 @@ def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int
     for _ in range(draws):
         # Calibrated quantiles are all built on one curve; the paper's each have their own.
         drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
-        weights, reach = zip(*drawn * (taus // len(drawn)), strict=True)
-        one = replace(template, weights=DrawnWeights(np.array([[weights]])), reach=list(reach))
+        weights, covariances = zip(*drawn * (taus // len(drawn)), strict=True)
+        one = replace(
+            template, weights=DrawnWeights(np.array([[weights]])), covariances=list(covariances)
+        )
         curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
     coords = {dim: curves[0][dim] for dim in curves[0].dims} | {"draw": np.arange(draws)}
     return xr.DataArray(np.concatenate(curves, axis=1), coords, curves[0].dims, name="f")
@@ -49,4 +51,4 @@ def _draw(
     (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
     weights[: len(lower)] = lower @ weights[: len(lower)]
     weights[len(lower) :] *= pooled_sd
-    return weights, prepared.reach(0, theta)
+    return weights, prepared.covariances(0, theta)

@@ -12,40 +12,40 @@ _GROSS = 10
 _MOST_INFLATION = 1.5
 
 
-def heavy_ties(sample: Rows) -> list[str]:
+def heavy_ties(rows: Rows) -> list[str]:
     """Find values that many rows share, or a y that takes few values."""
-    values, shares = sample.atoms
-    ordered = sample.y_quantiles.values
+    values, shares = rows.atoms
+    ordered = rows.y_quantiles.values
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
-    rows = min(len(ordered), sample.total)
+    count = min(len(ordered), rows.total)
     # A tie matters once it is wider than the sampling error of a share: three times √(¼/n).
-    if shares.size and shares.max() >= 1.5 / np.sqrt(sample.total):
+    if shares.size and shares.max() >= 1.5 / np.sqrt(rows.total):
         cause = f"{shares.max():.0%} of the rows hold the value {values[shares.argmax()]:g}"
-    elif distinct <= min(rows / 5, 50):
+    elif distinct <= min(count / 5, 50):
         cause = f"it takes only {distinct} distinct values"
     else:
         return []
     return [
-        f"{sample.response.factor.name!r} has heavy ties: {cause}. Its true quantiles move in "
+        f"{rows.response.factor.name!r} has heavy ties: {cause}. Its true quantiles move in "
         f"steps, so near a tied value the bands do not have their stated coverage. Round the "
         f"curves to values that y can take, or jitter counts by uniform noise on (−0.5, 0.5)."
     ]
 
 
-def gross_outliers(residuals: np.ndarray, tau: float, sample: Rows) -> list[str]:
+def gross_outliers(residuals: np.ndarray, tau: float, rows: Rows) -> list[str]:
     """Find residuals that inflate the paper's σ, which is their mean pinball loss."""
     sizes = np.abs(residuals)
     # Rows on the curve say nothing of the noise's size, and ties can put most rows there.
-    off = sizes[sizes > 0.05 * sample.scale]
+    off = sizes[sizes > 0.05 * rows.scale]
     bulk = sizes if len(off) < 10 or 2 * len(off) > len(sizes) else off
     rank = int(0.9 * (len(bulk) - 1))
     # A curve that threads most rows leaves ordinary noise looking huge, so y's own sd is a floor.
-    fence = max(_GROSS * np.partition(bulk, rank)[rank], sample.scale)
+    fence = max(_GROSS * np.partition(bulk, rank)[rank], rows.scale)
     worst = int(sizes.argmax())
     if sizes[worst] <= fence:
         return []
     whole, tamed = (
-        sample.counts @ pinball(r, tau) for r in (residuals, np.clip(residuals, -fence, fence))
+        rows.counts @ pinball(r, tau) for r in (residuals, np.clip(residuals, -fence, fence))
     )
     if whole < _MOST_INFLATION * tamed:
         return []
@@ -53,8 +53,8 @@ def gross_outliers(residuals: np.ndarray, tau: float, sample: Rows) -> list[str]
     who = "A gross outlier inflates" if count == 1 else f"{count:,} gross outliers inflate"
     return [
         f"{who} σ about {whole / tamed:,.1f} times at τ = {tau:g}, which flattens the curves and "
-        f"widens the bands. The worst is {sample.y[worst]:g}, in the row with index "
-        f"{sample.table.index[worst]}. Correct it if it is a mistake, or use calibrate=True, "
+        f"widens the bands. The worst is {rows.y[worst]:g}, in the row with index "
+        f"{rows.table.index[worst]}. Correct it if it is a mistake, or use calibrate=True, "
         f"which resists outliers."
     ]
 

@@ -56,24 +56,24 @@ def describe_value(variable: Variable, value: float) -> str:
 class Slicer:
     """Evaluates curves on grids. `ranges` holds each input's lowest, typical and highest value."""
 
-    curves: Posterior
+    posterior: Posterior
     ranges: Mapping[Variable, np.ndarray]
 
-    def within(self, curves: Posterior) -> "Slicer":
+    def within(self, posterior: Posterior) -> "Slicer":
         """Return a slicer for curves that read only some of these inputs."""
         return replace(
-            self, curves=curves, ranges={v: self.ranges[v] for v in inputs(curves.design)}
+            self, posterior=posterior, ranges={v: self.ranges[v] for v in inputs(posterior.design)}
         )
 
     def is_grouping(self, variable: Variable) -> bool:
         """Say whether an input is used only as ``(1 | g)``, and so can take a new level."""
-        users = [term for term in self.curves.design.terms if variable.factor in term.factors]
+        users = [term for term in self.posterior.design.terms if variable.factor in term.factors]
         return bool(users) and all(isinstance(term, GroupTerm) for term in users)
 
     def is_logged(self, variable: Variable) -> bool:
         """Say whether an input is used only through its logarithm."""
         name = variable.factor.name
-        uses = [f.expression for f in self.curves.design.variables]
+        uses = [f.expression for f in self.posterior.design.variables]
         logs = {f"{log}({name})" for log in ("log", "log2", "log10")}
         return all(use.text in logs for use in uses if name in use.columns())
 
@@ -85,7 +85,7 @@ class Slicer:
         if size is None:
             details = [
                 3 * term.size if term.period is None else 24 * (high - low) / term.period
-                for term in self.curves.design.terms
+                for term in self.posterior.design.terms
                 if isinstance(term, GPTerm) and variable.factor in term.factors
             ]
             size = int(min(max([300, *details]), 5000))
@@ -103,7 +103,7 @@ class Slicer:
         table = as_table(at)
         if isinstance(at, Mapping):
             for name in at:
-                find_input(self.curves.design, name)
+                find_input(self.posterior.design, name)
         names = {*map(str, table.columns), *table.index.names}
         given = {
             variable: variable.read(table, new_levels=self.is_grouping(variable))
@@ -140,10 +140,10 @@ class Slicer:
             factor: full[variable].astype(np.int32)
             if variable.kind == "category"
             else factor.expression.evaluate(numbers.__getitem__)
-            for factor, variable in self.curves.design.variables.items()
+            for factor, variable in self.posterior.design.variables.items()
         }
         defined = np.all([np.ones(rows), *map(np.isfinite, frame.values())], axis=0)
-        *figures, flags = self.curves.bands(
+        *figures, flags = self.posterior.bands(
             take(frame, defined), int(defined.sum()), check_probability(ci_prob), simultaneous
         )
         mean, sd, lower, upper = (restore_rows(figure, defined) for figure in figures)

@@ -17,35 +17,35 @@ from bqr._terms.design import Design
 from bqr._terms.gp_term import GPTerm
 
 
-def summary(curves: Posterior, record: Record) -> pd.DataFrame:
+def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
     """Tabulate how each quantile's fit went."""
     columns: dict[str, Any] = {
-        "model": "calibrated" if curves.calibrated else "paper",
+        "model": "calibrated" if posterior.calibrated else "paper",
         "method": record.method,
     }
-    if sample := record.sample:
-        below, loss = np.zeros((2, len(curves.taus)))
-        for part, values in curves.means(sample.frame, len(sample.y)):
-            residuals, shares = sample.y[part] - values, sample.counts[part] / sample.total
+    if rows := record.rows:
+        below, loss = np.zeros((2, len(posterior.taus)))
+        for part, values in posterior.means(rows.frame, len(rows.y)):
+            residuals, shares = rows.y[part] - values, rows.counts[part] / rows.total
             below += (residuals < 0) @ shares
-            loss += pinball(residuals, curves.taus[:, None]) @ shares
+            loss += pinball(residuals, posterior.taus[:, None]) @ shares
         columns |= {"share_below": below, "pinball_loss": loss}
-    columns["sigma"] = parameters.sigma(curves, record)["mean"].to_numpy()
+    columns["sigma"] = parameters.sigma(posterior, record)["mean"].to_numpy()
     if ENGINES[record.method].chains:
         mixing = Mixing.of(record.estimates)
         columns |= {"r_hat": mixing.r_hat, "ess_bulk": np.nan_to_num(mixing.ess_bulk).astype(int)}
         if "diverging" in record.estimates[0].stats:
             columns["divergences"] = [int(e.stats["diverging"].sum()) for e in record.estimates]
     elif ENGINES[record.method].variational:
-        traces = parameters.bounds(curves, record)
+        traces = parameters.bounds(posterior, record)
         columns["bound"] = [trace[-1] for trace in traces]
         columns["iterations"] = [len(trace) - 1 for trace in traces]
     columns["converged"] = [bool(e.converged and record.pilot_converged) for e in record.estimates]
-    table = NotedTable(columns, index=pd.Index(curves.taus, name="tau"))
-    name, engine = wording.model_name(curves.calibrated), ENGINES[record.method].description
+    table = NotedTable(columns, index=pd.Index(posterior.taus, name="tau"))
+    name, engine = wording.model_name(posterior.calibrated), ENGINES[record.method].description
     table.attrs = {
-        "title": f"{curves.design.formula.text}: {name}, by {engine}",
-        "notes": _notes(curves, record),
+        "title": f"{posterior.design.formula.text}: {name}, by {engine}",
+        "notes": _notes(posterior, record),
     }
     return table
 
@@ -66,12 +66,14 @@ def model_card(
     return Card(f"bqr.Model: {design.formula.text}", facts)
 
 
-def fit_card(curves: Posterior, record: Record) -> Card:
+def fit_card(posterior: Posterior, record: Record) -> Card:
     """Describe a fit, without going through its rows."""
-    design = curves.design
+    design = posterior.design
     rows = total_rows(design, record)
-    facts = model_card(design, curves.taus, rows, curves.calibrated, curves.noncrossing).facts
-    state = "did not converge" if checks.convergence_failures(curves, record) else "converged"
+    facts = model_card(
+        design, posterior.taus, rows, posterior.calibrated, posterior.noncrossing
+    ).facts
+    state = "did not converge" if checks.convergence_failures(posterior, record) else "converged"
     engine = ENGINES[record.method].description
     facts["method"] = f"{engine} ({record.method!r}); {state}; {record.seconds:.2g} s"
     if record.hyperparameters:
@@ -85,8 +87,10 @@ def fit_card(curves: Posterior, record: Record) -> Card:
         facts["bases"] = "; ".join(bases[:6]) + (f"; {len(bases) - 6} more" if bases[6:] else "")
     if record.user_priors:
         facts["priors"] = "; ".join(f"{k} ~ {prior}" for k, prior in record.user_priors.items())
-    return Card(f"bqr.Fit: {design.formula.text}", facts, None, _notes(curves, record))
+    return Card(f"bqr.Fit: {design.formula.text}", facts, None, _notes(posterior, record))
 
 
-def _notes(curves: Posterior, record: Record) -> list[str]:
-    return checks.convergence_failures(curves, record) + wording.caveats(curves.calibrated, record)
+def _notes(posterior: Posterior, record: Record) -> list[str]:
+    return checks.convergence_failures(posterior, record) + wording.caveats(
+        posterior.calibrated, record
+    )

@@ -20,15 +20,15 @@ _NEGLIGIBLE_MISS = 2e-3
 
 
 def calibration(
-    curves: Posterior, sample: Rows | None, rows: Any, x: str | None, bins: int, ci_prob: float
+    posterior: Posterior, rows: Rows | None, new: Any, x: str | None, bins: int, ci_prob: float
 ) -> pd.DataFrame:
     """Tabulate the share of points below each curve, in bins of one column."""
     from scipy.stats import binom
 
-    probability, design = check_probability(ci_prob), curves.design
+    probability, design = check_probability(ci_prob), posterior.design
     check_count(bins, "bins")
-    table = as_table(rows)
-    counts = sample.counts if sample and table is sample.table else np.ones(len(table))
+    table = as_table(new)
+    counts = rows.counts if rows and table is rows.table else np.ones(len(table))
     variable = find_input(design, x, table)
     frame, complete = design.read(table)
     y = design.response.read(table)
@@ -38,15 +38,15 @@ def calibration(
         raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
     y, along, counts = y[usable], along[usable], counts[usable]
     codes, ends = _bins(variable, along, counts, bins)
-    (tally,) = _tallies(curves, take(frame, usable[complete]), y, counts, [codes], 0.0)
+    (tally,) = _tallies(posterior, take(frame, usable[complete]), y, counts, [codes], 0.0)
 
-    blocks, trials = len(curves.taus), np.maximum(np.round(tally.rows), 1)
-    lower, upper = np.array(binom.interval(probability, trials, curves.taus[:, None])) / trials
+    blocks, trials = len(posterior.taus), np.maximum(np.round(tally.rows), 1)
+    lower, upper = np.array(binom.interval(probability, trials, posterior.taus[:, None])) / trials
     at = np.tile(ends[:, 1], blocks)
     sizes = tally.rows.astype(int) if (counts == 1).all() else tally.rows
     result = pd.DataFrame(
         {
-            "tau": np.repeat(curves.taus, len(ends)),
+            "tau": np.repeat(posterior.taus, len(ends)),
             "at": variable.restore(at) if variable else "all",
             "rows": np.tile(sizes, blocks),
             "below": (tally.below / tally.rows).ravel(),
@@ -59,14 +59,12 @@ def calibration(
     return result
 
 
-def misses(curves: Posterior, sample: Rows) -> list[str]:
+def misses(posterior: Posterior, rows: Rows) -> list[str]:
     """Say where the curves miss the training rows: overall, and along each input."""
-    variables = [v for v in inputs(curves.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
-    binned = [_bins(v, v.read(sample.table), sample.counts, shares.FINEST_BINS) for v in variables]
-    codes = [np.zeros(len(sample.y), dtype=int), *(codes for codes, _ in binned)]
-    whole, *tallies = _tallies(
-        curves, sample.frame, sample.y, sample.counts, codes, _NEGLIGIBLE_MISS
-    )
+    variables = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
+    binned = [_bins(v, v.read(rows.table), rows.counts, shares.FINEST_BINS) for v in variables]
+    codes = [np.zeros(len(rows.y), dtype=int), *(codes for codes, _ in binned)]
+    whole, *tallies = _tallies(posterior, rows.frame, rows.y, rows.counts, codes, _NEGLIGIBLE_MISS)
     cuts = {
         v.factor.name: shares.Cut(
             tally,
@@ -75,7 +73,7 @@ def misses(curves: Posterior, sample: Rows) -> list[str]:
         )
         for v, (_, ends), tally in zip(variables, binned, tallies, strict=True)
     }
-    return shares.misses(curves.taus, whole, cuts)
+    return shares.misses(posterior.taus, whole, cuts)
 
 
 def _bins(
@@ -90,16 +88,16 @@ def _bins(
 
 
 def _tallies(
-    curves: Posterior,
+    posterior: Posterior,
     frame: Frame,
     y: np.ndarray,
     counts: np.ndarray,
     binnings: list[np.ndarray],
     slack: float,
 ) -> list[shares.Tally]:
-    tallies = [shares.Tally.empty(codes, counts, len(curves.taus)) for codes in binnings]
-    widths = shares.tie_widths(y, curves.scale, slack)
-    for part, values in curves.means(frame, len(y)):
+    tallies = [shares.Tally.empty(codes, counts, len(posterior.taus)) for codes in binnings]
+    widths = shares.tie_widths(y, posterior.scale, slack)
+    for part, values in posterior.means(frame, len(y)):
         gaps = values - y[part]
         below, tied = gaps > widths[part], np.abs(gaps) <= widths[part]
         for tally in tallies:

@@ -12,7 +12,8 @@ from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import inference_data
-from bqr._storage import container, posterior, rows, terms
+from bqr._storage import container, rows, terms
+from bqr._storage.posterior import read_posterior, read_record, write_posterior, write_record
 from bqr._version import __version__
 
 MOST_ARVIZ_VALUES = 2_000_000
@@ -20,7 +21,7 @@ MOST_ARVIZ_VALUES = 2_000_000
 
 
 def save(
-    curves: Posterior, record: Record, path: str | os.PathLike[str], include_data: bool
+    posterior: Posterior, record: Record, path: str | os.PathLike[str], include_data: bool
 ) -> None:
     """Write a fit, replacing any file at the path only once the new one is whole."""
     if not isinstance(include_data, bool):
@@ -33,18 +34,18 @@ def save(
     if file.exists() and not file.is_file():
         raise ValueError(f"{str(file)!r} is not a file. Give a file's name, such as 'fit.nc'.")
 
-    record = replace(record, digest=digest_of(curves.design, record)._asdict())
+    record = replace(record, digest=digest_of(posterior.design, record)._asdict())
     if not include_data:
         estimates = [replace(estimate, w=None) for estimate in record.estimates]
-        record = replace(record, estimates=estimates, sample=None, row_scales=None)
+        record = replace(record, estimates=estimates, rows=None, row_scales=None)
     description = {
-        "design": terms.write(curves.design),
-        "curves": posterior.write_curves(curves),
-        "record": posterior.write_record(record),
-        "rows": rows.write(curves.design, record),
+        "design": terms.write(posterior.design),
+        "curves": write_posterior(posterior),
+        "record": write_record(record),
+        "rows": rows.write(posterior.design, record),
     }
-    labels = {"bqr_release": __version__, "formula": curves.design.formula.text}
-    container.write(file, description, _arviz_groups(curves, record), labels)
+    labels = {"bqr_release": __version__, "formula": posterior.design.formula.text}
+    container.write(file, description, _arviz_groups(posterior, record), labels)
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
@@ -69,13 +70,11 @@ def load(path: str | os.PathLike[str]) -> Fit:
     description = container.read(file)
     try:
         design = terms.read(description["design"])
-        curves = posterior.read_curves(description["curves"], design)
-        record = posterior.read_record(
-            description["record"], *rows.read(description["rows"], design)
-        )
+        posterior = read_posterior(description["curves"], design)
+        record = read_record(description["record"], *rows.read(description["rows"], design))
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(file, error) from error
-    return Fit(curves, record)
+    return Fit(posterior, record)
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:
@@ -86,8 +85,8 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def _arviz_groups(curves: Posterior, record: Record) -> dict[str, xr.Dataset]:
-    groups = inference_data.groups(curves, record, MOST_ARVIZ_VALUES)
+def _arviz_groups(posterior: Posterior, record: Record) -> dict[str, xr.Dataset]:
+    groups = inference_data.groups(posterior, record, MOST_ARVIZ_VALUES)
     # The weights of many groups can be too large even when no rows are left.
     weights = groups["posterior"].get("weights")
     step = 1 if weights is None else -(-weights.size // MOST_ARVIZ_VALUES)

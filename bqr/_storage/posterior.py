@@ -27,31 +27,31 @@ _PRIOR = ("centre", "precision", "power", "rate", "exponent")
 _DIGEST = ("feature_means", "input_ranges", "total", "row_scale_means")
 
 
-def write_curves(curves: Posterior) -> Node:
+def write_posterior(posterior: Posterior) -> Node:
     """Describe all that prediction needs, but for the design."""
-    weights = curves.weights
+    weights = posterior.weights
     own, inherited = (
         (weights.own, weights.inherited)
         if isinstance(weights, GaussianWeights)
         else (list(np.moveaxis(weights.draws, 2, 0)), None)
     )
     return {
-        "quantiles": curves.taus.tolist(),
-        "centre": curves.centre,
-        "scale": curves.scale,
-        "calibrated": curves.calibrated,
-        "noncrossing": curves.noncrossing,
-        "seed": curves.seed,
+        "quantiles": posterior.taus.tolist(),
+        "centre": posterior.centre,
+        "scale": posterior.scale,
+        "calibrated": posterior.calibrated,
+        "noncrossing": posterior.noncrossing,
+        "seed": posterior.seed,
         "weights": _write_each(own),
         "inherited": inherited and _write_each(inherited),
         "reach": [
             [{"amplitudes": a.tolist(), "lengthscales": scales.tolist()} for a, scales in terms]
-            for terms in curves.reach
+            for terms in posterior.covariances
         ],
     }
 
 
-def read_curves(node: Node, design: Design) -> Posterior:
+def read_posterior(node: Node, design: Design) -> Posterior:
     """Rebuild the curves."""
     taus, own = np.array(node["quantiles"]), _read_each(node["weights"])
     weights: Weights
@@ -65,7 +65,7 @@ def read_curves(node: Node, design: Design) -> Posterior:
         centre=node["centre"],
         scale=node["scale"],
         weights=weights,
-        reach=[
+        covariances=[
             [TermCovariance(np.array(r["amplitudes"]), np.array(r["lengthscales"])) for r in terms]
             for terms in node["reach"]
         ],
@@ -93,7 +93,7 @@ def write_record(record: Record) -> Node:
     }
 
 
-def read_record(node: Node, sample: Rows | None, row_scales: list[np.ndarray] | None) -> Record:
+def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | None) -> Record:
     """Rebuild the record."""
     return Record(
         method=node["method"],
@@ -106,7 +106,7 @@ def read_record(node: Node, sample: Rows | None, row_scales: list[np.ndarray] | 
         pilot_converged=node["pilot_converged"],
         short_bases=node["short_bases"],
         user_priors=node["priors"],
-        sample=sample,
+        rows=rows,
         row_scales=row_scales,
         problems=None,
         digest={name: node["digest"][name] for name in _DIGEST},

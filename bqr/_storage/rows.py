@@ -16,24 +16,24 @@ from bqr._terms.design import Design
 
 def write(design: Design, record: Record) -> Node | None:
     """Describe the rows, if the record has them."""
-    sample, scales = record.sample, record.row_scales
-    if sample is None or scales is None:
+    rows, scales = record.rows, record.row_scales
+    if rows is None or scales is None:
         return None
     return {
-        "y": sample.y,
-        "counts": sample.counts,
-        "kept": sample.kept,
-        "values": [sample.frame[factor] for factor in design.variables],
+        "y": rows.y,
+        "counts": rows.counts,
+        "kept": rows.kept,
+        "values": [rows.frame[factor] for factor in design.variables],
         "scales": np.stack(scales),
-        "table": _to_arrow(sample.table),
+        "table": _to_arrow(rows.table),
     }
 
 
 def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarray] | None]:
-    """Rebuild the sample and each τ's row scales."""
+    """Rebuild the rows and each τ's row scales."""
     if node is None:
         return None, None
-    sample = Rows(
+    rows = Rows(
         table=pd.read_feather(io.BytesIO(node["table"].data)),
         kept=node["kept"],
         response=design.response,
@@ -42,7 +42,7 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
         y=node["y"],
         counts=node["counts"],
     )
-    return sample, list(node["scales"])
+    return rows, list(node["scales"])
 
 
 def _to_arrow(table: pd.DataFrame) -> np.ndarray:

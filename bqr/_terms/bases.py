@@ -46,14 +46,14 @@ class TermCovariance(NamedTuple):
 class Kriging:
     """The GP's conditional given u: mean k(x, Z) K⁻¹ u, and the share of variance left over."""
 
-    def __init__(self, geometry: Geometry, points: np.ndarray, reach: TermCovariance) -> None:
-        self.geometry, self.points, self.reach = geometry, points, reach
-        correlation = reach.correlation(geometry, points, points)
+    def __init__(self, geometry: Geometry, points: np.ndarray, covariance: TermCovariance) -> None:
+        self.geometry, self.points, self.covariance = geometry, points, covariance
+        correlation = covariance.correlation(geometry, points, points)
         self.whitener = invert_lower(cholesky(correlation + JITTER * np.eye(len(points))))
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
         """Return k(x, Z) L⁻ᵀ."""
-        return self.reach.correlation(self.geometry, x, self.points) @ self.whitener.T
+        return self.covariance.correlation(self.geometry, x, self.points) @ self.whitener.T
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the features, and the share of the prior variance that they leave out."""
@@ -110,9 +110,9 @@ class Basis:
         spacing = np.sort(np.partition(cdist(points, points), 1, axis=1)[:, 1])
         return max(2 * spacing[int(0.8 * (len(points) - 1))], _LEAST_HOLE)
 
-    def kriging(self, reach: TermCovariance) -> Kriging:
+    def kriging(self, covariance: TermCovariance) -> Kriging:
         """Return the rule for inputs that the basis does not cover."""
-        return Kriging(self.geometry, self.points, reach)
+        return Kriging(self.geometry, self.points, covariance)
 
     def features(self, x: np.ndarray) -> np.ndarray:
         """Return the features of training inputs, as an array."""
@@ -217,7 +217,7 @@ class InducingBasis(Basis):
     def _kriging(self) -> Kriging:
         return Kriging(self.geometry, self.points, TermCovariance(np.ones(1), self.anchor[None]))
 
-    def kriging(self, reach: TermCovariance) -> Kriging:
+    def kriging(self, covariance: TermCovariance) -> Kriging:
         """Keep to the anchor, so that predictions use the features that were fitted."""
         return self._kriging
 

@@ -33,12 +33,12 @@ class Design:
     terms: tuple[Term, ...]
 
     @classmethod
-    def bind(cls, formula: Formula, sample: Rows) -> "Design":
+    def bind(cls, formula: Formula, rows: Rows) -> "Design":
         """Bind a formula to the rows that it is fitted to."""
-        terms = list(_bind_terms(formula, sample))
+        terms = list(_bind_terms(formula, rows))
         terms.sort(key=lambda term: term.size if isinstance(term, GroupTerm) else 0)
-        design = cls(formula, sample.response, sample.variables, tuple(terms))
-        if refusal := design.refusal(len(sample.y)):
+        design = cls(formula, rows.response, rows.variables, tuple(terms))
+        if refusal := design.refusal(len(rows.y)):
             raise ValueError(refusal)
         return design
 
@@ -116,11 +116,11 @@ class Design:
             return DenseFeatures(features.to_dense())
         return features
 
-    def prior(self, role: Hyperpriors) -> Prior:
+    def prior(self, hyperpriors: Hyperpriors) -> Prior:
         """Build the prior of the weights."""
         prior = Prior(np.zeros((self.dense_size, self.dense_size)))
         for term, columns in zip(self.terms, self.columns, strict=True):
-            term.add_prior(prior, columns, role)
+            term.add_prior(prior, columns, hyperpriors)
         return prior
 
     @cached_property
@@ -137,8 +137,8 @@ def take(frame: Frame, rows: np.ndarray | slice) -> Frame:
     return {factor: values[rows] for factor, values in frame.items()}
 
 
-def _bind_terms(formula: Formula, sample: Rows) -> Iterator[Term]:
-    variables, frame, counts = sample.variables, sample.frame, sample.counts
+def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
+    variables, frame, counts = rows.variables, rows.frame, rows.counts
     present = {
         frozenset(factor.name for factor in spec.factors)
         for spec in formula.terms

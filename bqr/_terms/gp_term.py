@@ -84,7 +84,7 @@ class GPTerm(Term):
             columns[served], values[served] = self.basis.local(x)
         return columns, values
 
-    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Krige the rows that the basis does not cover."""
         x = self.inputs(frame)
         uncovered = np.flatnonzero(~self.basis.covers(x))
@@ -92,7 +92,7 @@ class GPTerm(Term):
             return None
         rows = self.rows(frame)
         rows = uncovered if isinstance(rows, slice) else rows[uncovered]
-        return Beyond(rows, *self.basis.kriging(reach)(x[uncovered]))
+        return Beyond(rows, *self.basis.kriging(covariance)(x[uncovered]))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say where the inputs lie in a hole in the data, or, unless periodic, past its range."""
@@ -103,23 +103,23 @@ class GPTerm(Term):
                 outside[rows] |= number.outside(frame)[rows]
         return outside
 
-    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
-        """Add a²·k(r), and a straight line of its own amplitude if the role has one."""
-        amplitude = role.hyperparameter(self.name, "amplitude", role.amplitude)
-        if role.main and self.amplitude is not None:
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+        """Add a²·k(r), and a straight line of its own amplitude if that has a prior."""
+        amplitude = hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.amplitude)
+        if hyperpriors.main and self.amplitude is not None:
             amplitude = amplitude._replace(
                 start=np.log(self.amplitude / amplitude.unit), free=False
             )
         # Distances grow with the root of the number of inputs.
-        default = role.lengthscale.times(len(self.numbers) ** 0.5)
+        default = hyperpriors.lengthscale.times(len(self.numbers) ** 0.5)
         lengthscales = [
-            role.hyperparameter(self.name, "lengthscale", default, name, unit)
+            hyperpriors.hyperparameter(self.name, "lengthscale", default, name, unit)
             for name, unit in self.lengthscale_units()
         ]
         if self.lengthscale is not None:
             fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
             lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]
-        elif not role.learn_lengthscales:
+        elif not hyperpriors.learn_lengthscales:
             lengthscales = [entry._replace(free=False) for entry in lengthscales]
 
         geometry, points = self.basis.geometry, self.basis.points
@@ -133,8 +133,8 @@ class GPTerm(Term):
             unit = np.array([0.0] * (first + 1) + [entry.start for entry in lengthscales])
             prior.components.append(Scaled(columns, first, component.matrix(unit)))
 
-        if role.trend is not None and self.period is None and self.amplitude is None:
-            first = prior.declare(role.hyperparameter(self.name, "trend", role.trend))
+        if hyperpriors.trend is not None and self.period is None and self.amplitude is None:
+            first = prior.declare(hyperpriors.hyperparameter(self.name, "trend", hyperpriors.trend))
             prior.components.append(Scaled(columns, first, points @ points.T))
 
     def lengthscale_units(self) -> list[tuple[str, float]]:

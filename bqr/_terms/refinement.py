@@ -34,11 +34,11 @@ class Fitted(NamedTuple):
 class Refiner:
     """Enlarges the bases of a design, and records the terms that would need more than the limit."""
 
-    def __init__(self, design: Design, sample: Rows) -> None:
-        self.sample = sample
+    def __init__(self, design: Design, rows: Rows) -> None:
+        self.rows = rows
         self.short: list[str] = []
         terms = [term for term in design.terms if isinstance(term, GPTerm)]
-        self._distinct = {term.name: distinct_rows(term.inputs(sample.frame)) for term in terms}
+        self._distinct = {term.name: distinct_rows(term.inputs(rows.frame)) for term in terms}
 
     def refine(
         self, design: Design, fits: list[Fitted], *, move_anchors: bool = True
@@ -58,7 +58,7 @@ class Refiner:
         The sums of `scores` in adjacent bins are then correlated. Returns, for each such term, the
         number of bins that shows it best.
         """
-        found, frame = {}, take(self.sample.frame, rows)
+        found, frame = {}, take(self.rows.frame, rows)
         for term in _one_input_terms(design):
             edges = thin(self._distinct[term.name][:, 0], 4 * LARGEST_BASIS)
             bins = np.searchsorted(edges, term.inputs(frame)[:, 0])
@@ -73,13 +73,13 @@ class Refiner:
 
     def peaks(self, design: Design) -> dict[str, int]:
         """Find one-input terms along which far outliers are neighbours, as `patterns` does."""
-        y, (low, high), found = self.sample.y, self.sample.fences, {}
+        y, (low, high), found = self.rows.y, self.rows.fences, {}
         far = np.flatnonzero((y < low) | (y > high))
         if len(far) < _SHORTEST_PEAK:
             return {}
         for term in _one_input_terms(design):
             distinct = self._distinct[term.name][:, 0]
-            x = term.inputs(take(self.sample.frame, far))[:, 0]
+            x = term.inputs(take(self.rows.frame, far))[:, 0]
             ranks = np.unique(np.searchsorted(distinct, x))
             runs = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1)
             if (longest := max(map(len, runs))) >= _SHORTEST_PEAK:
@@ -99,7 +99,7 @@ class Refiner:
         if new is old:
             return design
         larger = replace(design, terms=tuple(new if term is old else term for term in design.terms))
-        if larger.refusal(len(self.sample.y)):
+        if larger.refusal(len(self.rows.y)):
             self.short.append(old.name)
             return design
         return larger
@@ -130,7 +130,7 @@ class Refiner:
         lengthscale = np.array(fit.prior.values(fit.theta, term.name, "lengthscale"))
         distinct = self._distinct[term.name]
         probes = thin(distinct, max(_PROBES, 2 * term.size + 1))
-        rows = self.sample.counts[term.rows(self.sample.frame)].sum()
+        rows = self.rows.counts[term.rows(self.rows.frame)].sum()
         lost = rows * fit.precision * amplitude**2 * term.basis.error(probes, lengthscale)
         return lost > 0.1 * fit.freedom
 

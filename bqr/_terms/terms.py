@@ -22,9 +22,9 @@ WIDE_SD = 10.0
 
 @dataclass(frozen=True)
 class Hyperpriors:
-    """The part that a design plays in a model, which sets the priors of its terms.
+    """The priors of a curve's amplitudes and lengthscales.
 
-    Priors are in standardised units. The `main` role is the curve that the formula describes:
+    They are in standardised units. `main` marks the curve that the formula describes:
     fixed amplitudes and the user's priors (in the user's units) apply to it alone.
     """
 
@@ -83,7 +83,7 @@ class Term(ABC):
         """Return the columns and values of its features, each of shape (rows, width)."""
 
     @abstractmethod
-    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Add the prior of its weights."""
 
     @property
@@ -100,7 +100,7 @@ class Term(ABC):
         """Say which rows lie outside the range of the training data."""
         return False
 
-    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Describe the rows that `local` does not serve, if there are any."""
         return None
 
@@ -214,13 +214,15 @@ class LinearTerm(Term):
             cell = cell * (len(levels) - first) + np.maximum(frame[factor] - first, 0)
         return cell[:, None], value[:, None]
 
-    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
-        """Give the weights a wide prior, or one whose sd is learnt if the role shrinks them."""
-        if self.factors and role.coefficient is not None:
-            first = prior.declare(role.hyperparameter(self.name, "amplitude", role.coefficient))
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+        """Give the weights a wide prior, or one whose sd is learnt if there is a prior for it."""
+        if self.factors and hyperpriors.coefficient is not None:
+            first = prior.declare(
+                hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.coefficient)
+            )
             prior.components.append(Scaled(columns, first, self._even_shape()))
         else:
-            sd = WIDE_SD if self.factors else role.intercept_sd
+            sd = WIDE_SD if self.factors else hyperpriors.intercept_sd
             prior.fixed[columns, columns] += sd**2 * self._even_shape()
 
     def _even_shape(self) -> np.ndarray:
@@ -267,16 +269,16 @@ class GroupTerm(Term):
         codes = frame[self.factor][:, None]
         return np.minimum(codes, self.size - 1), (codes < self.size).astype(float)
 
-    def add_prior(self, prior: Prior, columns: slice, role: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Make the weights independent, with a learnt sd."""
-        default = role.coefficient or role.amplitude
-        first = prior.declare(role.hyperparameter(self.name, "amplitude", default))
+        default = hyperpriors.coefficient or hyperpriors.amplitude
+        first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
         if columns.start >= len(prior.fixed):
             prior.pooled = first
         else:
             prior.components.append(Scaled(columns, first, np.eye(self.size)))
 
-    def beyond(self, frame: Frame, reach: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Leave all of a new group's variance unexplained."""
         rows = np.flatnonzero(frame[self.factor] >= self.size)
         return Beyond(rows, None, np.ones(len(rows))) if rows.size else None

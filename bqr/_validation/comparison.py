@@ -147,7 +147,7 @@ def compare_posteriors(
 
     rows = {}
     for name, fit in by_name.items():
-        record, rng = fit._record, np.random.default_rng(fit._curves.seed)
+        record, rng = fit._record, np.random.default_rng(fit._posterior.seed)
         for k, tau in enumerate(fit.quantiles):
             pareto = k_hat(
                 record.problems[k] if record.problems else None, record.estimates[k], rng
@@ -169,7 +169,7 @@ def compare_posteriors(
 
 def _rows(fits: list[Fit], at: Any) -> pd.DataFrame:
     if at is None:
-        tables = [fit._record.sample.table for fit in fits if fit._record.sample]
+        tables = [fit._record.rows.table for fit in fits if fit._record.rows]
         if not tables:
             raise ValueError("These fits were saved without their rows. Pass the rows as at=.")
         # Different formulas may read different columns of the same rows.
@@ -178,27 +178,27 @@ def _rows(fits: list[Fit], at: Any) -> pd.DataFrame:
     table = as_table(at)
     if not 0 < len(table) <= MOST_ROWS:
         raise ValueError(f"at= needs from 1 to {MOST_ROWS:,} rows; got {len(table):,}.")
-    if not all(fit._curves.design.read(table)[1].all() for fit in fits):
+    if not all(fit._posterior.design.read(table)[1].all() for fit in fits):
         raise ValueError("at= has rows with a missing input. Fill them in, or drop them.")
     return table
 
 
 def _summarise(fit: Fit, table: pd.DataFrame, probability: float) -> list[dict[str, Marginals]]:
     """Summarise, for each τ, the curve and any learnt σ, in the user's units."""
-    curves = replace(fit._curves, noncrossing=False)
-    if isinstance(curves.weights, GaussianWeights):
-        bands = predict(curves, table, probability, False)
+    posterior = replace(fit._posterior, noncrossing=False)
+    if isinstance(posterior.weights, GaussianWeights):
+        bands = predict(posterior, table, probability, False)
         mean, sd = (bands[name].to_numpy().reshape(-1, len(table)) for name in ("mean", "sd"))
         f = [Marginals.of_normal(m, s, probability) for m, s in zip(mean, sd, strict=True)]
     else:
-        draws = predict_draws(curves, table, None, curves.seed).to_numpy()
+        draws = predict_draws(posterior, table, None, posterior.seed).to_numpy()
         f = [Marginals.of_draws(draws[:, :, k], probability) for k in range(draws.shape[2])]
     summaries = [{"f": curve} for curve in f]
     for summary, estimate in zip(summaries, fit._record.estimates, strict=True):
         sigma = estimate.sigma
         if isinstance(sigma, InverseGamma):
-            rescaled = sigma._replace(scale=sigma.scale * curves.scale)
+            rescaled = sigma._replace(scale=sigma.scale * posterior.scale)
             summary["sigma"] = Marginals.of_inverse_gamma(rescaled, probability)
         elif isinstance(sigma, np.ndarray):
-            summary["sigma"] = Marginals.of_draws(curves.scale * sigma[..., None], probability)
+            summary["sigma"] = Marginals.of_draws(posterior.scale * sigma[..., None], probability)
     return summaries

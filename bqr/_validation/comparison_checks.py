@@ -75,10 +75,10 @@ def check_comparable(fits: dict[str, Fit], reference: str) -> list[str]:
 
 def _same_data(a: Fit, b: Fit) -> bool:
     """Compare the rows or, for a fit saved without them, the centre and scale of y."""
-    first, second = a._record.sample, b._record.sample
+    first, second = a._record.rows, b._record.rows
     if first is None or second is None:
-        return bool(np.isclose(a._curves.scale, b._curves.scale, rtol=1e-9, atol=0)) and (
-            abs(a._curves.centre - b._curves.centre) <= 1e-9 * b._curves.scale
+        return bool(np.isclose(a._posterior.scale, b._posterior.scale, rtol=1e-9, atol=0)) and (
+            abs(a._posterior.centre - b._posterior.centre) <= 1e-9 * b._posterior.scale
         )
     shared = [name for name in first.table.columns if name in second.table.columns]
     return (

@@ -28,12 +28,14 @@ class Pictures:
         self, fits: dict[str, Fit], reference: str, ci_prob: float, tau: Any, x: Any, at: Any
     ) -> None:
         self.fits, self.ci_prob = {reference: fits[reference]} | fits, ci_prob
-        self.curves = {n: replace(fit._curves, noncrossing=False) for n, fit in self.fits.items()}
+        self.posteriors = {
+            n: replace(fit._posterior, noncrossing=False) for n, fit in self.fits.items()
+        }
         self.colours = plots.colours_of({name: fit.method for name, fit in self.fits.items()})
-        base = self.curves[reference]
+        base = self.posteriors[reference]
         ranges: dict[Variable, np.ndarray] = {}
         for fit in self.fits.values():
-            design = fit._curves.design
+            design = fit._posterior.design
             ends = digest_of(design, fit._record).input_ranges
             ranges |= dict(zip(inputs(design), ends, strict=True))
         self.slicer, self.along = Slicer(base, ranges), find_input(base.design, x)
@@ -69,8 +71,8 @@ class Pictures:
     def _along(self) -> tuple[Any, str, dict[str, Bands]]:
         varied = {self.along: self.slicer.grid(self.along)} if self.along else {}
         bands = {
-            name: replace(self.slicer, curves=curves).bands(varied | self.held, self.ci_prob)
-            for name, curves in self.curves.items()
+            name: replace(self.slicer, posterior=posterior).bands(varied | self.held, self.ci_prob)
+            for name, posterior in self.posteriors.items()
         }
         if self.along is None:
             return np.array(["all rows"]), "input", bands
@@ -89,15 +91,15 @@ class Pictures:
         )
         sigmas = {name: fit._record.estimates[self.k].sigma for name, fit in self.fits.items()}
         learnt, posteriors = not any(isinstance(s, Known) for s in sigmas.values()), {}
-        for name, curves in self.curves.items():
-            count = None if isinstance(curves.weights, DrawnWeights) else _DRAWS
-            f = predict_draws(curves, table, count, curves.seed).to_numpy()[:, :, self.k]
+        for name, posterior in self.posteriors.items():
+            count = None if isinstance(posterior.weights, DrawnWeights) else _DRAWS
+            f = predict_draws(posterior, table, count, posterior.seed).to_numpy()[:, :, self.k]
             values = dict(zip(labels, f.reshape(-1, len(labels)).T, strict=True))
             if learnt:
                 sigma = sigmas[name]
                 if not isinstance(sigma, np.ndarray):
-                    sigma = sigma.draw(np.random.default_rng(curves.seed), (_DRAWS,))
-                values["σ"] = curves.scale * sigma.ravel()
+                    sigma = sigma.draw(np.random.default_rng(posterior.seed), (_DRAWS,))
+                values["σ"] = posterior.scale * sigma.ravel()
             posteriors[name] = values
         return plots.equal_datasets(posteriors)
 

@@ -31,7 +31,7 @@ class SharedRows:
     @classmethod
     def shared(cls, models: Mapping[str, Model]) -> "SharedRows":
         """Find the rows, and check that the models agree on them."""
-        samples = {name: model._sample for name, model in models.items()}
+        samples = {name: model._rows for name, model in models.items()}
         lead, first = next(iter(samples.items()))
         alike = [s.kept for s in samples.values() if len(s.kept) == len(first.kept)]
         kept = np.all(alike, axis=0)
@@ -85,7 +85,7 @@ def line_up(model: Any, options: dict[str, Any]) -> tuple[SharedRows, dict[str, 
 
 
 def _from_model(model: Model, rows: SharedRows, options: dict[str, Any]) -> Contender:
-    sample = model._sample
+    sample = model._rows
     own = rows.kept[sample.kept]
     rebuild = partial(
         Model,
@@ -165,7 +165,7 @@ def _levels(estimator: BaseEstimator) -> Any:
 
 def _numeric_inputs(model: Model, rows: SharedRows) -> np.ndarray:
     """Return a formula's input columns, with dates as days and categories as indicators."""
-    sample, blocks = model._sample, []
+    sample, blocks = model._rows, []
     own = rows.kept[sample.kept]
     width = sum(len(variable.levels) or 1 for variable in sample.variables.values())
     if width * len(rows.y) > MOST_FEATURE_ENTRIES:

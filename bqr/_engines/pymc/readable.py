@@ -24,7 +24,7 @@ _ROWS = ("tau", "obs")
 class Writer:
     """Writes all quantiles side by side. Free variables start at the guides' values."""
 
-    sample: Rows
+    rows: Rows
     problems: list[Problem]
     guides: list[Estimate]
     inherited: list[Gaussian] | None
@@ -32,14 +32,14 @@ class Writer:
 
     def model(self, latent: bool) -> pm.Model:
         """Return the scale mixture if `latent`, and else the asymmetric Laplace."""
-        sample, problems = self.sample, self.problems
+        rows, problems = self.rows, self.problems
         taus = np.array([problem.tau for problem in problems])
         coords = {
             "tau": taus,
-            "obs": row_labels(sample),
+            "obs": row_labels(rows),
             "weight": range(len(problems[0].prior_mean)),
         }
-        tau, y = taus[:, None], np.tile(sample.y, (len(taus), 1))
+        tau, y = taus[:, None], np.tile(rows.y, (len(taus), 1))
         with pm.Model(coords=coords, model=None) as model:
             weights = self._weights()
             location = self._curves(weights)
@@ -48,13 +48,13 @@ class Writer:
             else:
                 pm.Deterministic("f", self._curves(weights + self._pilot(model)), dims=_ROWS)
             # Calibration inflates each residual for its leverage, which shifts its row.
-            offset = (sample.y - sample.centre) / sample.scale - np.stack([p.y for p in problems])
+            offset = (rows.y - rows.centre) / rows.scale - np.stack([p.y for p in problems])
             if offset.any():
-                location += pm.Data("offset", sample.scale * offset, dims=_ROWS)
+                location += pm.Data("offset", rows.scale * offset, dims=_ROWS)
 
-            sigma, weighted = self._sigma(), (sample.counts != 1).any()
+            sigma, weighted = self._sigma(), (rows.counts != 1).any()
             if weighted:
-                counts = pm.Data("count", sample.counts, dims="obs")
+                counts = pm.Data("count", rows.counts, dims="obs")
                 pm.Potential("repeats", parts.repeats(tau, sigma, counts).sum())
                 sigma /= counts
             if latent:
@@ -103,11 +103,11 @@ class Writer:
 
     def _curves(self, weights: Any) -> Any:
         curves = [parts.curve(p.features, weights[k]) for k, p in enumerate(self.problems)]
-        return self.sample.centre + self.sample.scale * pt.stack(curves)
+        return self.rows.centre + self.rows.scale * pt.stack(curves)
 
     def _sigma(self) -> Any:
         """Return the scale of each row, in a shape that broadcasts to (τ, rows)."""
-        scale, row_scales = self.sample.scale, np.stack([p.row_scale for p in self.problems])
+        scale, row_scales = self.rows.scale, np.stack([p.row_scale for p in self.problems])
         start = scale * np.exp([guide.sigma.mean_log for guide in self.guides])  # type: ignore[union-attr]
         prior = self.problems[0].sigma
         if isinstance(prior, Known):
