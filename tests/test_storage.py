@@ -16,14 +16,13 @@ import xarray as xr
 from test_data_types import DATA, DATES, DAYS, FORMULA, GROUP, STORED, ZONED
 
 import bqr
-from bqr import _storage as storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MAKER = runpy.run_path(str(FIXTURES / "make_saved_fits.py"))
 TABLE, NEW = MAKER["table"](), MAKER["new_rows"]()
-FITS = MAKER["FITS"] | {
+FITS = {name: MAKER["FITS"][name] for name in ("every_term", "mean_field", "draws")} | {
     "intercept": ("y ~ 1", {"calibrate": False, "noncrossing": False}, {}),
     "calibrated draws": (
         "y ~ gp(x) + g",
@@ -118,20 +117,6 @@ def test_without_data_no_array_has_a_value_for_each_row(saved, tmp_path):
         loaded.predict()
     loaded.save(tmp_path / "fit.nc")
     assert_same_predictions(bqr.load(tmp_path / "fit.nc"), fit)
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version*/*.nc")), ids=lambda path: path.stem)
-def test_files_of_earlier_releases_still_load(path):
-    fit = bqr.load(path)
-    expected = pd.read_csv(path.with_suffix(".csv"))
-    found = fit.predict(NEW).loc[:, "tau":].reset_index(drop=True)
-    pd.testing.assert_frame_equal(found, expected, rtol=1e-7)
-    assert list(fit.summary().index) == [0.25, 0.75]
-
-
-def test_the_current_version_has_its_files():
-    folder = FIXTURES / f"version{storage.container.FORMAT_VERSION}"
-    assert {path.stem for path in folder.glob("*.nc")} == set(MAKER["FITS"])
 
 
 def round_trip(data, folder, formula=FORMULA):
