@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import h5py
 import numpy as np
 import xarray as xr
@@ -30,10 +31,13 @@ def write(file: Path, description: Node, groups: dict[str, xr.Dataset], labels: 
         arrays.variables | {"description": ("description_0", np.frombuffer(text, np.uint8))},
         attrs={"description_crc32": zlib.crc32(text)},
     )
-    root = xr.Dataset(attrs={_VERSION_KEY: FORMAT_VERSION} | labels)
     # Built in memory, because HDF5 does not recover from a full disk as a plain write does.
     buffer = io.BytesIO()
-    xr.DataTree.from_dict({"/": root, **groups, "bqr": own}).to_netcdf(buffer, engine="h5netcdf")
+    with h5netcdf.File(buffer, "w") as root:
+        root.attrs.update({_VERSION_KEY: FORMAT_VERSION} | labels)
+        for name, group in (groups | {"bqr": own}).items():
+            # Before xarray 2025.8, `to_netcdf` cannot write groups to a buffer.
+            group.dump_to_store(xr.backends.H5NetCDFStore(root.create_group(name)))
     _replace(file.resolve(), buffer.getbuffer())
 
 
