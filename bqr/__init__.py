@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from bqr import datasets, priors
 from bqr._errors import BqrWarning, ConvergenceWarning
-from bqr._fit import Fit
+from bqr._fit import Fit, load
 from bqr._maths.pinball import pinball_loss
 from bqr._model import Model
 from bqr._version import __version__
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from bqr import baselines, plots
     from bqr._data.files import read_table
     from bqr._estimator import GPQuantileRegressor
-    from bqr._storage import load
     from bqr._validation.comparison import PosteriorComparison, compare_posteriors
     from bqr._validation.cross_validation import CrossValidation, cross_validate
     from bqr._validation.study import SimulationStudy, simulation_study
@@ -32,7 +31,6 @@ _LAZY = {
     "GPQuantileRegressor": "bqr._estimator",
     "baselines": "bqr.baselines",
     "plots": "bqr.plots",
-    "load": "bqr._storage",
     "read_table": "bqr._data.files",
 }
 

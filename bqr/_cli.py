@@ -15,7 +15,7 @@ import pandas as pd
 from bqr import datasets
 from bqr._data.files import read_table
 from bqr._engines.registry import ENGINES
-from bqr._fit import Fit
+from bqr._fit import Fit, load
 from bqr._model import Model
 from bqr._reports.prediction import check_probability
 from bqr._version import __version__
@@ -159,8 +159,6 @@ def _fit(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from bqr._storage import load
-
     probability, fit = check_probability(options.ci_prob, "--ci-prob"), load(options.fit)
     # Labels such as 007 or A7 must not be read as numbers because the new file has only the 007.
     options.text = (options.text or []) + [

@@ -9,11 +9,11 @@ from sklearn.metrics import d2_pinball_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from bqr._data.expressions import quote
 from bqr._data.rows import FEWEST_ROWS
 from bqr._errors import unknown, warn
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
 from bqr._model import Model
-from bqr._terms.formula import quote
 from bqr._terms.gp_term import MOST_LENGTHSCALES
 from bqr._terms.kernels import KERNELS
 from bqr._terms.terms import is_constant

@@ -1,22 +1,37 @@
 """`Fit`: a thin front over predicting, summarising, reporting, plotting and saving."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bqr._reports import checks, parameters, prediction, summary
+from bqr._data.rows import Rows
+from bqr._posterior.digest import Digest, digest_of, inputs
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
+from bqr._reports import checks, effects, parameters, prediction, reports, summary, tallies, wording
 from bqr._reports.findings import Findings
-from bqr._reports.fit_plots import Plots
+from bqr._reports.slices import Slicer
 from bqr._runtime import blas_threads, seed_from
 
 if TYPE_CHECKING:
     import xarray as xr
+    from matplotlib.axes import Axes
+
+    from bqr._reports.pictures import Painter
 
 
-class Fit(Plots):
-    """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`."""
+class Fit:
+    """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`.
+
+    Tables are in the data's units, and a row with a missing input gives NaN. Each plot takes `ax`
+    and returns it, and its title names the model and the held inputs.
+    """
+
+    def __init__(self, posterior: Posterior, record: Record) -> None:
+        self._posterior, self._record = posterior, record
 
     def __repr__(self) -> str:
         return summary.fit_card(self._posterior, self._record).text()
@@ -180,6 +195,394 @@ class Fit(Plots):
         seed = self._posterior.seed if random_seed is None else seed_from(random_seed)
         return prediction.predict_draws(self._posterior, self._table(new), draws, seed)
 
+    def prediction_interval(
+        self, new: Any = None, lower: float | None = None, upper: float | None = None
+    ) -> pd.DataFrame:
+        """Tabulate an interval for a new y, between two quantile curves.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs. By default, the training rows.
+        lower, upper : float, optional
+            Two of the fitted levels. By default, the outer ones.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are the
+            curves' means, so they leave out the uncertainty of the curves themselves.
+        """
+        return reports.prediction_interval(self._posterior, self._table(new), lower, upper)
+
+    def centile(self, rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate the centile of each observation, P(Y ≤ y | x), from 0 to 1.
+
+        It is interpolated between the fitted quantiles on the normal-score scale.
+
+        Parameters
+        ----------
+        rows : DataFrame or dict, optional
+            The inputs and the response. By default, the training rows.
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The inputs and the response; ``mean``, ``sd``, ``lower`` and ``upper`` of the centile;
+            ``extrapolated``; and ``beyond``, which flags a y outside the outer curves, where the
+            figures assume a normal tail.
+        """
+        return reports.centile(self._posterior, self._table(rows), ci_prob)
+
+    def exceedance(self, new: Any, threshold: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate the probability that y exceeds a threshold.
+
+        Parameters
+        ----------
+        new : DataFrame, dict or None
+            The inputs. None stands for the training rows.
+        threshold : float or array_like
+            One value, or one for each row. It is on the scale of the curves: for ``log(y) ~ ...``,
+            pass a logarithm.
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The inputs and ``threshold``, then the columns of `centile`, for P(Y > threshold | x).
+        """
+        return reports.exceedance(self._posterior, self._table(new), threshold, ci_prob)
+
+    def contrast(self, a: Any, b: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate each quantile at the inputs `a`, minus the same quantile at `b`.
+
+        Parameters
+        ----------
+        a, b : DataFrame or dict
+            Inputs, paired by position. A single row is paired with every row of the other.
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One block for each τ, with the index of `a`. It has the inputs, suffixed ``_a`` and
+            ``_b``, then the columns of `predict`.
+        """
+        return reports.contrast(self._posterior, a, b, ci_prob)
+
+    def spread(
+        self,
+        new: Any = None,
+        lower: float | None = None,
+        upper: float | None = None,
+        *,
+        ci_prob: float = 0.95,
+    ) -> pd.DataFrame:
+        """Tabulate the distance between two quantiles, such as the interquartile range.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs. By default, the training rows.
+        lower, upper : float, optional
+            Two of the fitted levels. By default, the outer ones.
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The inputs, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``.
+
+        Warns
+        -----
+        bqr.BqrWarning
+            For a sampler or ADVI, whose draws are not joint across τ.
+        """
+        return reports.spread(self._posterior, self._table(new), lower, upper, ci_prob)
+
+    def coefficients(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate the coefficients of the intercept and of linear and categorical terms.
+
+        They apply to the inputs as given: the intercept is at 0 and at each first level, and a
+        level's coefficient is its difference from the first. A date counts in days since 1970. Each
+        GP is centred on its training rows. The curves are taken before any sorting across τ.
+
+        Parameters
+        ----------
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One block for each τ: ``term``, ``tau``, ``mean``, ``sd``, ``lower`` and ``upper``.
+        """
+        return effects.coefficients(self._posterior, self._digest.feature_means, ci_prob)
+
+    def effects(
+        self, new: Any = None, *, term: str | None = None, ci_prob: float = 0.95
+    ) -> pd.DataFrame:
+        """Tabulate each term's effect. They add up to the curve, before any sorting across τ.
+
+        Every term but ``(1 | g)`` is centred on the training rows, so the ``"Intercept"`` here is
+        the average height of the curve.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs. By default, the training rows.
+        term : str, optional
+            One term, such as ``"gp(x)"``; `new` then needs only its inputs. By default, all.
+        ci_prob : float, default 0.95
+            The probability of the band.
+
+        Returns
+        -------
+        pandas.DataFrame
+            For each term in turn, a table like that of `predict`, with the column ``term``.
+        """
+        means = self._digest.feature_means
+        return effects.effects(self._posterior, means, self._table(new), term, ci_prob)
+
+    def calibration(
+        self, rows: Any = None, *, x: str | None = None, bins: int = 8, ci_prob: float = 0.95
+    ) -> pd.DataFrame:
+        """Tabulate the share of points below each curve, in bins of one column.
+
+        Parameters
+        ----------
+        rows : DataFrame or dict, optional
+            The inputs and the response. By default the training rows, with their weights; new rows
+            are the harder test. Incomplete rows are left out.
+        x : str, optional
+            Any column of the rows. By default, the input that `plot` goes along.
+        bins : int, default 8
+            How many bins, of equal weight. A category has one for each level.
+        ci_prob : float, default 0.95
+            The probability of the binomial limits.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``tau``; the bin's middle ``at`` and its number of ``rows``; the shares ``below`` the
+            curve and ``tied`` with it; and ``lower_limit`` and ``upper_limit``, the binomial limits
+            of that share for a right curve.
+        """
+        return tallies.calibration(
+            self._posterior, self._record.rows, self._table(rows), x, bins, ci_prob
+        )
+
+    def plot(
+        self,
+        x: str | None = None,
+        *,
+        by: str | None = None,
+        at: Any = None,
+        ci_prob: float = 0.95,
+        simultaneous: bool = False,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw the data, and the quantile curves with their credible bands.
+
+        Parameters
+        ----------
+        x : str, optional
+            The input to plot along. By default the first GP's, or else the first number.
+        by : str, optional
+            A category whose levels each get their own curves. By default a GP's ``by=``, or a
+            category of at most three levels, unless `at` holds it.
+        at : dict, optional
+            Values for the other inputs. By default a number is held at its median, a category at
+            its commonest level, and ``(1 | g)`` at a new group. The points drawn are the rows that
+            have the held levels, whatever their other numbers.
+        ci_prob : float, default 0.95
+            The probability of the bands.
+        simultaneous : bool, default False
+            Whether a band holds its whole curve at once.
+        ax : matplotlib.axes.Axes, optional
+            By default, a new figure's.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().curves(x, by, at, ci_prob, bool(simultaneous), ax)
+
+    def plot_fan(
+        self,
+        x: str | None = None,
+        *,
+        at: Any = None,
+        regions: Sequence[tuple[float, float]] | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Shade the regions between the quantiles, where y falls, and draw the median.
+
+        Parameters
+        ----------
+        x, at, ax
+            As in `plot`.
+        regions : sequence of (float, float), optional
+            Such as ``[(0.25, 0.75), (0.05, 0.95)]``. The default is that of `bqr.plots.fan_chart`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().fan(x, at, regions, ax)
+
+    def plot_quantile_function(
+        self, at: Any = None, *, ci_prob: float = 0.95, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw the quantile against τ at chosen inputs, with credible bands.
+
+        Parameters
+        ----------
+        at : DataFrame or dict, optional
+            At most 7 rows. Inputs left out are held as in `plot`. By default, three values of the
+            input that `plot` goes along.
+        ci_prob, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().quantile_function(at, ci_prob, ax)
+
+    def plot_surface(
+        self,
+        x: str | None = None,
+        y: str | None = None,
+        *,
+        tau: float | None = None,
+        at: Any = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw a map of one quantile over two inputs. Places far from the data are hatched.
+
+        Parameters
+        ----------
+        x, y : str, optional
+            The two inputs. By default, the first two of a GP of several inputs.
+        tau : float, optional
+            A fitted level. By default, the nearest to the median.
+        at, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().surface(x, y, tau, at, ax)
+
+    def plot_effect(
+        self,
+        term: str | None = None,
+        *,
+        x: str | None = None,
+        tau: float | None = None,
+        at: Any = None,
+        ci_prob: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw one term's centred effect at each τ, or a map if it reads several numbers.
+
+        Parameters
+        ----------
+        term : str, optional
+            A term as `effects` names it. By default, the first GP.
+        x : str, optional
+            An input of the term, along which to draw curves in place of a map.
+        tau : float, optional
+            The one level to show. By default all, or on a map the nearest to the median.
+        at, ci_prob, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().effect(self._digest.feature_means, term, x, tau, at, ci_prob, ax)
+
+    def plot_coefficients(
+        self,
+        terms: str | Sequence[str] | None = None,
+        *,
+        ci_prob: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw coefficients against τ, with credible bands.
+
+        Parameters
+        ----------
+        terms : str or sequence of str, optional
+            At most 7 names from `coefficients`. By default, the first after the intercept.
+        ci_prob, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter().coefficients(self.coefficients(ci_prob=ci_prob), terms, ci_prob, ax)
+
+    def plot_calibration(
+        self,
+        rows: Any = None,
+        *,
+        x: str | None = None,
+        bins: int = 8,
+        ci_prob: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw the share of points below each curve, by bin, against binomial limits.
+
+        Parameters
+        ----------
+        rows, x, bins, ci_prob
+            As in `calibration`.
+        ax : matplotlib.axes.Axes, optional
+            By default, a new figure's.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        from bqr import plots
+
+        table = self.calibration(rows, x=x, bins=bins, ci_prob=ci_prob)
+        title = f"{self._caption()}\non {'the training' if rows is None else 'the given'} rows"
+        return plots.calibration(
+            table, ci_prob=ci_prob, xlabel=table.attrs["x"], title=title, ax=ax
+        )
+
+    def plot_bound(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw a variational fit's lower bound by iteration.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            By default, a new figure's.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            Each τ's bound is shown less its final value, so that all share one scale.
+        """
+        from bqr import plots
+
+        pairs = zip(
+            self._posterior.taus, parameters.bounds(self._posterior, self._record), strict=True
+        )
+        traces = {f"τ = {tau:g} (ends at {b[-1]:.6g})": b - b[-1] for tau, b in pairs}
+        return plots.trace(traces, ylabel="lower bound − final value", title=self._caption(), ax=ax)
+
     @cached_property
     def idata(self) -> Any:
         """The fit as the installed ArviZ takes it: an `InferenceData`, or a `DataTree` for ArviZ 1.
@@ -203,6 +606,54 @@ class Fit(Plots):
             Whether to keep the training rows. Without them the file still holds the labels of
             categories and the points of each basis, which are training inputs.
         """
-        from bqr._storage import save
+        from bqr import _storage
 
-        save(self._posterior, self._record, path, include_data)
+        _storage.save(self._posterior, self._record, path, include_data)
+
+    @cached_property
+    def _digest(self) -> Digest:
+        return digest_of(self._posterior.design, self._record)
+
+    def _rows(self, remedy: str) -> Rows:
+        if self._record.rows is None:
+            raise ValueError(f"This fit was saved without its training rows. {remedy}")
+        return self._record.rows
+
+    def _table(self, new: Any) -> Any:
+        return self._rows("Pass the rows to use.").table if new is None else new
+
+    def _caption(self) -> str:
+        return wording.caption(self._posterior.calibrated, self._record)
+
+    def _painter(self) -> "Painter":
+        from bqr._reports.pictures import Painter
+
+        design = self._posterior.design
+        ranges = dict(zip(inputs(design), self._digest.input_ranges, strict=True))
+        response = design.response.factor.name
+        return Painter(
+            Slicer(self._posterior, ranges), self._record.rows, self._caption(), response
+        )
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a fit that `Fit.save` wrote. This never runs code from the file.
+
+    Parameters
+    ----------
+    path : path
+        The file.
+
+    Returns
+    -------
+    Fit
+        A fit with the same predictions, draws and reports as the one that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is missing or damaged, is not a saved fit, or needs a newer bqr.
+    """
+    from bqr import _storage
+
+    return Fit(*_storage.load(path))

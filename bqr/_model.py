@@ -83,7 +83,7 @@ class Model:
         self._taus = ascending_levels(quantiles)
         self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
         parsed = parse(formula)
-        self._rows = Rows.read(parsed, data, weights)
+        self._rows = Rows.read(parsed.response, parsed.inputs, data, weights)
         self._design = Design.bind(parsed, self._rows)
         self._priors = {}
         if priors is not None:

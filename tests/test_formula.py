@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bqr
-from bqr._terms.formula import parse, quote
+from bqr._data.expressions import quote
+from bqr._terms.formula import parse
 
 RANDOM = np.random.default_rng(0)
 ROWS = 240

@@ -1,11 +1,14 @@
 """The arithmetic that a formula may do on columns. It is interpreted here, and never run."""
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+PLAIN_NAME = r"(?!(?:True|False|None)\b)[^\W\d][\w.]*"
+"""The name of a column that needs no backticks."""
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "log2": np.log2,
@@ -50,3 +53,31 @@ class Expression(NamedTuple):
         ]
         with np.errstate(all="ignore"):
             return (FUNCTIONS | OPERATORS)[self.operation](*values)
+
+    def to_json(self) -> dict[str, Any]:
+        """Describe it for a saved fit."""
+        operands = [p if isinstance(p, float) else p.to_json() for p in self.operands]
+        return self._asdict() | {"operands": operands}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any]) -> "Expression":
+        """Undo `to_json`."""
+        operands = (cls.from_json(p) if isinstance(p, dict) else float(p) for p in node["operands"])
+        return cls(node["text"], node["operation"], tuple(operands))
+
+
+class Factor(NamedTuple):
+    """An input of a term. `categorical` forces it to be read as labels."""
+
+    expression: Expression
+    categorical: bool = False
+
+    @property
+    def name(self) -> str:
+        """The name that users see."""
+        return self.expression.text
+
+
+def quote(name: str) -> str:
+    """Spell a column's name as a formula needs it."""
+    return name if re.fullmatch(PLAIN_NAME, name) else f"`{name.replace('`', '``')}`"

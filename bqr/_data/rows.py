@@ -1,17 +1,17 @@
 """The training rows: read, checked, and rid of the rows that cannot be used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable, as_table, column, gaps, raw
 from bqr._errors import listing, warn
 from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
-from bqr._terms.formula import Factor, Formula, GPSpec
 
 FEWEST_ROWS = 5
 _MOST_MEAN_WEIGHT = 20
@@ -35,13 +35,12 @@ class Rows:
     counts: np.ndarray
 
     @classmethod
-    def read(cls, formula: Formula, data: Any, weights: Any) -> "Rows":
-        """Read what the formula needs from a table."""
+    def read(cls, outcome: Factor, inputs: dict[Factor, bool], data: Any, weights: Any) -> "Rows":
+        """Read a response and inputs from a table. `inputs` marks those that must be numbers."""
         table = as_table(data)
         if not len(table):
             raise ValueError("The data is empty. Pass a table with at least a few rows.")
-        factors = [formula.response, *(f for term in formula.terms for f in term.factors)]
-        names = dict.fromkeys(name for factor in factors for name in factor.expression.columns())
+        names = dict.fromkeys(name for f in [outcome, *inputs] for name in f.expression.columns())
         counts = _counts(table, weights)
         # A copy, so that later edits to the user's table cannot change the model.
         columns = {name: raw(column(table, name)).copy() for name in names}
@@ -51,12 +50,11 @@ class Rows:
             table, counts = table[kept], counts[kept]
         _check_enough(counts)
 
-        numeric = {f for term in formula.terms if isinstance(term, GPSpec) for f in term.inputs}
-        variables = {f: Variable.learn(f, table, numeric=f in numeric) for f in factors[1:]}
-        response = Variable.learn(formula.response, table, numeric=True)
+        variables = {f: Variable.learn(f, table, numeric=must) for f, must in inputs.items()}
+        response = Variable.learn(outcome, table, numeric=True)
         if response.kind != "number":
             raise TypeError(
-                f"The response {formula.response.name!r} holds times, and must hold numbers. "
+                f"The response {outcome.name!r} holds times, and must hold numbers. "
                 f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
             )
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
@@ -64,6 +62,13 @@ class Rows:
         _warn_of_relative_weights([y, *frame.values()], counts)
         _warn_of_population_weights(y, counts)
         return cls(table, kept, response, variables, frame, y, counts)
+
+    def among(self, kept: np.ndarray) -> "Rows":
+        """Keep some of these rows, marked in the table as it was given."""
+        own = kept[self.kept]
+        table, y, counts = self.table[own], self.y[own], self.counts[own]
+        frame = {factor: values[own] for factor, values in self.frame.items()}
+        return replace(self, table=table, kept=kept, frame=frame, y=y, counts=counts)
 
     @cached_property
     def total(self) -> float:

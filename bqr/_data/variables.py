@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from bqr._data.expressions import Expression, Factor, quote
 from bqr._errors import listing, unknown
-from bqr._terms.formula import Factor, quote
 
 Frame = dict[Factor, np.ndarray]
 """Each factor's values: floats, or for a category the integer codes of its levels."""
@@ -148,6 +148,22 @@ class Variable:
             return span
         dates = pd.Timestamp(0).as_unit("us") + span
         return dates if self.kind == "datetime" else dates.tz_localize("UTC").tz_convert(self.zone)
+
+    def to_json(self) -> dict[str, Any]:
+        """Describe it for a saved fit."""
+        return {
+            "expression": self.factor.expression.to_json(),
+            "as_labels": self.factor.categorical,
+            "kind": self.kind,
+            "levels": self.levels,
+            "zone": self.zone,
+        }
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any]) -> "Variable":
+        """Undo `to_json`."""
+        factor = Factor(Expression.from_json(node["expression"]), node["as_labels"])
+        return cls(factor, node["kind"], tuple(node["levels"]), node["zone"])
 
     def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
         codes, found = pd.factorize(_plain(values))

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Variable
 from bqr._maths.linalg import chunks
 from bqr._posterior.record import Record
 from bqr._terms.design import Design, take
-from bqr._terms.formula import Expression, Factor
-from bqr._terms.gp_term import GPTerm
 
 
 class Digest(NamedTuple):
@@ -66,8 +65,7 @@ def _feature_means(design: Design, rows: Rows) -> np.ndarray:
         features = design.features(take(rows.frame, part), part.stop - part.start, training=True)
         sums += features.collect(rows.counts[part])
     for term, columns in zip(design.terms, design.columns, strict=True):
-        own = term.rows(rows.frame) if isinstance(term, GPTerm) else slice(None)
-        sums[columns] /= rows.counts[own].sum()
+        sums[columns] /= rows.counts[term.rows(rows.frame)].sum()
     return sums
 
 

@@ -10,12 +10,11 @@ from scipy.special import ndtri
 from bqr._data.variables import Frame
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian
-from bqr._maths.linalg import chunks, pivoted_cholesky, row_norms
+from bqr._maths.linalg import chunks, row_norms
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
 from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design, take
-from bqr._terms.gp_term import GPTerm
-from bqr._terms.terms import Beyond, GroupTerm
+from bqr._terms.terms import Beyond
 
 DEFAULT_DRAWS = 1000
 _MOST_DRAWN_VALUES = 250_000_000
@@ -215,45 +214,21 @@ class Posterior:
             values[:, k] = row_map.apply(flat[:, k].T).T
             for j, beyond in row_map.beyond.items():
                 if j not in noise:
-                    noise[j] = self._remainder_noise(j, frame, beyond, len(flat), rng)
+                    noise[j] = self._remainder_noise(j, take(frame, beyond.rows), len(flat), rng)
                 sd = np.sqrt(beyond.share * row_map.covariances[j].variance)
                 values[:, k, beyond.rows] += sd * noise[j][k]
         return values.reshape(*shape, len(self.taus), rows)
 
     def _remainder_noise(
-        self, j: int, frame: Frame, beyond: Beyond, count: int, rng: np.random.Generator
+        self, j: int, frame: Frame, count: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Draw a term's remainder at unit variance, with shape (τ, count, rows)."""
-        term, piece = self.design.terms[j], take(frame, beyond.rows)
-        taus = self.remainder_taus
-        if isinstance(term, GroupTerm):
-            groups, codes = np.unique(piece[term.factor], return_inverse=True)
-            noise = bridge_normals(taus, rng, (count, len(groups)))[:, :, codes]
-        else:
-            assert isinstance(term, GPTerm)
-            root, own_sd = _remainder_root(
-                term, term.inputs(piece), self.covariances[len(self.taus) // 2][j]
-            )
-            noise = bridge_normals(taus, rng, (count, root.shape[1])) @ root.T
-            noise += own_sd * bridge_normals(taus, rng, (count, len(own_sd)))
+        noise = self.design.terms[j].draw_remainder(
+            frame,
+            self.covariances[len(self.taus) // 2][j],
+            lambda size: bridge_normals(self.remainder_taus, rng, (count, size)),
+        )
         return np.broadcast_to(noise, (len(self.taus), *noise.shape[1:]))
-
-
-def _remainder_root(
-    term: GPTerm, x: np.ndarray, covariance: TermCovariance
-) -> tuple[np.ndarray, np.ndarray]:
-    """Factor the correlation of a GP's remainder as R Rᵀ + diag(sd²), whatever its rank."""
-    kriging = term.basis.kriging(covariance)
-    white = kriging.whiten(x)
-    sd = np.sqrt(np.maximum(1 - row_norms(white), 1e-14))
-
-    def column(row: int) -> np.ndarray:
-        prior = kriging.covariance.correlation(term.basis.geometry, x[row : row + 1], x)[0]
-        return prior - white @ white[row]
-
-    root = pivoted_cholesky(sd**2, column, 500, 1e-12)[1] / sd[:, None]
-    norms = row_norms(root)
-    return root / np.sqrt(np.maximum(norms, 1))[:, None], np.sqrt(np.maximum(1 - norms, 0))
 
 
 def _uncross(mean: np.ndarray, sd: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:

@@ -10,18 +10,11 @@ from bqr._posterior.digest import digest_of, total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports.prediction import INTERVAL, check_probability, summarise_draws
-from bqr._terms.gp_term import GPTerm
 
 
 def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
     """Tabulate the pilot's values, which all τ share, and then each τ's own."""
-    fixed = tuple(
-        f"{term.name} {kind}"
-        for term in posterior.design.terms
-        if isinstance(term, GPTerm)
-        for kind in ("amplitude", "lengthscale")
-        if getattr(term, kind) is not None
-    )
+    fixed = tuple(label for term in posterior.design.terms for label in term.fixed_hyperparameters)
     unknown = (np.nan,) * 3
     rows: list[tuple[object, ...]] = [
         (label, np.nan, value, *unknown, "fixed" if label.startswith(fixed) else "pilot")

@@ -15,7 +15,7 @@ from bqr._errors import listing, unknown
 from bqr._reports import effects
 from bqr._reports.prediction import level_to_plot
 from bqr._reports.slices import Slicer, Values, describe_values, find_input
-from bqr._terms.gp_term import GPTerm
+from bqr._terms.effects import effect_names
 from bqr.plots._style import COLOURS
 
 _MAP_SIZE = 80
@@ -114,9 +114,7 @@ class Painter:
         """Draw one curve over two inputs: by default those of a two-input GP."""
         design, taus = self.slicer.posterior.design, self.slicer.posterior.taus
         k = level_to_plot(taus, tau)
-        joint = [
-            f for t in design.terms if isinstance(t, GPTerm) and t.numbers[1:] for f in t.factors
-        ]
+        joint = [f for t in design.terms if t.smooth_inputs[1:] for f in t.factors]
         names = [name for f in joint for name in f.expression.columns()] + design.input_columns
         spare = [find_input(design, n) for n in dict.fromkeys(names) if n not in (x, y)]
         numbers = (v for v in spare if v and not v.levels)
@@ -156,8 +154,8 @@ class Painter:
         """Draw one term: curves along `x`, or by default a map if it reads several numbers."""
         posterior = self.slicer.posterior
         if term is None:
-            gps = [t.family for t in posterior.design.terms if isinstance(t, GPTerm)]
-            names = effects.term_names(posterior.design)
+            gps = [t.effect_name for t in posterior.design.terms if t.smooth_inputs]
+            names = effect_names(posterior.design)
             term = (gps or names[1:] or names)[0]
         slicer = self.slicer.within(effects.effect(posterior, means, term))
         ylabel = f"effect of {term}\non {self.ylabel}"
@@ -190,12 +188,12 @@ class Painter:
             if by not in by_name:
                 raise unknown("category for by=:", by, by_name)
             return by_name[by]
-        shaping = {term.by for term in design.terms if isinstance(term, GPTerm)}
+        shaping = {f for term in design.terms if term.smooth_inputs for f in term.factors}
         suited = [
             v
             for v in sorted(free, key=lambda v: v.factor not in shaping)
             if len(v.levels) <= (len(COLOURS) if v.factor in shaping or self.is_effect else 3)
-            and not self.slicer.is_grouping(v)
+            and v.factor not in design.groupings
         ]
         return suited[0] if suited else None
 

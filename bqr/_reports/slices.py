@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bqr._data.expressions import Expression, Factor
 from bqr._data.variables import Variable, as_table, is_missing
 from bqr._errors import unknown
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Bands, Posterior
 from bqr._reports.prediction import check_probability, restore_rows
 from bqr._terms.design import Design, take
-from bqr._terms.formula import Expression, Factor
-from bqr._terms.gp_term import GPTerm
-from bqr._terms.terms import GroupTerm
 
 Values = Mapping[Variable, Any]
 """The values of some inputs, as `Variable.read` gives them."""
@@ -29,11 +27,11 @@ def find_input(design: Design, name: Any, table: pd.DataFrame | None = None) -> 
     Given a table, the name may be any of its columns, and a category takes its levels from it.
     """
     variables = sorted(inputs(design), key=lambda variable: variable.kind == "category")
-    gps = [term for term in design.terms if isinstance(term, GPTerm)]
+    smooth = [factor for term in design.terms for factor in term.smooth_inputs]
     if name is None:
         if not variables:
             return None
-        name = gps[0].factors[0].expression.columns()[0] if gps else variables[0].factor.name
+        name = smooth[0].expression.columns()[0] if smooth else variables[0].factor.name
     found = next((v for v in variables if v.factor.name == str(name)), None)
     if table is not None and (found is None or found.kind == "category"):
         factor = Factor(Expression(str(name)), categorical=found is not None)
@@ -67,8 +65,7 @@ class Slicer:
 
     def is_grouping(self, variable: Variable) -> bool:
         """Say whether an input is used only as ``(1 | g)``, and so can take a new level."""
-        users = [term for term in self.posterior.design.terms if variable.factor in term.factors]
-        return bool(users) and all(isinstance(term, GroupTerm) for term in users)
+        return variable.factor in self.posterior.design.groupings
 
     def is_logged(self, variable: Variable) -> bool:
         """Say whether an input is used only through its logarithm."""
@@ -83,11 +80,8 @@ class Slicer:
             return np.arange(len(variable.levels))
         low, _, high = self.ranges[variable]
         if size is None:
-            details = [
-                3 * term.size if term.period is None else 24 * (high - low) / term.period
-                for term in self.posterior.design.terms
-                if isinstance(term, GPTerm) and variable.factor in term.factors
-            ]
+            terms = self.posterior.design.terms
+            details = [t.grid_size(high - low) for t in terms if variable.factor in t.factors]
             size = int(min(max([300, *details]), 5000))
         return (np.geomspace if self.is_logged(variable) else np.linspace)(low, high, size)
 

@@ -14,7 +14,6 @@ from bqr._reports import checks, parameters, wording
 from bqr._reports.convergence import Mixing
 from bqr._reports.display import Card, NotedTable
 from bqr._terms.design import Design
-from bqr._terms.gp_term import GPTerm
 
 
 def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
@@ -78,11 +77,7 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
     facts["method"] = f"{engine} ({record.method!r}); {state}; {record.seconds:.2g} s"
     if record.hyperparameters:
         facts["hyperparameters"] = record.treatment
-    bases = [
-        f"{term.name}: {term.basis.kind}, size {term.size}"
-        for term in design.terms
-        if isinstance(term, GPTerm)
-    ]
+    bases = [f"{t.name}: {t.basis_description}" for t in design.terms if t.basis_description]
     if bases:
         facts["bases"] = "; ".join(bases[:6]) + (f"; {len(bases) - 6} more" if bases[6:] else "")
     if record.user_priors:

@@ -7,13 +7,13 @@ from pathlib import Path
 import xarray as xr
 
 from bqr._errors import MissingFileError
-from bqr._fit import Fit
 from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import inference_data
-from bqr._storage import container, rows, terms
+from bqr._storage import container, rows
 from bqr._storage.posterior import read_posterior, read_record, write_posterior, write_record
+from bqr._terms.design import Design
 from bqr._version import __version__
 
 MOST_ARVIZ_VALUES = 2_000_000
@@ -39,7 +39,7 @@ def save(
         estimates = [replace(estimate, w=None) for estimate in record.estimates]
         record = replace(record, estimates=estimates, rows=None, row_scales=None)
     description = {
-        "design": terms.write(posterior.design),
+        "design": posterior.design.to_json(),
         "curves": write_posterior(posterior),
         "record": write_record(record),
         "rows": rows.write(posterior.design, record),
@@ -48,33 +48,17 @@ def save(
     container.write(file, description, _arviz_groups(posterior, record), labels)
 
 
-def load(path: str | os.PathLike[str]) -> Fit:
-    """Read a fit that `Fit.save` wrote. This never runs code from the file.
-
-    Parameters
-    ----------
-    path : path
-        The file.
-
-    Returns
-    -------
-    Fit
-        A fit with the same predictions, draws and reports as the one that was saved.
-
-    Raises
-    ------
-    ValueError
-        If the file is missing or damaged, is not a saved fit, or needs a newer bqr.
-    """
+def load(path: str | os.PathLike[str]) -> tuple[Posterior, Record]:
+    """Read the parts of a fit."""
     file = _as_path(path)
     description = container.read(file)
     try:
-        design = terms.read(description["design"])
+        design = Design.from_json(description["design"])
         posterior = read_posterior(description["curves"], design)
         record = read_record(description["record"], *rows.read(description["rows"], design))
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(file, error) from error
-    return Fit(posterior, record)
+    return posterior, record
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:

@@ -4,9 +4,9 @@ The prior of u is the kernel's own, and the interpolation does not depend on θ.
 are built once, and learning θ never touches the rows. Inputs here are standardised.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.interpolate import BSpline
@@ -59,6 +59,19 @@ class Kriging:
         """Return the features, and the share of the prior variance that they leave out."""
         white = self.whiten(x)
         return white @ self.whitener, np.maximum(1 - row_norms(white), 0)
+
+    def remainder_root(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Factor the correlation of what is left out as R Rᵀ + diag(sd²), whatever its rank."""
+        white = self.whiten(x)
+        sd = np.sqrt(np.maximum(1 - row_norms(white), 1e-14))
+
+        def column(row: int) -> np.ndarray:
+            prior = self.covariance.correlation(self.geometry, x[row : row + 1], x)[0]
+            return prior - white @ white[row]
+
+        root = pivoted_cholesky(sd**2, column, 500, 1e-12)[1] / sd[:, None]
+        norms = row_norms(root)
+        return root / np.sqrt(np.maximum(norms, 1))[:, None], np.sqrt(np.maximum(1 - norms, 0))
 
 
 def distinct_rows(x: np.ndarray) -> np.ndarray:
@@ -126,6 +139,19 @@ class Basis:
         b = self.features(x)
         both = self.geometry.correlation(np.vstack([x, self.points]), self.points, lengthscale)
         return 1 + float(np.vdot(b, b @ both[len(x) :] - 2 * both[: len(x)])) / len(x)
+
+    def to_json(self) -> dict[str, Any]:
+        """Describe its geometry and its arrays, for a saved fit."""
+        name = next(name for name, kind in _SAVED_TYPES.items() if type(self) is kind)
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return {"type": name} | self.geometry._asdict() | arrays
+
+    @staticmethod
+    def from_json(node: dict[str, Any]) -> "Basis":
+        """Undo `to_json`."""
+        kind = _SAVED_TYPES[node["type"]]
+        geometry = Geometry(node["kernel"], node["period"], node["shared"])
+        return kind(geometry, *(node[field.name] for field in fields(kind)[1:]))
 
 
 @dataclass(frozen=True)
@@ -228,3 +254,6 @@ class InducingBasis(Basis):
     def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return all the features."""
         return np.broadcast_to(np.arange(self.width), (len(x), self.width)), self.features(x)
+
+
+_SAVED_TYPES = {"exact": Basis, "spline": SplineBasis, "inducing": InducingBasis}

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Frame, Variable, as_table, is_missing
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
 from bqr._maths.linalg import chunks
-from bqr._terms.formula import Factor, Formula, GPSpec, GroupSpec, LinearSpec
-from bqr._terms.gp_term import bind_gp
+from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
+from bqr._terms.gp_term import GPTerm, bind_gp
 from bqr._terms.prior import Prior
 from bqr._terms.terms import GroupTerm, Hyperpriors, LinearTerm, Term
 
@@ -21,6 +22,7 @@ MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 _MOST_UNPOOLED_GROUPS = 50
 _DENSE_CELLS = 1_000_000
+_KINDS: dict[str, type[Term]] = {term.kind: term for term in (LinearTerm, GroupTerm, GPTerm)}
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,12 @@ class Design:
         """The names of the columns that the terms read."""
         return list(dict.fromkeys(c for f in self.variables for c in f.expression.columns()))
 
+    @cached_property
+    def groupings(self) -> set[Factor]:
+        """The factors that can take a new level, since every term that reads them can."""
+        closed = {f for term in self.terms if not term.takes_new_levels for f in term.factors}
+        return set(self.variables) - closed
+
     def refusal(self, rows: int) -> str | None:
         """Explain why the design is too large to fit, if it is."""
         if self.dense_size > MOST_DENSE_WEIGHTS:
@@ -88,9 +96,8 @@ class Design:
     def read(self, data: Any) -> tuple[Frame, np.ndarray]:
         """Read new rows. Returns the frame of the complete ones, and a mask that finds them."""
         table = as_table(data)
-        fixed = {f for term in self.terms if not isinstance(term, GroupTerm) for f in term.factors}
         frame = {
-            factor: variable.read(table, new_levels=factor not in fixed)
+            factor: variable.read(table, new_levels=factor in self.groupings)
             for factor, variable in self.variables.items()
         }
         complete = np.ones(len(table), dtype=bool)
@@ -122,6 +129,24 @@ class Design:
         for term, columns in zip(self.terms, self.columns, strict=True):
             term.add_prior(prior, columns, hyperpriors)
         return prior
+
+    def to_json(self) -> dict[str, Any]:
+        """Describe the terms as bound, so that no later parser or basis can alter a saved fit."""
+        positions = {factor: position for position, factor in enumerate(self.variables)}
+        return {
+            "formula": self.formula.text,
+            "response": self.response.to_json(),
+            "variables": [variable.to_json() for variable in self.variables.values()],
+            "terms": [{"name": t.name, "type": t.kind} | t.to_json(positions) for t in self.terms],
+        }
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any]) -> "Design":
+        """Undo `to_json`. The formula comes back without its specs, which only binding needs."""
+        response, *variables = map(Variable.from_json, [node["response"], *node["variables"]])
+        terms = tuple(_KINDS[entry["type"]].from_json(entry, variables) for entry in node["terms"])
+        formula = Formula(node["formula"], response.factor, ())
+        return cls(formula, response, {variable.factor: variable for variable in variables}, terms)
 
     @cached_property
     def _mixing(self) -> np.ndarray:

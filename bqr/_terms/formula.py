@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bqr._data.expressions import FUNCTIONS, Expression
+from bqr._data.expressions import FUNCTIONS, PLAIN_NAME, Expression, Factor
 from bqr._errors import unknown
 from bqr._terms.kernels import KERNELS
 
 _TOKEN = re.compile(
     r"""(?P<literal>"[^"]*"|'[^']*'|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?:True|False|None)\b)"""
-    r"|`(?P<quoted>(?:[^`]|``)+)`|(?P<name>[^\W\d][\w.]*)|(?P<other>.)",
+    rf"|`(?P<quoted>(?:[^`]|``)+)`|(?P<name>{PLAIN_NAME})|(?P<other>.)",
     re.DOTALL,
 )
 # ":" must bind tighter than "*", as "**" does, so a real power is spelt "^" or "**" and a colon
@@ -24,18 +24,6 @@ _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: 
 _GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared"]
 _EXAMPLE = "such as 'y ~ gp(x)'"
 MOST_TERMS = 2000
-
-
-class Factor(NamedTuple):
-    """An input of a term. `categorical` forces it to be read as labels."""
-
-    expression: Expression
-    categorical: bool = False
-
-    @property
-    def name(self) -> str:
-        """The name that users see."""
-        return self.expression.text
 
 
 class LinearSpec(NamedTuple):
@@ -78,6 +66,12 @@ class Formula(NamedTuple):
     response: Factor
     terms: tuple[TermSpec, ...]
 
+    @property
+    def inputs(self) -> dict[Factor, bool]:
+        """Each factor that the terms read, and whether one of them needs it to be a number."""
+        numeric = {f for term in self.terms if isinstance(term, GPSpec) for f in term.inputs}
+        return {factor: factor in numeric for term in self.terms for factor in term.factors}
+
 
 def parse(text: str) -> Formula:
     """Parse a formula, or raise an error that says what is wrong with it."""
@@ -105,12 +99,6 @@ def parse(text: str) -> Formula:
         if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
             raise parser.error(f"The response {response.name!r} cannot also be an input.")
     return Formula(text, response, tuple(unique.values()))
-
-
-def quote(name: str) -> str:
-    """Spell a column's name as a formula needs it."""
-    token = _TOKEN.match(name)
-    return name if token and token["name"] == name else f"`{name.replace('`', '``')}`"
 
 
 class _Parser:

@@ -1,6 +1,6 @@
 """The ``gp()`` term."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.quantiles import SampleQuantiles
 from bqr._terms.bases import Basis, InducingBasis, SplineBasis, TermCovariance, distinct_rows
-from bqr._terms.formula import Factor, GPSpec
+from bqr._terms.formula import GPSpec
 from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Prior, Scaled, Stationary
 from bqr._terms.terms import Beyond, Hyperpriors, Number, Term, check_levels_are_groups
@@ -40,6 +41,7 @@ class GPTerm(Term):
     lengthscale: np.ndarray | None = None
     by: Factor | None = None
     level: int = 0
+    kind = "gp"
 
     @property
     def size(self) -> int:
@@ -49,7 +51,32 @@ class GPTerm(Term):
     @property
     def factors(self) -> tuple[Factor, ...]:
         """The inputs, then the ``by=``."""
-        return tuple(number.factor for number in self.numbers) + ((self.by,) if self.by else ())
+        return self.smooth_inputs + ((self.by,) if self.by else ())
+
+    @property
+    def smooth_inputs(self) -> tuple[Factor, ...]:
+        """The inputs."""
+        return tuple(number.factor for number in self.numbers)
+
+    @property
+    def effect_name(self) -> str:
+        """The name without the level."""
+        return self.family
+
+    @property
+    def fixed_hyperparameters(self) -> list[str]:
+        """The amplitude and the lengthscale, where they are given."""
+        given = {"amplitude": self.amplitude, "lengthscale": self.lengthscale}
+        return [f"{self.name} {kind}" for kind, value in given.items() if value is not None]
+
+    @property
+    def basis_description(self) -> str:
+        """The kind of basis, and its size."""
+        return f"{self.basis.kind}, size {self.size}"
+
+    def grid_size(self, span: float) -> float:
+        """Ask for a few points for each wiggle or cycle."""
+        return 3 * self.size if self.period is None else 24 * span / self.period
 
     @property
     def width(self) -> int:
@@ -93,6 +120,13 @@ class GPTerm(Term):
         rows = self.rows(frame)
         rows = uncovered if isinstance(rows, slice) else rows[uncovered]
         return Beyond(rows, *self.basis.kriging(covariance)(x[uncovered]))
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw the GP given its weights, jointly over the rows."""
+        root, own_sd = self.basis.kriging(covariance).remainder_root(self.inputs(frame))
+        return normals(root.shape[1]) @ root.T + own_sd * normals(len(own_sd))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say where the inputs lie in a hole in the data, or, unless periodic, past its range."""
@@ -150,6 +184,35 @@ class GPTerm(Term):
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
         """Return the term on a basis of another size."""
         return replace(self, basis=_choose_basis(self.basis.geometry, distinct, size, anchor))
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its inputs, options and basis."""
+        return {
+            "family": self.family,
+            "numbers": [number.to_json(positions) for number in self.numbers],
+            "by": self.by and {"variable": positions[self.by], "level": self.level},
+            "period": self.period,
+            "fixed_amplitude": self.amplitude,
+            "fixed_lengthscale": None if self.lengthscale is None else self.lengthscale.tolist(),
+            "basis": {"automatic": self.automatic} | self.basis.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GPTerm":
+        """Undo `to_json`."""
+        by, lengthscale = node["by"], node["fixed_lengthscale"]
+        return cls(
+            name=node["name"],
+            family=node["family"],
+            numbers=tuple(Number.from_json(entry, variables) for entry in node["numbers"]),
+            basis=Basis.from_json(node["basis"]),
+            automatic=node["basis"]["automatic"],
+            period=node["period"],
+            amplitude=node["fixed_amplitude"],
+            lengthscale=None if lengthscale is None else np.array(lengthscale),
+            by=variables[by["variable"]].factor if by else None,
+            level=by["level"] if by else 0,
+        )
 
 
 def bind_gp(

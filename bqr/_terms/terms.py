@@ -3,16 +3,17 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
 from bqr._terms.bases import TermCovariance
-from bqr._terms.formula import Factor, GroupSpec, LinearSpec
+from bqr._terms.formula import GroupSpec, LinearSpec
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
 
 MOST_LEVELS = 1000
@@ -64,9 +65,14 @@ class Beyond(NamedTuple):
 
 @dataclass(frozen=True)
 class Term(ABC):
-    """A term bound to its training data: features times weights."""
+    """A term bound to its training data: features times weights.
+
+    `kind` names its type in a saved fit.
+    """
 
     name: str
+    kind: ClassVar[str]
+    takes_new_levels: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -86,6 +92,43 @@ class Term(ABC):
     def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Add the prior of its weights."""
 
+    @abstractmethod
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe all but its name and kind, giving each variable by its position."""
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "Term":
+        """Undo `to_json`."""
+
+    @property
+    def effect_name(self) -> str:
+        """The name of its effect, which the curves of a ``by=`` share."""
+        return self.name
+
+    @property
+    def smooth_inputs(self) -> tuple[Factor, ...]:
+        """The factors along which it is a curve. Any other factor then selects that curve."""
+        return ()
+
+    @property
+    def fixed_hyperparameters(self) -> list[str]:
+        """The labels of the hyperparameters that the formula fixes."""
+        return []
+
+    @property
+    def basis_description(self) -> str | None:
+        """Its basis in a few words, if it has one."""
+        return None
+
+    def grid_size(self, span: float) -> float:
+        """Say how many points a plot needs to show its shape over a span of an input."""
+        return 0
+
+    def rows(self, frame: Frame) -> np.ndarray | slice:
+        """Select the rows that it applies to."""
+        return slice(None)
+
     @property
     def width(self) -> int:
         """The number of entries in a row of `local`."""
@@ -103,6 +146,15 @@ class Term(ABC):
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Describe the rows that `local` does not serve, if there are any."""
         return None
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw, at unit variance, what the weights leave open at the rows that `beyond` found.
+
+        `normals(k)` gives standard normals of shape (..., k), and the result is (..., rows).
+        """
+        raise NotImplementedError
 
 
 def is_constant(low: float, high: float) -> bool:
@@ -134,6 +186,17 @@ class Number(NamedTuple):
         sd = math.sqrt((unit - mean) ** 2 @ counts / total)
         return cls(factor, low + mean * (high - low), sd * (high - low), low, high)
 
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe it for a saved fit."""
+        factor, centre, spread, *ends = self
+        return {"variable": positions[factor], "centre": centre, "spread": spread, "range": ends}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "Number":
+        """Undo `to_json`."""
+        factor = variables[node["variable"]].factor
+        return cls(factor, node["centre"], node["spread"], *node["range"])
+
     def standardise(self, frame: Frame) -> np.ndarray:
         """Return (x − centre)/spread."""
         return (frame[self.factor] - self.centre) / self.spread
@@ -158,6 +221,7 @@ class LinearTerm(Term):
 
     numbers: tuple[Number, ...]
     categories: tuple[Category, ...]
+    kind = "linear"
 
     @classmethod
     def bind(
@@ -236,6 +300,18 @@ class LinearTerm(Term):
         """Say where a number is outside its range."""
         return np.any([number.outside(frame) for number in self.numbers], axis=0)
 
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its numbers and categories."""
+        categories = [{"variable": positions[c.factor], "first": c.first} for c in self.categories]
+        return {"numbers": [n.to_json(positions) for n in self.numbers], "categories": categories}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "LinearTerm":
+        """Undo `to_json`."""
+        numbers = tuple(Number.from_json(entry, variables) for entry in node["numbers"])
+        used = [(variables[c["variable"]], c["first"]) for c in node["categories"]]
+        return cls(node["name"], numbers, tuple(Category(v.factor, v.levels, k) for v, k in used))
+
 
 @dataclass(frozen=True)
 class GroupTerm(Term):
@@ -243,6 +319,8 @@ class GroupTerm(Term):
 
     factor: Factor
     levels: tuple[str, ...]
+    kind = "group"
+    takes_new_levels = True
 
     @classmethod
     def bind(
@@ -282,6 +360,23 @@ class GroupTerm(Term):
         """Leave all of a new group's variance unexplained."""
         rows = np.flatnonzero(frame[self.factor] >= self.size)
         return Beyond(rows, None, np.ones(len(rows))) if rows.size else None
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw one value for each new group."""
+        groups, codes = np.unique(frame[self.factor], return_inverse=True)
+        return normals(len(groups))[..., codes]
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its grouping."""
+        return {"variable": positions[self.factor]}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupTerm":
+        """Undo `to_json`."""
+        group = variables[node["variable"]]
+        return cls(node["name"], group.factor, group.levels)
 
 
 def check_levels_are_groups(

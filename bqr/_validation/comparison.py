@@ -98,7 +98,7 @@ def compare_posteriors(
 ) -> PosteriorComparison:
     """Measure how far some fits of one model are from a reference fit.
 
-    Posterior are compared as each method gave them, before any sorting across τ.
+    Curves are compared as each method gave them, before any sorting across τ.
 
     Parameters
     ----------

@@ -1,7 +1,6 @@
 """What cross-validation compares: models and estimators, on one set of rows."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,47 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, clone
 
+from bqr._data.rows import Rows
 from bqr._errors import warn
 from bqr._maths.pinball import ascending_levels, check_levels
 from bqr._model import Model
-from bqr._terms.design import MOST_FEATURE_ENTRIES
-from bqr._terms.terms import GroupTerm
-
-
-@dataclass(frozen=True)
-class SharedRows:
-    """The rows that every model can use.
-
-    `kept` marks them in the table as it was given, and `table` has the first model's columns.
-    """
-
-    kept: np.ndarray
-    table: pd.DataFrame
-    y: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def shared(cls, models: Mapping[str, Model]) -> "SharedRows":
-        """Find the rows, and check that the models agree on them."""
-        samples = {name: model._rows for name, model in models.items()}
-        lead, first = next(iter(samples.items()))
-        alike = [s.kept for s in samples.values() if len(s.kept) == len(first.kept)]
-        kept = np.all(alike, axis=0)
-        own = kept[first.kept]
-        rows = cls(kept, first.table[own], first.y[own], first.counts[own])
-        for name, sample in samples.items():
-            if not (
-                len(sample.kept) == len(kept)
-                and np.array_equal(sample.y[kept[sample.kept]], rows.y)
-                and np.array_equal(sample.counts[kept[sample.kept]], rows.counts)
-            ):
-                raise ValueError(
-                    f"{name!r} and {lead!r} differ in their rows, response or weights, so their "
-                    f"losses cannot be compared. Build them on one table, with one response."
-                )
-        if lost := np.any(alike, axis=0).sum() - kept.sum():
-            warn(f"Left out {lost} rows from every model, since some of the models drop them.")
-        return rows
+from bqr._terms.design import MOST_FEATURE_ENTRIES, Design
 
 
 class Contender(NamedTuple):
@@ -63,7 +26,7 @@ class Contender(NamedTuple):
     levels: dict[str, np.ndarray]
 
 
-def line_up(model: Any, options: dict[str, Any]) -> tuple[SharedRows, dict[str, Contender]]:
+def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Contender]]:
     """Read the first argument of `cross_validate`. `options` are those of `Model.fit`."""
     if isinstance(model, Model):
         model = {model.formula: model}
@@ -74,19 +37,39 @@ def line_up(model: Any, options: dict[str, Any]) -> tuple[SharedRows, dict[str, 
             f"Expected a bqr.Model, or a dict of models and estimators by name with at least one "
             f"Model, which supplies the data; got {type(model).__name__} without one."
         )
-    rows, first = SharedRows.shared(models), next(iter(models.values()))
-    inputs = _numeric_inputs(first, rows) if len(models) < len(named) else np.empty(0)
+    kept = _shared_rows({name: model._rows for name, model in models.items()})
+    first = next(iter(models.values()))
+    rows = first._rows.among(kept)
+    inputs = _numeric_inputs(rows, first._design) if len(models) < len(named) else np.empty(0)
     return rows, {
-        name: _from_model(item, rows, options)
+        name: _from_model(item, item._rows.among(kept), options)
         if name in models
         else _from_estimators(name, item, inputs, rows)
         for name, item in named.items()
     }
 
 
-def _from_model(model: Model, rows: SharedRows, options: dict[str, Any]) -> Contender:
-    sample = model._rows
-    own = rows.kept[sample.kept]
+def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
+    """Mark the rows that every model can use, and check that the models agree on them."""
+    lead, first = next(iter(by_model.items()))
+    alike = [rows.kept for rows in by_model.values() if len(rows.kept) == len(first.kept)]
+    kept = np.all(alike, axis=0)
+    for name, rows in by_model.items():
+        if not (
+            len(rows.kept) == len(kept)
+            and np.array_equal(rows.y[kept[rows.kept]], first.y[kept[first.kept]])
+            and np.array_equal(rows.counts[kept[rows.kept]], first.counts[kept[first.kept]])
+        ):
+            raise ValueError(
+                f"{name!r} and {lead!r} differ in their rows, response or weights, so their "
+                f"losses cannot be compared. Build them on one table, with one response."
+            )
+    if lost := np.any(alike, axis=0).sum() - kept.sum():
+        warn(f"Left out {lost} rows from every model, since some of the models drop them.")
+    return kept
+
+
+def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
     rebuild = partial(
         Model,
         model.formula,
@@ -96,12 +79,11 @@ def _from_model(model: Model, rows: SharedRows, options: dict[str, Any]) -> Cont
         priors=model._priors,
     )
     levels = {
-        factor.name: sample.frame[factor][own]
-        for term in model._design.terms
-        for factor in term.factors
-        if not isinstance(term, GroupTerm) and sample.variables[factor].kind == "category"
+        factor.name: rows.frame[factor]
+        for factor, variable in rows.variables.items()
+        if variable.kind == "category" and factor not in model._design.groupings
     }
-    predict = partial(_model_curves, rebuild, options, sample.table[own], rows.counts)
+    predict = partial(_model_curves, rebuild, options, rows.table, rows.counts)
     return Contender(np.array(model.quantiles), predict, levels)
 
 
@@ -119,7 +101,7 @@ def _model_curves(
     return fit.predict(table.iloc[test])["mean"].to_numpy().reshape(-1, len(test))
 
 
-def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: SharedRows) -> Contender:
+def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
     estimators = list(item) if isinstance(item, list | tuple) else [item]
     taus: list[float] = []
     for estimator in estimators:
@@ -163,22 +145,21 @@ def _levels(estimator: BaseEstimator) -> Any:
     return getattr(estimator, "quantiles_", settings.get("quantiles", settings.get("quantile")))
 
 
-def _numeric_inputs(model: Model, rows: SharedRows) -> np.ndarray:
+def _numeric_inputs(rows: Rows, design: Design) -> np.ndarray:
     """Return a formula's input columns, with dates as days and categories as indicators."""
-    sample, blocks = model._rows, []
-    own = rows.kept[sample.kept]
-    width = sum(len(variable.levels) or 1 for variable in sample.variables.values())
+    blocks = []
+    width = sum(len(variable.levels) or 1 for variable in rows.variables.values())
     if width * len(rows.y) > MOST_FEATURE_ENTRIES:
         raise ValueError(
             f"The estimators would get {len(rows.y):,} rows of {width:,} inputs, and the limit is "
             f"{MOST_FEATURE_ENTRIES:,} values. Put first a Model with fewer levels."
         )
-    as_read = {f.name: f for f in sample.variables if not f.expression.operation}
-    for name in model._design.input_columns:
+    as_read = {f.name: f for f in rows.variables if not f.expression.operation}
+    for name in design.input_columns:
         if name not in as_read:
-            blocks.append(sample.table[name].to_numpy(dtype=float)[own])
+            blocks.append(rows.table[name].to_numpy(dtype=float))
             continue
-        values, levels = sample.frame[as_read[name]][own], sample.variables[as_read[name]].levels
+        values, levels = rows.frame[as_read[name]], rows.variables[as_read[name]].levels
         blocks.append(values[:, None] == np.arange(1, len(levels)) if levels else values)
     # A formula with no inputs still needs a column, since scikit-learn refuses none.
     return np.column_stack(blocks or [np.zeros(len(rows.y))]).astype(float)

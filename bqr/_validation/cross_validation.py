@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bqr._data.rows import Rows
 from bqr._engines import registry
 from bqr._errors import unknown
 from bqr._maths.pinball import pinball
 from bqr._model import Model
 from bqr._runtime import seed_from
-from bqr._validation.contenders import SharedRows, line_up
+from bqr._validation.contenders import line_up
 from bqr._validation.folds import Fold, group_codes, split, without_new_levels
 from bqr._validation.tasks import Outcome, failure_table, report, run_tasks
 
@@ -32,7 +33,7 @@ class CrossValidation:
 
     def __init__(
         self,
-        rows: SharedRows,
+        rows: Rows,
         groups: np.ndarray | None,
         folds: dict[int, Fold],
         curves: dict[str, dict[float, np.ndarray]],

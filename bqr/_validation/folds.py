@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
+from bqr._data.rows import Rows
 from bqr._data.variables import column
 from bqr._errors import listing, warn
-from bqr._validation.contenders import SharedRows
 
 _STRATA = 4
 
@@ -22,7 +22,7 @@ class Fold(NamedTuple):
     test: np.ndarray
 
 
-def group_codes(groups: Any, rows: SharedRows) -> np.ndarray:
+def group_codes(groups: Any, rows: Rows) -> np.ndarray:
     """Number each used row's group."""
     table = rows.table
     if isinstance(groups, str):
@@ -49,7 +49,7 @@ def group_codes(groups: Any, rows: SharedRows) -> np.ndarray:
     return codes
 
 
-def split(cv: Any, rows: SharedRows, groups: np.ndarray | None, seed: int) -> list[Fold]:
+def split(cv: Any, rows: Rows, groups: np.ndarray | None, seed: int) -> list[Fold]:
     """Make the folds. A splitter counts the rows as they were given, dropped ones included."""
     if isinstance(cv, Integral):
         units = len(rows.y) if groups is None else groups.max() + 1
