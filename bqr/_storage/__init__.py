@@ -74,5 +74,9 @@ def _arviz_groups(posterior: Posterior, record: Record) -> dict[str, xr.Dataset]
     # The weights of many groups can be too large even when no rows are left.
     weights = groups["posterior"].get("weights")
     step = 1 if weights is None else -(-weights.size // MOST_ARVIZ_VALUES)
+    for group in groups.values():
+        # Early xarray cannot write the type that pandas 3 gives to text.
+        if "obs" in group.coords and group["obs"].dtype.kind == "O":
+            group["obs"] = group["obs"].to_numpy().astype(str)
     thinned = slice(None, None, step)
     return {name: g.isel(draw=thinned, missing_dims="ignore") for name, g in groups.items()}
