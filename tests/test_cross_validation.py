@@ -4,8 +4,12 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 from sklearn import model_selection as ms
-from sklearn.linear_model import LinearRegression, QuantileRegressor
+from sklearn.dummy import DummyRegressor
+from sklearn.ensemble import GradientBoostingRegressor, HistGradientBoostingRegressor
+from sklearn.linear_model import LinearRegression, QuantileRegressor, Ridge
 from sklearn.metrics import mean_pinball_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import bqr
 from bqr.baselines import LinearQuantileRegressor, QuantileMLP
@@ -191,3 +195,46 @@ def test_models_that_cannot_be_compared_are_refused(data):
         bqr.cross_validate(LinearQuantileRegressor())
     with pytest.raises(ValueError, match="no quantile in common"):
         bqr.cross_validate({"a": model, "b": LinearQuantileRegressor(0.9)}, 2).compare()
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        HistGradientBoostingRegressor(quantile=0.75),
+        GradientBoostingRegressor(loss="huber", alpha=0.75),
+        DummyRegressor(quantile=0.75),
+        make_pipeline(StandardScaler(), HistGradientBoostingRegressor(quantile=0.75)),
+    ],
+)
+def test_an_estimator_whose_loss_ignores_its_level_is_refused(data, estimator):
+    with pytest.raises(ValueError, match=r"'other' has (loss|strategy)=.*pinball loss.*'quantile'"):
+        bqr.cross_validate(models(data) | {"other": estimator})
+
+
+def test_a_penalty_called_alpha_is_no_level(data):
+    with pytest.raises(TypeError, match="got Ridge"):
+        bqr.cross_validate(models(data) | {"other": make_pipeline(Ridge(alpha=0.75))})
+
+
+def test_boosting_and_pipelines_get_their_levels_and_weights(data):
+    weights = np.linspace(0.1, 1.9, 90)
+    trees = GradientBoostingRegressor(loss="quantile", alpha=0.75, n_estimators=5, random_state=0)
+    line = QuantileRegressor(quantile=0.75, alpha=0.2)
+    named = {"trees": trees, "line": make_pipeline(StandardScaler(), "passthrough", line)}
+    result = bqr.cross_validate(models(data, weights=weights) | named, [(range(60), range(60, 90))])
+    x, y, w = data[["x"]].to_numpy(), data["y"][:60], weights[:60]
+    scaled = StandardScaler().fit(x[:60], sample_weight=w).transform(x)
+    for name, estimator, inputs in (("trees", trees, x), ("line", line, scaled)):
+        expected = estimator.fit(inputs[:60], y, w).predict(inputs[60:])
+        np.testing.assert_allclose(held_out(result, name)["predicted"], expected)
+
+
+def test_the_seed_reaches_a_step_of_a_pipeline(data):
+    trees = GradientBoostingRegressor(loss="quantile", alpha=0.75, n_estimators=5, subsample=0.5)
+    named = {"bqr": bqr.Model("y ~ x", data), "trees": make_pipeline(StandardScaler(), trees)}
+    first, again, other = (
+        held_out(bqr.cross_validate(named, ms.KFold(2), random_seed=seed), "trees")
+        for seed in (0, 0, 1)
+    )
+    assert first.equals(again)
+    assert not first.equals(other)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, clone
 
 from bqr._data.rows import Rows
 from bqr._errors import warn
-from bqr._maths.pinball import ascending_levels, check_levels
+from bqr._maths.pinball import ascending_levels
 from bqr._model import Model
 from bqr._terms.design import MOST_FEATURE_ENTRIES, Design
+from bqr._validation.estimators import estimator_curves, levels_of
 
 
 class Contender(NamedTuple):
@@ -103,46 +103,9 @@ def _model_curves(
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
     estimators = list(item) if isinstance(item, list | tuple) else [item]
-    taus: list[float] = []
-    for estimator in estimators:
-        levels = _levels(estimator) if isinstance(estimator, BaseEstimator) else None
-        if levels is None:
-            raise TypeError(
-                f"{name!r} must be a bqr.Model, or a scikit-learn estimator with a quantile or "
-                f"quantiles setting, or a list of such estimators; got {type(estimator).__name__}."
-            )
-        taus.extend(check_levels(levels))
-    predict = partial(_estimator_curves, estimators, inputs, rows.y, rows.counts)
+    taus = [tau for estimator in estimators for tau in levels_of(name, estimator)]
+    predict = partial(estimator_curves, name, estimators, inputs, rows.y, rows.counts)
     return Contender(ascending_levels(taus), predict, {})
-
-
-def _estimator_curves(
-    estimators: list[BaseEstimator],
-    inputs: np.ndarray,
-    y: np.ndarray,
-    counts: np.ndarray,
-    train: np.ndarray,
-    test: np.ndarray,
-    seed: int,
-) -> np.ndarray:
-    weights = {} if (counts == 1).all() else {"sample_weight": counts[train]}
-    columns = []
-    taus: list[float] = []
-    for estimator in map(clone, estimators):
-        if estimator.get_params().get("random_state", 0) is None:
-            estimator.set_params(random_state=seed)
-        columns.append(estimator.fit(inputs[train], y[train], **weights).predict(inputs[test]))
-        taus.extend(check_levels(_levels(estimator)))
-    curves = np.column_stack(columns).T
-    if curves.shape != (len(taus), len(test)) or not np.isfinite(curves).all():
-        raise ValueError("The estimator must predict a finite number for each row and quantile.")
-    return curves[np.argsort(taus)]
-
-
-def _levels(estimator: BaseEstimator) -> Any:
-    """Return an estimator's levels, which once it is fitted are in the order of its columns."""
-    settings = estimator.get_params()
-    return getattr(estimator, "quantiles_", settings.get("quantiles", settings.get("quantile")))
 
 
 def _numeric_inputs(rows: Rows, design: Design) -> np.ndarray:

@@ -150,8 +150,9 @@ def cross_validate(
     ----------
     model : Model or dict
         One model, or several by name on the same table. The dict may also hold scikit-learn
-        estimators with a ``quantile`` or ``quantiles`` setting, such as those of `bqr.baselines`,
-        or a list of them for several levels. They get the first Model's input columns and weights.
+        quantile estimators, such as those of `bqr.baselines` or boosting with ``loss="quantile"``,
+        pipelines that end in one, or a list of them for several levels. They get the first
+        Model's input columns and weights.
     cv : int, scikit-learn splitter or iterable, default 5
         A number of shuffled folds, a splitter, or pairs of training and test positions. Positions
         count the rows as they were given. A stratified splitter balances the quarters of y.
