@@ -253,6 +253,11 @@ class Fit:
         -------
         pandas.DataFrame
             The inputs and ``threshold``, then the columns of `centile`, for P(Y > threshold | x).
+
+        Warns
+        -----
+        bqr.BqrWarning
+            If the response is transformed, and the threshold seems not to be.
         """
         return reports.exceedance(self._posterior, self._table(new), threshold, ci_prob)
 

@@ -120,7 +120,11 @@ def test_repeated_rows_of_small_weight_are_not_ties():
 def test_a_gross_outlier_warns_in_the_papers_model_alone(rows, value):
     data = wave(rows)
     data.loc[7, "y"] = value
-    quiet_fit("y ~ gp(x)", data)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        # Either model names a value so far out that it may be a code.
+        warnings.filterwarnings("ignore", "Column 'y' holds 1000000")
+        bqr.Model("y ~ gp(x)", data, TAUS).fit()
     with pytest.warns(bqr.BqrWarning, match="outlier inflates σ.*index 7"):
         fit = bqr.Model("y ~ gp(x)", data, TAUS, calibrate=False).fit()
     assert edited(fit, problems=None).diagnose() == fit.diagnose()
@@ -144,7 +148,9 @@ def test_thin_tails_count_the_weights():
     (finding,) = quiet_fit("y ~ gp(x)", wave(), [0.5, 0.99]).diagnose()
     assert "τ = 0.99:" in finding
     assert "1,000 rows" in finding
-    heavier = quiet_fit("y ~ gp(x)", wave(), [0.5, 0.99], weights=np.full(400, 2.5)).diagnose()
+    with pytest.warns(bqr.BqrWarning, match="each row was seen"):
+        model = bqr.Model("y ~ gp(x)", wave(), [0.5, 0.99], weights=np.full(400, 2.5))
+    heavier = model.fit().diagnose()
     assert not any("Too few" in finding for finding in heavier)
 
 

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bqr._data.expressions import Factor
+from bqr._data import plausibility
+from bqr._data.expressions import Expression, Factor
 from bqr._data.variables import Frame, Variable, as_table, column, gaps, raw
 from bqr._errors import listing, warn
 from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
 
 FEWEST_ROWS = 5
-_MOST_MEAN_WEIGHT = 20
-_LEAST_MEAN_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,9 @@ class Rows:
                 f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
             )
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
-        y = response.read(table)
-        _warn_of_relative_weights([y, *frame.values()], counts)
-        _warn_of_population_weights(y, counts)
-        return cls(table, kept, response, variables, frame, y, counts)
+        rows = cls(table, kept, response, variables, frame, response.read(table), counts)
+        _warn_if_implausible(rows)
+        return rows
 
     def among(self, kept: np.ndarray) -> "Rows":
         """Keep some of these rows, marked in the table as it was given."""
@@ -161,26 +159,18 @@ def _usable_rows(table: pd.DataFrame, counts: np.ndarray) -> np.ndarray:
     return kept
 
 
-def _warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> None:
-    """Warn if the distinct rows count for far less than one each, as shares of a whole would."""
-    if counts.mean() >= _LEAST_MEAN_WEIGHT:
-        return
-    distinct = len(np.unique(np.column_stack(columns), axis=0))
-    if counts.sum() < _LEAST_MEAN_WEIGHT * distinct:
-        warn(
-            f"The weights add up to {counts.sum():g}, so {distinct:,} different rows count as only "
-            f"that many, and the curves will be stiff. Scale relative weights to a mean of 1."
+def _warn_if_implausible(rows: Rows) -> None:
+    ordered, inputs = rows.y_quantiles.values, list(rows.frame.values())
+    numbers = [v.factor for v in (rows.response, *rows.variables.values()) if v.kind == "number"]
+    # Each column as the user gave it, since a transform would disguise a code.
+    for name in dict.fromkeys(name for factor in numbers for name in factor.expression.columns()):
+        bare = Variable(Factor(Expression(name)), "number")
+        is_y = bare == rows.response
+        plausibility.warn_of_far_values(
+            name, ordered if is_y else bare.read(rows.table), is_sorted=is_y
         )
-
-
-def _warn_of_population_weights(y: np.ndarray, counts: np.ndarray) -> None:
-    """Warn of large weights on a continuous y, whose exact values are not really seen so often."""
-    if counts.mean() > _MOST_MEAN_WEIGHT and len(np.unique(y)) > max(0.9 * len(y), 30):
-        warn(
-            f"The weights say that each row was seen about {counts.mean():,.0f} times, exactly, so "
-            f"the curves may run through single rows and the bands will be very narrow. If they "
-            f"are a survey's or other relative weights, scale them to a mean of 1."
-        )
+    plausibility.warn_of_relative_weights([rows.y, *inputs], rows.counts)
+    plausibility.warn_of_repeated_rows(rows.y, ordered, inputs, rows.counts)
 
 
 def _check_enough(counts: np.ndarray) -> None:

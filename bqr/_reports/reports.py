@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
+from bqr._data.plausibility import warn_of_other_units
 from bqr._data.variables import Frame, as_table
 from bqr._errors import warn
 from bqr._maths.linalg import chunks
@@ -85,6 +86,9 @@ def exceedance(posterior: Posterior, new: Any, threshold: Any, ci_prob: float) -
             f"threshold must be a finite number, or one for each of the {len(table)} rows."
         )
     results = _probabilities(posterior, table, y, ci_prob, above=True)
+    warn_of_other_units(
+        posterior.design.response.factor.expression, y, posterior.centre, posterior.scale
+    )
     return beside_inputs(posterior, table, {"threshold": y} | results)
 
 
