@@ -11,7 +11,17 @@ from bqr._data.rows import Rows
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
-from bqr._reports import checks, effects, parameters, prediction, reports, summary, tallies, wording
+from bqr._reports import (
+    checks,
+    convergence,
+    effects,
+    parameters,
+    prediction,
+    reports,
+    summary,
+    tallies,
+    wording,
+)
 from bqr._reports.findings import Findings
 from bqr._reports.slices import Slicer
 from bqr._runtime import blas_threads, seed_from
@@ -67,7 +77,7 @@ class Fit:
     @property
     def converged(self) -> bool:
         """Whether the method converged at every τ. If not, `diagnose` says what to do."""
-        return not checks.convergence_failures(self._posterior, self._record)
+        return not convergence.failures(self._posterior.taus, self._record)
 
     @property
     def seconds(self) -> float:

@@ -1,29 +1,13 @@
 """The few figures about the training rows that reports and plots need, when the rows are gone."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Variable
 from bqr._maths.linalg import chunks
-from bqr._posterior.record import Record
+from bqr._posterior.record import Digest, Record
 from bqr._terms.design import Design, take
-
-
-class Digest(NamedTuple):
-    """Arrays of floats, all weighted by the rows' counts.
-
-    `feature_means` has the mean of each weight's feature over the rows of its term, which for a
-    ``by=`` curve are those of its level. `input_ranges` has a row (lowest, typical, highest) for
-    each of `inputs`. `total` is the number of rows, and `row_scale_means` has one value for each τ.
-    """
-
-    feature_means: np.ndarray
-    input_ranges: np.ndarray
-    total: np.ndarray
-    row_scale_means: np.ndarray
 
 
 def inputs(design: Design) -> list[Variable]:
@@ -43,7 +27,7 @@ def inputs(design: Design) -> list[Variable]:
 def digest_of(design: Design, record: Record) -> Digest:
     """Return the digest that was saved with a fit, or compute it from the rows."""
     if record.digest is not None:
-        return Digest(**record.digest)
+        return record.digest
     rows, scales = record.rows, record.row_scales
     assert rows is not None and scales is not None
     return Digest(

@@ -1,12 +1,27 @@
 """What a fit remembers of how it was made, beside its curves."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate, Problem
 from bqr._terms.prior import Hyperparameter
+
+
+class Digest(NamedTuple):
+    """Arrays of floats, all weighted by the rows' counts.
+
+    `feature_means` has the mean of each weight's feature over the rows of its term, which for a
+    ``by=`` curve are those of its level. `input_ranges` has a row (lowest, typical, highest) for
+    each input. `total` is the number of rows, and `row_scale_means` has one value for each τ.
+    """
+
+    feature_means: np.ndarray
+    input_ranges: np.ndarray
+    total: np.ndarray
+    row_scale_means: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -16,9 +31,7 @@ class Record:
     `hyperparameters` names the entries of each estimate's θ, and `treatment` says what was done
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
-    `digest` stands in for the rows in coefficients, effects and plots. It is None until a fit is
-    saved: save the float arrays of ``digest.digest_of(design, record)._asdict()``, and load them
-    here.
+    `digest` stands in for the rows in coefficients, effects and plots. Only a saved fit has one.
     """
 
     method: str
@@ -34,4 +47,4 @@ class Record:
     rows: Rows | None
     row_scales: list[np.ndarray] | None
     problems: list[Problem] | None
-    digest: dict[str, np.ndarray] | None = None
+    digest: Digest | None = None

@@ -12,16 +12,9 @@ from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 
 
-def convergence_failures(posterior: Posterior, record: Record) -> list[str]:
-    """Say what did not converge."""
-    return convergence.failures(
-        record.method, posterior.taus, record.estimates, record.pilot_converged
-    )
-
-
 def warn_if_bad(posterior: Posterior, record: Record) -> None:
     """Warn of what makes a fit untrustworthy. Every fit runs this, so it must stay cheap."""
-    if failures := convergence_failures(posterior, record):
+    if failures := convergence.failures(posterior.taus, record):
         warn(" ".join(failures), ConvergenceWarning)
     for text in _response_problems(posterior, record):
         warn(text)
@@ -29,7 +22,7 @@ def warn_if_bad(posterior: Posterior, record: Record) -> None:
 
 def diagnose(posterior: Posterior, record: Record) -> Findings:
     """Run every check."""
-    found = convergence_failures(posterior, record)
+    found = convergence.failures(posterior.taus, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
     found += _response_problems(posterior, record)
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))

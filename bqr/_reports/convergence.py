@@ -6,6 +6,7 @@ import numpy as np
 
 from bqr._engines.problem import Estimate
 from bqr._engines.registry import ENGINES
+from bqr._posterior.record import Record
 from bqr._reports.findings import at_levels
 
 _MOST_DIVERGENT = 0.005
@@ -28,10 +29,9 @@ class Mixing(NamedTuple):
         )
 
 
-def failures(
-    method: str, taus: np.ndarray, estimates: list[Estimate], pilot_converged: bool
-) -> list[str]:
+def failures(taus: np.ndarray, record: Record) -> list[str]:
     """Say what did not converge, and what to do."""
+    method, estimates = record.method, record.estimates
     found = _chain_failures(taus, Mixing.of(estimates)) if ENGINES[method].chains else []
     failed = [tau for tau, e in zip(taus, estimates, strict=True) if not e.converged]
     if failed and not found:
@@ -40,7 +40,7 @@ def failures(
             f"The fit by {ENGINES[method].description} did not converge at {at_levels(failed)}, "
             f"so its curves and bands may be wrong. Raise {option}, or use another method."
         )
-    if not pilot_converged:
+    if not record.pilot_converged:
         found.append(
             "The pilot fit of the centre and spread of y did not converge, so the bands may be "
             "wrong. Use fewer terms, or transform a very skewed y, as in log(y)."

@@ -4,7 +4,7 @@ With ties, a right curve has P(y < f) ≤ τ ≤ P(y ≤ f), so points on the cu
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betainc
@@ -39,29 +39,15 @@ def equal_bins(x: np.ndarray, counts: np.ndarray, bins: int) -> np.ndarray:
     return np.searchsorted(np.unique(edges), x)
 
 
-@dataclass
-class Tally:
+class Tally(NamedTuple):
     """Weights by bin: of all rows, then by τ of those clearly below the curve and those on it."""
 
-    codes: np.ndarray
     rows: np.ndarray
     below: np.ndarray
     tied: np.ndarray
 
-    @classmethod
-    def empty(cls, codes: np.ndarray, counts: np.ndarray, quantiles: int) -> "Tally":
-        """Start counting rows whose bins are `codes`."""
-        rows = np.bincount(codes, counts)
-        return cls(codes, rows, *np.zeros((2, quantiles, len(rows))))
 
-    def add(self, part: slice, below: np.ndarray, tied: np.ndarray) -> None:
-        """Count some rows, from weights of shape (τ, rows)."""
-        for total, weights in ((self.below, below), (self.tied, tied)):
-            total += [np.bincount(self.codes[part], w, len(self.rows)) for w in weights]
-
-
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     """A tally along one input. `ends` names each bin's lowest and highest value."""
 
     tally: Tally
@@ -99,7 +85,7 @@ def _worst_miss(
     runs = {(i, min(i + step, bins)) for step in merges for i in range(0, bins, step)}
     starts, stops = np.array(sorted(runs)).T
     member = (starts[:, None] <= np.arange(bins)) & (np.arange(bins) < stops[:, None])
-    rows, below, tied = (values @ member.T for values in (tally.rows, tally.below, tally.tied))
+    rows, below, tied = (values @ member.T for values in tally)
     # The count nearest to τn that the tied points allow.
     count = np.clip(tau * rows, below, below + tied)
     above = np.maximum(rows - count, 0)

@@ -63,10 +63,6 @@ class Slicer:
             self, posterior=posterior, ranges={v: self.ranges[v] for v in inputs(posterior.design)}
         )
 
-    def is_grouping(self, variable: Variable) -> bool:
-        """Say whether an input is used only as ``(1 | g)``, and so can take a new level."""
-        return variable.factor in self.posterior.design.groupings
-
     def is_logged(self, variable: Variable) -> bool:
         """Say whether an input is used only through its logarithm."""
         name = variable.factor.name
@@ -100,7 +96,9 @@ class Slicer:
                 find_input(self.posterior.design, name)
         names = {*map(str, table.columns), *table.index.names}
         given = {
-            variable: variable.read(table, new_levels=self.is_grouping(variable))
+            variable: variable.read(
+                table, new_levels=variable.factor in self.posterior.design.groupings
+            )
             for variable in self.ranges
             if variable.factor.name in names
         }
@@ -119,7 +117,7 @@ class Slicer:
                     f"{variable.factor.name!r} varies. Leave it out, or give it one value."
                 )
         typical = {
-            v: len(v.levels) if self.is_grouping(v) else ends[1]
+            v: len(v.levels) if v.factor in self.posterior.design.groupings else ends[1]
             for v, ends in self.ranges.items()
             if v not in varied
         }

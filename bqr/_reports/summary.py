@@ -10,8 +10,8 @@ from bqr._maths.pinball import pinball
 from bqr._posterior.digest import total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
-from bqr._reports import checks, parameters, wording
-from bqr._reports.convergence import Mixing
+from bqr._reports import parameters, wording
+from bqr._reports.convergence import Mixing, failures
 from bqr._reports.display import Card, NotedTable
 from bqr._terms.design import Design
 
@@ -72,7 +72,7 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
     facts = model_card(
         design, posterior.taus, rows, posterior.calibrated, posterior.noncrossing
     ).facts
-    state = "did not converge" if checks.convergence_failures(posterior, record) else "converged"
+    state = "did not converge" if failures(posterior.taus, record) else "converged"
     engine = ENGINES[record.method].description
     facts["method"] = f"{engine} ({record.method!r}); {state}; {record.seconds:.2g} s"
     if record.hyperparameters:
@@ -86,6 +86,4 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
 
 
 def _notes(posterior: Posterior, record: Record) -> list[str]:
-    return checks.convergence_failures(posterior, record) + wording.caveats(
-        posterior.calibrated, record
-    )
+    return failures(posterior.taus, record) + wording.caveats(posterior.calibrated, record)

@@ -95,11 +95,15 @@ def _tallies(
     binnings: list[np.ndarray],
     slack: float,
 ) -> list[shares.Tally]:
-    tallies = [shares.Tally.empty(codes, counts, len(posterior.taus)) for codes in binnings]
+    sizes = [np.bincount(codes, counts) for codes in binnings]
+    tallies = [shares.Tally(n, *np.zeros((2, len(posterior.taus), len(n)))) for n in sizes]
     widths = shares.tie_widths(y, posterior.scale, slack)
     for part, values in posterior.means(frame, len(y)):
         gaps = values - y[part]
         below, tied = gaps > widths[part], np.abs(gaps) <= widths[part]
-        for tally in tallies:
-            tally.add(part, below * counts[part], tied * counts[part])
+        for codes, tally in zip(binnings, tallies, strict=True):
+            for total, marked in ((tally.below, below), (tally.tied, tied)):
+                total += [
+                    np.bincount(codes[part], m * counts[part], len(tally.rows)) for m in marked
+                ]
     return tallies

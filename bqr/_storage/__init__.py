@@ -34,7 +34,7 @@ def save(
     if file.exists() and not file.is_file():
         raise ValueError(f"{str(file)!r} is not a file. Give a file's name, such as 'fit.nc'.")
 
-    record = replace(record, digest=digest_of(posterior.design, record)._asdict())
+    record = replace(record, digest=digest_of(posterior.design, record))
     if not include_data:
         estimates = [replace(estimate, w=None) for estimate in record.estimates]
         record = replace(record, estimates=estimates, rows=None, row_scales=None)

@@ -1,5 +1,6 @@
 """The schema of the posterior, and of the record of its making. Every array's first axis is τ."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from bqr._engines.problem import Estimate
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Record
+from bqr._posterior.record import Digest, Record
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._storage.container import Node
 from bqr._terms.bases import TermCovariance
@@ -23,8 +24,16 @@ _DISTRIBUTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
     "known": (Known, ("value",)),
     "half_gig": (HalfGIG, ("a", "b")),
 }
-_PRIOR = ("centre", "precision", "power", "rate", "exponent")
-_DIGEST = ("feature_means", "input_ranges", "total", "row_scale_means")
+# Fields that the file holds as they are, under their own names.
+_POSTERIOR = ("centre", "scale", "calibrated", "noncrossing", "seed")
+_RECORD = (
+    "method",
+    "treatment",
+    "seconds",
+    "pilot_hyperparameters",
+    "pilot_converged",
+    "short_bases",
+)
 
 
 def write_posterior(posterior: Posterior) -> Node:
@@ -35,13 +44,8 @@ def write_posterior(posterior: Posterior) -> Node:
         if isinstance(weights, GaussianWeights)
         else (list(np.moveaxis(weights.draws, 2, 0)), None)
     )
-    return {
+    return {name: getattr(posterior, name) for name in _POSTERIOR} | {
         "quantiles": posterior.taus.tolist(),
-        "centre": posterior.centre,
-        "scale": posterior.scale,
-        "calibrated": posterior.calibrated,
-        "noncrossing": posterior.noncrossing,
-        "seed": posterior.seed,
         "weights": _write_each(own),
         "inherited": inherited and _write_each(inherited),
         "reach": [
@@ -59,81 +63,47 @@ def read_posterior(node: Node, design: Design) -> Posterior:
         weights = GaussianWeights(taus, own, node["inherited"] and _read_each(node["inherited"]))
     else:
         weights = DrawnWeights(np.stack(own, axis=2))
-    return Posterior(
-        design=design,
-        taus=taus,
-        centre=node["centre"],
-        scale=node["scale"],
-        weights=weights,
-        covariances=[
-            [TermCovariance(np.array(r["amplitudes"]), np.array(r["lengthscales"])) for r in terms]
-            for terms in node["reach"]
-        ],
-        noncrossing=node["noncrossing"],
-        calibrated=node["calibrated"],
-        seed=node["seed"],
-    )
+    covariances = [
+        [TermCovariance(np.array(c["amplitudes"]), np.array(c["lengthscales"])) for c in terms]
+        for terms in node["reach"]
+    ]
+    plain = {name: node[name] for name in _POSTERIOR}
+    return Posterior(design=design, taus=taus, weights=weights, covariances=covariances, **plain)
 
 
 def write_record(record: Record) -> Node:
     """Describe a record that has its digest, but for its rows."""
     assert record.digest is not None
-    return {
-        "method": record.method,
+    return {name: getattr(record, name) for name in _RECORD} | {
         "options": {name: _plain(value) for name, value in record.options.items()},
-        "treatment": record.treatment,
-        "seconds": record.seconds,
         "priors": record.user_priors,
-        "hyperparameters": [_write_hyperparameter(entry) for entry in record.hyperparameters],
-        "pilot_hyperparameters": record.pilot_hyperparameters,
-        "pilot_converged": record.pilot_converged,
-        "short_bases": record.short_bases,
-        "digest": {name: np.asarray(record.digest[name]) for name in _DIGEST},
+        "hyperparameters": [
+            h._asdict() | {"prior": asdict(h.prior)} for h in record.hyperparameters
+        ],
+        "digest": record.digest._asdict(),
         "estimates": _write_estimates(record.estimates),
     }
 
 
 def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | None) -> Record:
     """Rebuild the record."""
+    entries = [h | {"prior": LogDensity(**h["prior"])} for h in node["hyperparameters"]]
     return Record(
-        method=node["method"],
+        **{name: node[name] for name in _RECORD},
         options=node["options"],
-        treatment=node["treatment"],
-        seconds=node["seconds"],
         estimates=_read_estimates(node["estimates"]),
-        hyperparameters=[_read_hyperparameter(entry) for entry in node["hyperparameters"]],
-        pilot_hyperparameters=node["pilot_hyperparameters"],
-        pilot_converged=node["pilot_converged"],
-        short_bases=node["short_bases"],
+        hyperparameters=[Hyperparameter(**entry) for entry in entries],
         user_priors=node["priors"],
         rows=rows,
         row_scales=row_scales,
         problems=None,
-        digest={name: node["digest"][name] for name in _DIGEST},
+        digest=Digest(**node["digest"]),
     )
 
 
 def _plain(option: object) -> object:
     """Keep an option that is one JSON value. A sampler's own can be any object."""
     return option if option is None or np.isscalar(option) else repr(option)
-
-
-def _write_hyperparameter(entry: Hyperparameter) -> Node:
-    return {
-        "term": entry.term,
-        "kind": entry.kind,
-        "input": entry.input,
-        "unit": entry.unit,
-        "prior": {name: getattr(entry.prior, name) for name in _PRIOR},
-        "start": entry.start,
-        "free": entry.free,
-    }
-
-
-def _read_hyperparameter(node: Node) -> Hyperparameter:
-    prior = LogDensity(**{name: node["prior"][name] for name in _PRIOR})
-    term, kind, unit = node["term"], node["kind"], node["unit"]
-    return Hyperparameter(term, kind, node["input"], unit, prior, node["start"], node["free"])
 
 
 def _write_estimates(estimates: list[Estimate]) -> Node:
