@@ -117,6 +117,12 @@ def test_a_rounded_table_repeats_by_chance(formula, rows):
     bqr.Model(formula, data.value_counts().reset_index(), weights="count")
 
 
+def test_an_uneven_list_of_prices_repeats_by_chance():
+    rng = np.random.default_rng(0)
+    prices = rng.choice(rng.uniform(1, 100, 30), 2000)
+    bqr.Model("y ~ x", {"x": rng.integers(8, size=2000), "y": prices})
+
+
 @pytest.mark.parametrize(
     ("response", "transform"),
     [
