@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from bqr._calibration import search
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._calibration import search
 from bqr._engines import collapsed_vb
 from bqr._terms import design
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from bqr._calibration.roles import main_hyperpriors
 from numpy.testing import assert_allclose
 from scipy import optimize
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 
 import bqr
-from bqr._calibration.roles import main_hyperpriors
 from bqr._engines.evidence import hyperparameter_root, improve, slope
 from bqr._maths.gaussian import update
 from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, TermCovariance

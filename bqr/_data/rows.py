@@ -1,6 +1,6 @@
 """The training rows: read, checked, and rid of the rows that cannot be used."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from bqr._data import plausibility
+from bqr._data.censoring import Censoring, stand_in
 from bqr._data.expressions import Expression, Factor
+from bqr._data.sampling import Sampling, read_sampling
 from bqr._data.variables import Frame, Variable, as_table, column, gaps, raw
 from bqr._errors import listing, warn
-from bqr._maths.pinball import check_weights
 from bqr._maths.quantiles import SampleQuantiles
 
 FEWEST_ROWS = 5
@@ -22,7 +23,8 @@ class Rows:
     """The complete rows of positive weight.
 
     `table` holds the user's own columns, and `kept` marks these rows in the table as it was given.
-    `y` is in the user's units, and `counts` are the frequency weights.
+    `y` is in the user's units, and `counts` say how many rows each stands for. If any is censored,
+    `bounds` has every row's (low, high], and that row's `y` is only a stand-in.
     """
 
     table: pd.DataFrame
@@ -32,41 +34,85 @@ class Rows:
     frame: Frame
     y: np.ndarray
     counts: np.ndarray
+    bounds: np.ndarray | None = None
+    sampling: Sampling = field(default_factory=Sampling)
 
     @classmethod
-    def read(cls, outcome: Factor, inputs: dict[Factor, bool], data: Any, weights: Any) -> "Rows":
-        """Read a response and inputs from a table. `inputs` marks those that must be numbers."""
-        table = as_table(data)
-        if not len(table):
-            raise ValueError("The data is empty. Pass a table with at least a few rows.")
-        names = dict.fromkeys(name for f in [outcome, *inputs] for name in f.expression.columns())
-        counts = _counts(table, weights)
-        # A copy, so that later edits to the user's table cannot change the model.
-        columns = {name: raw(column(table, name)).copy() for name in names}
-        table = pd.DataFrame(columns, index=table.index, copy=False)
-        kept = _usable_rows(table, counts)
-        if not kept.all():
-            table, counts = table[kept], counts[kept]
-        _check_enough(counts)
+    def read(
+        cls,
+        outcome: Factor,
+        censoring: Censoring | None,
+        inputs: dict[Factor, bool],
+        data: Any,
+        arguments: dict[str, Any],
+    ) -> "Rows":
+        """Read a response and inputs from a table. `inputs` marks those that must be numbers.
 
-        variables = {f: Variable.learn(f, table, numeric=must) for f, must in inputs.items()}
+        `arguments` are `Model`'s ``weights``, ``sampling_weights``, ``cluster`` and ``serial``.
+        """
+        given = as_table(data)
+        if not len(given):
+            raise ValueError("The data is empty. Pass a table with at least a few rows.")
+        responses = outcome.expression.columns() + (censoring.second.columns() if censoring else [])
+        needed = [name for factor in inputs for name in factor.expression.columns()]
+        counts, sampling = read_sampling(given, **arguments)
+        # A copy, so that later edits to the user's table cannot change the model.
+        columns = {name: raw(column(given, name)).copy() for name in responses + needed}
+        table = pd.DataFrame(columns, index=given.index, copy=False)
+        is_interval = censoring is not None and censoring.kind == "between"
+        empty = {name: gaps(table[name]) for name in ([] if is_interval else responses) + needed}
+        if is_interval:
+            empty[" and ".join(responses)] = np.all([gaps(table[n]) for n in responses], axis=0)
+        kept = _usable_rows(empty | sampling.gaps(), counts)
+        if not kept.all():
+            table = table[kept]
         response = Variable.learn(outcome, table, numeric=True)
         if response.kind != "number":
             raise TypeError(
                 f"The response {outcome.name!r} holds times, and must hold numbers. "
                 f"Convert it, as with data[...] / pd.Timedelta(hours=1)."
             )
+        bounds = None
+        if censoring:
+            bounds = censoring.read(response, table)
+            # A row that may lie anywhere says nothing.
+            kept[kept] = known = np.isfinite(bounds).any(axis=0)
+            table, bounds = table[known], _checked_bounds(bounds[:, known])
+        y = response.read(table) if bounds is None else stand_in(bounds)
+        if not kept.all():
+            counts, sampling = counts[kept], sampling.take(kept)
+        _check_enough(counts)
+        counts, sampling = sampling.settled(counts)
+
+        variables = {f: Variable.learn(f, table, numeric=must) for f, must in inputs.items()}
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
-        rows = cls(table, kept, response, variables, frame, response.read(table), counts)
+        bounds = None if bounds is None or (bounds[0] == bounds[1]).all() else bounds
+        rows = cls(table, kept, response, variables, frame, y, counts, bounds, sampling)
         _warn_if_implausible(rows)
         return rows
 
     def among(self, kept: np.ndarray) -> "Rows":
         """Keep some of these rows, marked in the table as it was given."""
         own = kept[self.kept]
-        table, y, counts = self.table[own], self.y[own], self.counts[own]
-        frame = {factor: values[own] for factor, values in self.frame.items()}
-        return replace(self, table=table, kept=kept, frame=frame, y=y, counts=counts)
+        return replace(
+            self,
+            table=self.table[own],
+            kept=kept,
+            frame={factor: values[own] for factor, values in self.frame.items()},
+            y=self.y[own],
+            counts=self.counts[own],
+            bounds=None if self.bounds is None else self.bounds[:, own],
+            sampling=self.sampling.take(own),
+        )
+
+    @cached_property
+    def exact(self) -> "Rows | None":
+        """The rows that are not censored, if there are any."""
+        if self.bounds is None:
+            return self
+        kept = self.kept.copy()
+        kept[kept] = self.bounds[0] == self.bounds[1]
+        return replace(self.among(kept), bounds=None) if kept.any() else None
 
     @cached_property
     def total(self) -> float:
@@ -116,6 +162,8 @@ class Rows:
     @cached_property
     def resolution(self) -> float:
         """The typical gap from a heavily tied y to its nearest other value, or 0 with no ties."""
+        if self.exact is not self:
+            return self.exact.resolution if self.exact else 0.0
         values, atoms = self.y_quantiles.values, self.atoms[0]
         if not atoms.size or values[0] == values[-1]:
             return 0.0
@@ -127,6 +175,8 @@ class Rows:
     @cached_property
     def atoms(self) -> tuple[np.ndarray, np.ndarray]:
         """The values of y that hold at least 3 rows and 5% of the data, and their shares."""
+        if self.exact is not self:
+            return self.exact.atoms if self.exact else (np.empty(0), np.empty(0))
         values, cumulative = self.y_quantiles.values, self.y_quantiles.cumulative
         candidates = np.unique(self.y_quantiles(np.arange(0.01, 1, 0.02)))
         ends = np.array([np.searchsorted(values, candidates, side) for side in ("left", "right")])
@@ -135,33 +185,22 @@ class Rows:
         return candidates[heavy], mass[heavy] / self.total
 
 
-def _counts(table: pd.DataFrame, weights: Any) -> np.ndarray:
-    if weights is None:
-        return np.ones(len(table))
-    if isinstance(weights, str):
-        weights = column(table, weights).array
-    elif isinstance(weights, pd.Series) and not weights.index.equals(table.index):
-        raise ValueError(
-            "The weights' index differs from the data's. Align them, or pass weights.to_numpy()."
-        )
-    return check_weights(weights, len(table))
-
-
-def _usable_rows(table: pd.DataFrame, counts: np.ndarray) -> np.ndarray:
-    empty = {name: gaps(values) & (counts > 0) for name, values in table.items()}
+def _usable_rows(empty: dict[str, np.ndarray], counts: np.ndarray) -> np.ndarray:
+    empty = {name: gap & (counts > 0) for name, gap in empty.items()}
     missing = np.any(list(empty.values()), axis=0)
     kept = (counts > 0) & ~missing
     if missing.any():
         where = listing(name for name, gap in empty.items() if gap.any())
         if not kept.any():
             raise ValueError(f"Every row has a missing value, in {where}. Fill or leave these out.")
-        warn(f"Dropped {missing.sum()} of {len(table)} rows for missing values in {where}.")
+        warn(f"Dropped {missing.sum()} of {len(kept)} rows for missing values in {where}.")
     return kept
 
 
 def _warn_if_implausible(rows: Rows) -> None:
     ordered, inputs = rows.y_quantiles.values, list(rows.frame.values())
-    numbers = [v.factor for v in (rows.response, *rows.variables.values()) if v.kind == "number"]
+    responses = [rows.response] if rows.bounds is None else []
+    numbers = [v.factor for v in (*responses, *rows.variables.values()) if v.kind == "number"]
     # Each column as the user gave it, since a transform would disguise a code.
     for name in dict.fromkeys(name for factor in numbers for name in factor.expression.columns()):
         bare = Variable(Factor(Expression(name)), "number")
@@ -169,8 +208,22 @@ def _warn_if_implausible(rows: Rows) -> None:
         plausibility.warn_of_far_values(
             name, ordered if is_y else bare.read(rows.table), is_sorted=is_y
         )
-    plausibility.warn_of_relative_weights([rows.y, *inputs], rows.counts)
-    plausibility.warn_of_repeated_rows(rows.y, ordered, inputs, rows.counts)
+    if rows.bounds is not None:
+        plausibility.warn_of_far_values(rows.response.factor.name, ordered, is_sorted=True)
+    plausibility.warn_of_relative_weights([rows.y, *inputs], rows.sampling.frequencies(rows.counts))
+    if (exact := rows.exact) and exact.sampling.cluster is None:
+        inputs, counts = list(exact.frame.values()), exact.sampling.frequencies(exact.counts)
+        plausibility.warn_of_repeated_rows(exact.y, exact.y_quantiles.values, inputs, counts)
+
+
+def _checked_bounds(bounds: np.ndarray) -> np.ndarray:
+    """Refuse rows that all leave y open on one side, since then nothing bounds it."""
+    if not np.isfinite(bounds).all(axis=0).any():
+        raise ValueError(
+            "All rows are censored, so the spread of y cannot be learnt. Check the coding of the "
+            "event or status: a fit needs some rows that were seen exactly, or between two limits."
+        )
+    return bounds
 
 
 def _check_enough(counts: np.ndarray) -> None:

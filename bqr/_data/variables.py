@@ -124,8 +124,8 @@ class Variable:
             return self._codes(column(table, self.factor.name), new_levels)
         expression = self.factor.expression
         if not expression.operation:
-            return _numbers(column(table, expression.text), expression.text, self.kind)
-        inputs = {name: _numbers(column(table, name), name) for name in expression.columns()}
+            return numbers(column(table, expression.text), expression.text, self.kind)
+        inputs = {name: numbers(column(table, name), name) for name in expression.columns()}
         values = expression.evaluate(inputs.__getitem__)
         missing = np.isnan(list(inputs.values())).any(axis=0)
         undefined = ~np.isfinite(values) & ~missing
@@ -240,7 +240,10 @@ def _dates(values: pd.Series) -> pd.Series:
     return pd.to_datetime(values, utc=True in zoned, format="ISO8601")
 
 
-def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarray:
+def numbers(
+    values: pd.Series, name: str, expected: str = "number", *, finite: bool = True
+) -> np.ndarray:
+    """Read a column of the `expected` kind as floats."""
     values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
@@ -262,13 +265,13 @@ def _numbers(values: pd.Series, name: str, expected: str = "number") -> np.ndarr
         values = (_dates(values) - epoch) / _DAY.as_unit("s")
     elif values.dtype == object:
         values = values.where(values.notna(), np.nan)
-    numbers = values.to_numpy(dtype=float, na_value=np.nan)
-    if np.isinf(numbers).any():
+    floats = values.to_numpy(dtype=float, na_value=np.nan)
+    if finite and np.isinf(floats).any():
         raise ValueError(
-            f"Column {name!r} has {np.isinf(numbers).sum()} infinite values. "
+            f"Column {name!r} has {np.isinf(floats).sum()} infinite values. "
             f"Drop those rows, or mark the values as missing with NaN."
         )
-    return numbers
+    return floats
 
 
 def _is_iso(values: pd.Series) -> bool:

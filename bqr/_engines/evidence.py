@@ -37,31 +37,36 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     With α = K⁻¹μ and W = K⁻¹ − K⁻¹ΣK⁻¹, the gradient is ½ tr((ααᵀ − W) ∂K), and the curvature is
     the average information ½ (∂K α)ᵀ W (∂K α).
     """
-    inverse = invert_lower(current.prior.lower)
-    alpha = current.white_mean @ inverse
-    spread = current.white_root @ inverse
-    w = inverse.T @ inverse - spread.T @ spread
-    excess = alpha[:, None] * alpha - w
+    root, size = current.prior, len(current.white_mean)
+    inverse, spread, excess = np.zeros((3, size, size))
+    alpha = np.empty(size)
+    for block in root.blocks:
+        part = inverse[block, block] = invert_lower(root.lower[block, block])
+        a = alpha[block] = current.white_mean[block] @ part
+        b = spread[:, block] = current.white_root[:, block] @ part
+        excess[block, block] = a[:, None] * a - part.T @ part + b.T @ b
 
-    gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), len(alpha)))
+    gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), size))
     for entries, columns, derivatives in prior.derivatives(theta):
         flat = derivatives.reshape(len(derivatives), -1)
         gradient[entries] += 0.5 * (flat @ excess[columns, columns].ravel())
         moves[entries, columns] += derivatives @ alpha[columns]
-    curvature = 0.5 * (moves @ w @ moves.T)
+    before, after = moves @ inverse.T, moves @ spread.T
+    curvature = 0.5 * (before @ before.T - after @ after.T)
 
     if prior.pooled is not None:
         variance = current.pooled_variance()
         mean = current.posterior.mean[len(alpha) :] / current.prior.pooled_sd
-        gradient[prior.pooled] += (mean**2 + variance - 1).sum()
-        curvature[prior.pooled, prior.pooled] += 2 * (mean**2 * (1 - variance)).sum()
+        owners, size = np.broadcast_to(prior.pooled, len(mean)), len(theta)
+        gradient += np.bincount(owners, mean**2 + variance - 1, size)
+        curvature += np.diag(np.bincount(owners, 2 * mean**2 * (1 - variance), size))
 
     free = prior.free
     prior_slope, prior_curvature = prior.hyperprior.slope_and_curvature(theta[free])
     # The floor keeps the step defined where neither the data nor the prior bends the objective.
     curvature = curvature.take(free, axis=0).take(free, axis=1)
     curvature.reshape(-1)[:: len(free) + 1] += prior_curvature + 0.01
-    return Slope(gradient[free] + prior_slope, curvature, moves.take(free, axis=0) @ spread.T)
+    return Slope(gradient[free] + prior_slope, curvature, after.take(free, axis=0))
 
 
 def improve(
@@ -93,7 +98,7 @@ def improve(
         if trial.log_evidence + prior.log_hyperprior(proposal) >= objective:
             return Step(proposal, trial, promised)
         direction /= 2
-    return Step(theta, current, 0.0)
+    return Step(theta, current, promised)
 
 
 def hyperparameter_root(prior: Prior, theta: np.ndarray, current: Update) -> np.ndarray:

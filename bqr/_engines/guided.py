@@ -14,7 +14,7 @@ import numpy as np
 from bqr._engines.evidence import slope
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import InverseGamma, LogDensity
-from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.gaussian import PriorRoot, Sites, Update, update
 from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms
 from bqr._maths.pinball import pinball
 
@@ -51,7 +51,7 @@ def gaussian(problem: Problem, sites: Sites, theta: np.ndarray) -> Update:
     covariance. At a fixed ε, a change of θ then leaves what the data determine in place.
     """
     root = problem.prior.root(theta)
-    return update(root._replace(lower=root.lower[:, ::-1].copy()), sites)
+    return update(PriorRoot(root.lower[:, ::-1].copy(), root.pooled_sd), sites)
 
 
 def place(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,9 +8,8 @@ import numpy as np
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.intervals import Intervals
 from bqr._terms.prior import Prior
-
-VAGUE_SIGMA = InverseGamma(1e-6, 1e-6)
 
 
 class Start(NamedTuple):
@@ -32,7 +31,8 @@ class Problem:
 
     with the likelihood of each row raised to the power of its count. The curve is
     X(prior_mean + u), and engines report u. The paper's model has a zero `prior_mean`, a
-    `row_scale` of 1 and a prior on σ; the calibrated model has a `Known` σ.
+    `row_scale` of 1 and a prior on σ; the calibrated model has a `Known` σ. A `censored` row
+    has the probability of its interval in place of a density, and its `y` is only a start.
     """  # noqa: D400
 
     tau: float
@@ -44,6 +44,7 @@ class Problem:
     prior: Prior
     sigma: InverseGamma | Known | LogDensity
     start: Start
+    censored: Intervals | None = None
 
     def target(self) -> np.ndarray:
         """Return what X u is fitted to."""

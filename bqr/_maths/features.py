@@ -11,11 +11,14 @@ from bqr._maths.gaussian import Gaussian, Gram, Sites
 from bqr._maths.linalg import chunks, in_threads, row_norms
 
 _NO_POOLED = np.empty(0)
-_FEWEST_ROWS_A_FEATURE = 10
+_WIDE = 30
+"""From this many columns, a symmetric product repays the square roots that it needs."""
 
 
 class Features(ABC):
-    """The products with X that fitting and predicting need."""
+    """The products with X that fitting and predicting need. `size` is its number of columns."""
+
+    size: int
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -30,7 +33,7 @@ class Features(ABC):
 
     @abstractmethod
     def collect(self, values: np.ndarray) -> np.ndarray:
-        """Return Xᵀ·values."""
+        """Return values·X, for a vector or a matrix of row vectors."""
 
     @abstractmethod
     def gram(self, precision: np.ndarray) -> Gram:
@@ -39,10 +42,6 @@ class Features(ABC):
     @abstractmethod
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
-
-    def covering_rows(self, count: int) -> np.ndarray:
-        """Pick about `count` rows at random, the same ones every time."""
-        return np.unique(np.random.default_rng(0).integers(len(self), size=count))
 
     def sites(self, precision: np.ndarray, shift: np.ndarray) -> Sites:
         """Sum the rows' sites (λ, η)."""
@@ -54,6 +53,11 @@ class DenseFeatures(Features):
     """X as a plain array. It has no pooled part."""
 
     matrix: np.ndarray
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        """The number of columns."""
+        return self.matrix.shape[1]
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -67,23 +71,19 @@ class DenseFeatures(Features):
         return self.matrix @ weights
 
     def collect(self, values: np.ndarray) -> np.ndarray:
-        """Return Xᵀ·values."""
+        """Return values·X, for a vector or a matrix of row vectors."""
         return values @ self.matrix
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
+        if self.size < _WIDE or precision.min(initial=0) < 0:
+            return Gram((self.matrix.T * precision) @ self.matrix, _NO_POOLED)
         weighted = self.matrix * np.sqrt(precision)[:, None]
         return Gram(weighted.T @ weighted, _NO_POOLED)
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
         return row_norms(self.matrix @ weights.root)
-
-    def covering_rows(self, count: int) -> np.ndarray:
-        """Also pick the rows of columns that are nearly all zero, such as a small level's."""
-        rows = super().covering_rows(count)
-        rare = np.count_nonzero(self.matrix[rows], axis=0) < _FEWEST_ROWS_A_FEATURE
-        return np.union1d(rows, np.flatnonzero(self.matrix[:, rare].any(axis=1)))
 
 
 @dataclass(frozen=True)
@@ -111,16 +111,16 @@ class SparseFeatures(Features):
         return self._matrix @ self._mix(self.mixing, weights)
 
     def collect(self, values: np.ndarray) -> np.ndarray:
-        """Return Xᵀ·values."""
-        return self._mix(self.mixing.T, self._matrix.T @ values)
+        """Return values·X."""
+        return self._mix(self.mixing.T, self._matrix.T @ values.T).T
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
         p = len(self.mixing)
 
         def block(rows: slice) -> sparse.csr_array:
-            part = self.take(rows)._local(np.sqrt(precision[rows]))
-            return part.T @ part
+            part = self.take(rows)
+            return part._local().T @ part._local(precision[rows])
 
         total = sparse.csc_array((self.size, self.size))
         for product in in_threads(block, chunks(len(self), self.values.shape[1])):
@@ -142,15 +142,6 @@ class SparseFeatures(Features):
                 self.values[:, -1] * weights.pooled_sd[self.columns[:, -1] - len(self.mixing)]
             ) ** 2
         return variance
-
-    def covering_rows(self, count: int) -> np.ndarray:
-        """Also pick the rows of rare features, such as a small level, that chance would miss."""
-        rows = super().covering_rows(count)
-        seen = np.bincount(self.columns[rows].ravel(), minlength=self.size)
-        rare = seen < _FEWEST_ROWS_A_FEATURE
-        if not rare.any():
-            return rows
-        return np.union1d(rows, np.flatnonzero(rare[self.columns].any(axis=1)))
 
     def to_dense(self) -> np.ndarray:
         """Return X as an array."""

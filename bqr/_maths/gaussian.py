@@ -6,11 +6,12 @@ the intercepts of a grouping, independent N(0, ω²). A row belongs to one group
 block of XᵀΛX is diagonal and is eliminated at a cost linear in the number of groups.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bqr._maths.linalg import cholesky, invert_lower, row_norms
+from bqr._maths.linalg import cholesky, invert_lower, row_norms, solve_lower
 
 
 class Gaussian(NamedTuple):
@@ -25,6 +26,12 @@ class Gaussian(NamedTuple):
         """The number of weights before the pooled part."""
         return len(self.mean) - len(self.pooled_sd)
 
+    def variances(self) -> np.ndarray:
+        """Return the variance of each weight."""
+        variances = row_norms(self.root)
+        variances[self.dense_size :] += self.pooled_sd**2
+        return variances
+
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Draw weights, with shape (*shape, weights)."""
         normals = rng.standard_normal((*shape, self.root.shape[1]))
@@ -38,10 +45,14 @@ class Gaussian(NamedTuple):
 
 
 class Gram(NamedTuple):
-    """XᵀΛX: its columns for the dense weights, and its diagonal for the pooled ones."""
+    """XᵀΛX: its columns for the dense weights, and its diagonal for the pooled ones.
+
+    If each group has a weight in two curves, `coupling` is the entry between the two.
+    """
 
     columns: np.ndarray
     pooled: np.ndarray
+    coupling: np.ndarray | None = None
 
     def scaled(self, factor: float) -> "Gram":
         """Multiply every λ by a factor."""
@@ -54,6 +65,9 @@ class Gram(NamedTuple):
         if self.pooled.size:
             product[:p] += self.columns[p:].T @ weights[p:]
             product[p:] += (self.pooled * weights[p:].T).T
+            if self.coupling is not None:
+                swapped = np.roll(weights[p:], len(self.coupling), axis=0)
+                product[p:] += (np.tile(self.coupling, 2) * swapped.T).T
         return product
 
 
@@ -65,7 +79,7 @@ class Sites(NamedTuple):
 
     def towards(self, other: "Sites", step: float) -> "Sites":
         """Move a fraction of the way to other sites."""
-        (columns, pooled), shift = self
+        (columns, pooled, _), shift = self
         if pooled.size:
             pooled = pooled + step * (other.gram.pooled - pooled)
         columns = columns + step * (other.gram.columns - columns)
@@ -73,10 +87,26 @@ class Sites(NamedTuple):
 
 
 class PriorRoot(NamedTuple):
-    """The prior: the Cholesky factor L of K, and the sd ω of the pooled weights."""
+    """The prior: the Cholesky factor L of K, and the sd ω of the pooled weights.
+
+    L is zero outside its diagonal `blocks`, which saves most of the work on a sum of terms.
+    """
 
     lower: np.ndarray
-    pooled_sd: float
+    pooled_sd: float | np.ndarray
+    blocks: Sequence[slice] = (slice(None),)
+
+    def whiten(self, weights: np.ndarray) -> np.ndarray:
+        """Return the standard normals that give these weights."""
+        p = len(self.lower)
+        return np.concatenate([solve_lower(self.lower, weights[:p]), weights[p:] / self.pooled_sd])
+
+    def after(self, matrix: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+        """Return matrix·L, or matrix·Lᵀ."""
+        lower = self.lower.T if transposed else self.lower
+        if len(self.blocks) == 1:
+            return matrix @ lower
+        return np.hstack([matrix[:, block] @ lower[block, block] for block in self.blocks])
 
 
 class Update(NamedTuple):
@@ -91,8 +121,7 @@ class Update(NamedTuple):
 
     def pooled_variance(self) -> np.ndarray:
         """Return the posterior variance of each pooled weight, divided by ω²."""
-        q = self.posterior
-        return (row_norms(q.root[q.dense_size :]) + q.pooled_sd**2) / self.prior.pooled_sd**2
+        return self.posterior.variances()[len(self.white_mean) :] / self.prior.pooled_sd**2
 
     def degrees_of_freedom(self) -> float:
         """Return the effective number of weights, size − tr(K⁻¹Σ)."""
@@ -116,31 +145,46 @@ def update(prior: PriorRoot, sites: Sites) -> Update:
 
     With A = I + Lᵀ XᵀΛX L, Σ = L A⁻¹ Lᵀ. The log evidence of the sites is ½(μᵀXᵀη − log|A|).
     """
-    lower, (columns, pooled) = prior.lower, sites.gram
+    lower, (columns, pooled, _) = prior.lower, sites.gram
     p = len(lower)
     gram, shift, log_determinant = columns[:p], sites.shift[:p], 0.0
     if pooled.size:
-        precision = pooled + prior.pooled_sd**-2
-        pull = columns[p:] / precision[:, None]
+        solve, pooled_variance, log_determinant = _eliminate(sites.gram, prior.pooled_sd)
+        pull = solve(columns[p:].T).T
         gram, shift = gram - columns[p:].T @ pull, shift - sites.shift[p:] @ pull
-        log_determinant = np.log(precision * prior.pooled_sd**2).sum()
 
-    inner = lower.T @ gram @ lower
+    inner = np.ascontiguousarray(prior.after(prior.after(gram).T))
     # The excess over 1 outweighs rounding error when the data have next to no noise.
     diagonal = inner.reshape(-1)[:: p + 1]
     diagonal += 1 + 1e-15 * diagonal.sum()
     white_root = invert_lower(cholesky(inner))
     white_mean = white_root @ (shift @ lower) @ white_root
-    mean, root = lower @ white_mean, lower @ white_root.T
+    mean, root = lower @ white_mean, prior.after(white_root, transposed=True).T
     log_determinant -= 2 * np.log(white_root.diagonal()).sum()
 
     if pooled.size:
-        mean = np.concatenate([mean, sites.shift[p:] / precision - pull @ mean])
-        posterior = Gaussian(mean, np.vstack([root, -pull @ root]), precision**-0.5)
+        mean = np.concatenate([mean, solve(sites.shift[p:]) - pull @ mean])
+        posterior = Gaussian(mean, np.vstack([root, -pull @ root]), pooled_variance**0.5)
     else:
         posterior = Gaussian(mean, root, pooled)
     log_evidence = 0.5 * float(mean @ sites.shift - log_determinant)
     return Update(posterior, prior, white_mean, white_root, log_determinant, log_evidence)
+
+
+def _eliminate(gram: Gram, sd: float | np.ndarray) -> tuple[Callable, np.ndarray, float]:
+    """Invert the pooled block P. Returns v ↦ vP⁻¹, the diagonal of P⁻¹, and log|ω²P|."""
+    precision = gram.pooled + sd**-2
+    if gram.coupling is None:
+        return lambda v: v / precision, 1 / precision, np.log(precision * sd**2).sum()
+    # Each group has a 2 × 2 block, and rolling by the number of groups swaps its two weights.
+    groups, coupling = len(gram.coupling), np.tile(gram.coupling, 2)
+    other = np.roll(precision, groups)
+    determinant = precision * other - coupling**2
+    return (
+        lambda v: (other * v - coupling * np.roll(v, groups, axis=-1)) / determinant,
+        other / determinant,
+        np.log(np.sqrt(determinant) * sd**2).sum(),
+    )
 
 
 def apply_covariance(posterior: Gaussian, vectors: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 
 _Result = TypeVar("_Result")
 _MOST_THREADS = 4
+_ALIASED = 1e-14
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
@@ -25,9 +26,37 @@ def invert_lower(lower: np.ndarray) -> np.ndarray:
     return lapack.dtrtri(lower, lower=1)[0]
 
 
+def solve_lower(lower: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve a lower-triangular system."""
+    return lapack.dtrtrs(lower, right, lower=1)[0]
+
+
+def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
+    """Invert XᵀX along the eigenvectors of its correlation matrix whose eigenvalues are `below`.
+
+    A direction that no row tells from zero, within rounding, is given the eigenvalue 1.
+    """
+    sd = np.sqrt(gram.diagonal())
+    sd[sd == 0] = sd.max()
+    values, vectors = np.linalg.eigh(gram / np.outer(sd, sd))
+    values[values < _ALIASED * values[-1]] = 1
+    root = vectors * np.sqrt(np.maximum(1 / values - 1 / below, 0)) / sd[:, None]
+    return root @ root.T
+
+
 def solve_positive(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Solve a positive-definite system."""
     return lapack.dpotrs(cholesky(matrix), right, lower=1)[0]
+
+
+def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
+    """Do what SciPy's `block_diag` does, without the checks that take ten times as long."""
+    matrix, row, column = np.zeros(np.sum([block.shape for block in blocks], axis=0)), 0, 0
+    for block in blocks:
+        matrix[row : (row := row + len(block)), column : (column := column + block.shape[1])] = (
+            block
+        )
+    return matrix
 
 
 def row_norms(matrix: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a fit remembers of how it was made, beside its curves."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Record:
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
     `digest` stands in for the rows in coefficients, effects and plots. Only a saved fit has one.
+    `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
     """
 
     method: str
@@ -48,3 +50,5 @@ class Record:
     row_scales: list[np.ndarray] | None
     problems: list[Problem] | None
     digest: Digest | None = None
+    patterned: Sequence[str] = ()
+    sampling: dict[str, str] = field(default_factory=dict)

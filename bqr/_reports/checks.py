@@ -16,7 +16,7 @@ def warn_if_bad(posterior: Posterior, record: Record) -> None:
     """Warn of what makes a fit untrustworthy. Every fit runs this, so it must stay cheap."""
     if failures := convergence.failures(posterior.taus, record):
         warn(" ".join(failures), ConvergenceWarning)
-    for text in _response_problems(posterior, record):
+    for text in _response_problems(posterior, record) + _patterns(record):
         warn(text)
 
 
@@ -24,7 +24,7 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     """Run every check."""
     found = convergence.failures(posterior.taus, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
-    found += _response_problems(posterior, record)
+    found += _response_problems(posterior, record) + _patterns(record)
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
         found += misses(posterior, record.rows)
@@ -38,6 +38,17 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     if is_mean_field(record):
         found.append(MEAN_FIELD)
     return Findings(found, checked)
+
+
+def _patterns(record: Record) -> list[str]:
+    if not record.patterned:
+        return []
+    return [
+        f"The residuals hold a pattern along {listing(record.patterned)}, so the curves miss "
+        f"detail and the bands are too narrow. The basis is too small for the data, a fixed "
+        f"amplitude or lengthscale holds it back, or neighbouring rows are not independent. Give "
+        f"a cycle its own gp(x, period=...), raise basis=, or fit a shorter range."
+    ]
 
 
 def _response_problems(posterior: Posterior, record: Record) -> list[str]:

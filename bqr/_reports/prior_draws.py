@@ -8,8 +8,8 @@ import numpy as np
 from bqr._data.variables import as_table
 from bqr._posterior.posterior import Posterior, check_drawn_values
 from bqr._posterior.weights import DrawnWeights
-from bqr._preparation import Preparation
 from bqr._reports.prediction import check_count, predict_draws
+from bqr._stages.preparation import Preparation
 from bqr._terms.bases import TermCovariance
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def _draw(
             "A prior on an amplitude or lengthscale is so vague that its draws overflow. Use a "
             "tighter one, such as bqr.priors.LogNormal."
         )
-    (lower, pooled_sd), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
+    (lower, pooled_sd, _), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
     weights[: len(lower)] = lower @ weights[: len(lower)]
     weights[len(lower) :] *= pooled_sd
     return weights, prepared.covariances(0, theta)

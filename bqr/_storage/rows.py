@@ -1,6 +1,7 @@
 """The schema of the training rows: plain arrays as they were fitted, and the user's own table."""
 
 import io
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bqr._data.rows import Rows
+from bqr._data.sampling import Sampling
 from bqr._data.variables import level_label
 from bqr._posterior.record import Record
 from bqr._storage.container import Node
@@ -23,6 +25,8 @@ def write(design: Design, record: Record) -> Node | None:
         "y": rows.y,
         "counts": rows.counts,
         "kept": rows.kept,
+        "bounds": rows.bounds,
+        "sampling": asdict(rows.sampling),
         "values": [rows.frame[factor] for factor in design.variables],
         "scales": np.stack(scales),
         "table": _to_arrow(rows.table),
@@ -41,6 +45,8 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
         frame=dict(zip(design.variables, node["values"], strict=True)),
         y=node["y"],
         counts=node["counts"],
+        bounds=node.get("bounds"),
+        sampling=Sampling(**node.get("sampling", {})),
     )
     return rows, list(node["scales"])
 

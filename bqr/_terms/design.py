@@ -1,38 +1,49 @@
 """A formula's terms side by side: one feature matrix and one prior."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Frame, Variable, as_table, is_missing
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
-from bqr._maths.linalg import chunks
+from bqr._maths.linalg import block_diagonal, chunks, generalised_inverse
+from bqr._terms.bases import TermCovariance
 from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
 from bqr._terms.gp_term import GPTerm, bind_gp
 from bqr._terms.prior import Prior
-from bqr._terms.terms import GroupTerm, Hyperpriors, LinearTerm, Term
+from bqr._terms.terms import WIDE_SD, GroupTerm, Hyperpriors, LinearTerm, Term
 
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 _MOST_UNPOOLED_GROUPS = 50
 _DENSE_CELLS = 1_000_000
+_COLLINEAR = 0.1
+"""An eigenvalue of the linear features' correlation below which their own priors are too tight."""
+_LINE_LENGTHSCALE = 2.0
+"""Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
 _KINDS: dict[str, type[Term]] = {term.kind: term for term in (LinearTerm, GroupTerm, GPTerm)}
 
 
 @dataclass(frozen=True)
 class Design:
-    """Terms bound to their training data. The intercept is first, and a pooled grouping last."""
+    """Terms bound to their training data. The intercept is first, and a pooled grouping last.
+
+    `collinear` is the prior covariance that the linear terms need beyond their own, if their inputs
+    move together.
+    """
 
     formula: Formula
     response: Variable
     variables: dict[Factor, Variable]
     terms: tuple[Term, ...]
+    collinear: np.ndarray | None = None
 
     @classmethod
     def bind(cls, formula: Formula, rows: Rows) -> "Design":
@@ -42,7 +53,7 @@ class Design:
         design = cls(formula, rows.response, rows.variables, tuple(terms))
         if refusal := design.refusal(len(rows.y)):
             raise ValueError(refusal)
-        return design
+        return replace(design, collinear=design._collinear(rows))
 
     @cached_property
     def columns(self) -> list[slice]:
@@ -78,6 +89,16 @@ class Design:
         closed = {f for term in self.terms if not term.takes_new_levels for f in term.factors}
         return set(self.variables) - closed
 
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether it has inputs, and only linear terms of them."""
+        return len(self.terms) > 1 and all(isinstance(term, LinearTerm) for term in self.terms)
+
+    @cached_property
+    def has_line(self) -> bool:
+        """Whether it is linear, or takes some number's effect to be straight."""
+        return self.is_linear or any(isinstance(t, LinearTerm) and t.numbers for t in self.terms)
+
     def refusal(self, rows: int) -> str | None:
         """Explain why the design is too large to fit, if it is."""
         if self.dense_size > MOST_DENSE_WEIGHTS:
@@ -105,6 +126,12 @@ class Design:
             complete &= ~is_missing(values)
         return (frame if complete.all() else take(frame, complete)), complete
 
+    def read_response(self, table: Any) -> np.ndarray:
+        """Read each y as (low, high], with shape (2, rows). An exact y has equal ends."""
+        if self.formula.censoring:
+            return self.formula.censoring.read(self.response, as_table(table))
+        return np.tile(self.response.read(as_table(table)), (2, 1))
+
     def features(self, frame: Frame, rows: int, *, training: bool) -> Features:
         """Build X. At new rows, a term's features are zero where `Term.beyond` takes over."""
         columns = np.empty((rows, self.width), dtype=np.int32)
@@ -128,7 +155,26 @@ class Design:
         prior = Prior(np.zeros((self.dense_size, self.dense_size)))
         for term, columns in zip(self.terms, self.columns, strict=True):
             term.add_prior(prior, columns, hyperpriors)
+        if self.collinear is not None and hyperpriors.main:
+            linear = np.concatenate([np.r_[c] for c in self._linear_columns()])
+            prior.fixed[np.ix_(linear, linear)] += WIDE_SD**2 * self.collinear
         return prior
+
+    def covariances(self, curves: list[tuple[Prior, np.ndarray, float]]) -> list[TermCovariance]:
+        """Return each term's covariance in a sum of curves, each a prior, its θ and a factor."""
+        covariances = []
+        for term in self.terms:
+            amplitudes, lengthscales = [], []
+            for prior, theta, factor in curves:
+                own = prior.values(theta, term.name, "lengthscale")
+                for amplitude in prior.values(theta, term.name, "amplitude"):
+                    amplitudes.append(factor * amplitude)
+                    lengthscales.append(own)
+                for slope in prior.values(theta, term.name, "trend"):
+                    amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
+                    lengthscales.append([_LINE_LENGTHSCALE] * len(own))
+            covariances.append(TermCovariance(np.array(amplitudes), np.array(lengthscales)))
+        return covariances
 
     def to_json(self) -> dict[str, Any]:
         """Describe the terms as bound, so that no later parser or basis can alter a saved fit."""
@@ -136,6 +182,7 @@ class Design:
         return {
             "formula": self.formula.text,
             "response": self.response.to_json(),
+            "censoring": self.formula.censoring and self.formula.censoring.to_json(),
             "variables": [variable.to_json() for variable in self.variables.values()],
             "terms": [{"name": t.name, "type": t.kind} | t.to_json(positions) for t in self.terms],
         }
@@ -145,8 +192,43 @@ class Design:
         """Undo `to_json`. The formula comes back without its specs, which only binding needs."""
         response, *variables = map(Variable.from_json, [node["response"], *node["variables"]])
         terms = tuple(_KINDS[entry["type"]].from_json(entry, variables) for entry in node["terms"])
-        formula = Formula(node["formula"], response.factor, ())
+        censoring = node.get("censoring") and Censoring.from_json(node["censoring"])
+        formula = Formula(node["formula"], response.factor, (), censoring)
         return cls(formula, response, {variable.factor: variable for variable in variables}, terms)
+
+    def coarsened(
+        self, basis_size: Callable[[int, int], int], most_weights: float
+    ) -> "tuple[Design, np.ndarray]":
+        """Return a design for a smoother curve, and the map from its dense weights to these.
+
+        `basis_size` gives a GP's new size, from its size and its number of inputs. A term that
+        still has more than `most_weights` is left out.
+        """
+        terms, lifts = [], []
+        for term, columns in zip(self.terms, self.columns, strict=True):
+            coarse, lift = term.coarsened(basis_size)
+            kept = coarse.size <= most_weights
+            terms += [coarse] * kept
+            if columns.start < self.dense_size:
+                lift = np.eye(term.size) if lift is None else lift
+                lifts.append(lift if kept else lift[:, :0])
+        return replace(self, terms=tuple(terms), collinear=None), block_diagonal(lifts)
+
+    def _linear_columns(self) -> list[slice]:
+        return [
+            c for t, c in zip(self.terms, self.columns, strict=True) if isinstance(t, LinearTerm)
+        ]
+
+    def _collinear(self, rows: Rows) -> np.ndarray | None:
+        """Whiten the linear terms: an effect along a thin direction needs large coefficients."""
+        linear = replace(self, terms=tuple(t for t in self.terms if isinstance(t, LinearTerm)))
+        numbers = [n for term in self.terms if isinstance(term, LinearTerm) for n in term.numbers]
+        if not numbers or (linear.size == 2 and len(numbers) == 1):
+            return None
+        gram = linear.features(rows.frame, len(rows.y), training=True).gram(
+            rows.counts / rows.total
+        )
+        return generalised_inverse(gram.columns, below=_COLLINEAR)
 
     @cached_property
     def _mixing(self) -> np.ndarray:

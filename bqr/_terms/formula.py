@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bqr._data.censoring import SPELLINGS, Censoring
 from bqr._data.expressions import FUNCTIONS, PLAIN_NAME, Expression, Factor
 from bqr._errors import unknown
 from bqr._terms.kernels import KERNELS
@@ -60,11 +61,12 @@ TermSpec = LinearSpec | GroupSpec | GPSpec
 
 
 class Formula(NamedTuple):
-    """A parsed formula."""
+    """A parsed formula. With `censoring`, `response` is the first argument of its function."""
 
     text: str
     response: Factor
     terms: tuple[TermSpec, ...]
+    censoring: Censoring | None = None
 
     @property
     def inputs(self) -> dict[Factor, bool]:
@@ -83,7 +85,7 @@ def parse(text: str) -> Formula:
         raise ValueError(f"A formula is a response, '~' and terms, {_EXAMPLE}; got {text!r}.")
     try:
         left, right = (ast.parse(side.strip(), mode="eval").body for side in sides)
-        response, terms = Factor(parser.expression(left)), parser.terms(right)
+        (response, censoring), terms = parser.response(left), parser.terms(right)
     except (SyntaxError, OverflowError):
         raise parser.error(
             "Name each column, join terms with +, check the brackets, and put `backticks` round "
@@ -98,7 +100,7 @@ def parse(text: str) -> Formula:
     for term in unique.values():
         if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
             raise parser.error(f"The response {response.name!r} cannot also be an input.")
-    return Formula(text, response, tuple(unique.values()))
+    return Formula(text, response, tuple(unique.values()), censoring)
 
 
 class _Parser:
@@ -121,6 +123,16 @@ class _Parser:
     def check_count(self, terms: int) -> None:
         if terms > MOST_TERMS:
             raise self.error(f"It has more terms than the limit of {MOST_TERMS:,}. Use fewer.")
+
+    def response(self, node: ast.expr) -> tuple[Factor, Censoring | None]:
+        match node:
+            case ast.Call(ast.Name(name), arguments, keywords) if self.names[name] in SPELLINGS:
+                kind = self.names[name]
+                if len(arguments) != 2 or keywords:
+                    raise self.error(f"{kind}() takes two columns, as in {SPELLINGS[kind]}.")
+                first, second = map(self.expression, arguments)
+                return Factor(first), Censoring(kind, second)
+        return Factor(self.expression(node)), None
 
     def terms(self, node: ast.expr) -> list[TermSpec]:
         # A loop, since a long sum is deeper than Python's recursion limit.
@@ -202,6 +214,11 @@ class _Parser:
                 function = self.names[name]
                 if function in ("gp", "C"):
                     raise self.error(f"{function}() cannot be used this way.")
+                if function in SPELLINGS:
+                    raise self.error(
+                        f"{function}() must be the whole response. Put a transform inside it, as "
+                        f"in Surv(log(time), event)."
+                    )
                 if function not in FUNCTIONS:
                     raise unknown("function", function, ["gp", "C", *FUNCTIONS])
                 if len(arguments) != 1 or keywords:

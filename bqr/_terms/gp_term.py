@@ -181,6 +181,17 @@ class GPTerm(Term):
             return [("", _SPAN_IN_SDS)]
         return [(number.factor.name, number.spread * _SPAN_IN_SDS) for number in self.numbers]
 
+    def coarsened(
+        self, basis_size: Callable[[int, int], int]
+    ) -> "tuple[GPTerm, np.ndarray | None]":
+        """Keep some of the points, and interpolate the others."""
+        points, size = self.basis.points, basis_size(self.size, len(self.numbers))
+        if size >= self.size:
+            return self, None
+        anchor = np.full(len(self.lengthscale_units()), 0.5 * len(self.numbers) ** 0.5)
+        coarse = self.resized(points, size, anchor)
+        return coarse, coarse.basis.features(points)
+
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
         """Return the term on a basis of another size."""
         return replace(self, basis=_choose_basis(self.basis.geometry, distinct, size, anchor))

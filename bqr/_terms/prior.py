@@ -4,8 +4,8 @@
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,11 +13,14 @@ import numpy as np
 
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import PriorRoot
-from bqr._maths.linalg import cholesky
+from bqr._maths.linalg import block_diagonal, cholesky
 from bqr._terms.kernels import JITTER, KERNELS, distance
 
 RELATIVE_JITTER = 1e-13
 """Inflates K's diagonal, against rounding when components of very different size are added."""
+GROUP_DEGREES_OF_FREEDOM = 8
+_SMALLEST_BLOCK = 40
+"""A narrower block of K is merged with the next, since a call would cost more than it saves."""
 
 
 class Hyperparameter(NamedTuple):
@@ -87,18 +90,76 @@ def _jitter(size: int) -> np.ndarray:
     return JITTER * np.eye(size)
 
 
+def _diagonal_blocks(filled: np.ndarray) -> list[slice]:
+    size = len(filled)
+    last = np.maximum.accumulate(size - np.argmax(filled[:, ::-1], axis=1))
+    ends = [0]
+    for end in np.flatnonzero(last == np.arange(1, size + 1)).tolist():
+        if end + 1 - ends[-1] >= _SMALLEST_BLOCK or end + 1 == size:
+            ends.append(end + 1)
+    return list(map(slice, ends, ends[1:]))
+
+
 @dataclass
 class Prior:
     """u ~ N(0, K(θ)). Terms add their parts; after that it is only read.
 
     `fixed` is the part of K that θ does not change. `pooled` is the entry of θ that holds the log
-    sd of the pooled weights, if there are any.
+    sd of the pooled weights, if there are any, or each one's entry. `groups` lists the weights of
+    each grouping with that entry. Their variances are multiplied by `inflation`.
     """
 
     fixed: np.ndarray
     components: list[Scaled | Stationary] = field(default_factory=list)
     hyperparameters: list[Hyperparameter] = field(default_factory=list)
-    pooled: int | None = None
+    pooled: int | np.ndarray | None = None
+    groups: list[tuple[slice, int]] = field(default_factory=list)
+    inflation: np.ndarray | None = None
+    blocks: Sequence[slice] = (slice(None),)
+
+    @classmethod
+    def side_by_side(cls, priors: "list[Prior]", groups: int) -> "Prior":
+        """Join independent priors: all their dense weights, and then all their pooled ones.
+
+        Only the first one's groups can be `reweighted`.
+        """
+        joint, start, pooled = cls(block_diagonal([prior.fixed for prior in priors])), 0, []
+        for prior in priors:
+            first = joint.declare(*prior.hyperparameters)
+            for part in prior.components:
+                columns = slice(start + part.columns.start, start + part.columns.stop)
+                joint.components.append(part._replace(columns=columns, first=first + part.first))
+            pooled += [] if prior.pooled is None else [first + prior.pooled]
+            start += len(prior.fixed)
+        joint.pooled = np.repeat(pooled, groups) if pooled else None
+        for columns, entry in priors[0].groups:
+            is_pooled = columns.start >= len(priors[0].fixed)
+            joint.groups.append((slice(start, start + groups) if is_pooled else columns, entry))
+        if start > 2 * _SMALLEST_BLOCK:
+            filled = joint.fixed != 0
+            for part in joint.components:
+                filled[part.columns, part.columns] = True
+            joint.blocks = _diagonal_blocks(filled)
+        return joint
+
+    def reweighted(self, theta: np.ndarray, squares: np.ndarray) -> "Prior":
+        """Make the groups' effects Student t, given the mean square of every weight.
+
+        A t is a normal whose variance ω² is inflated by a factor with the mean-field update
+        (ν + ⟨u²⟩/ω²)/(ν + 1). So one far group is not pulled in, and does not loosen the others.
+        """
+        if not self.groups:
+            return self
+        inflation, components, nu = np.ones(len(squares)), self.components, GROUP_DEGREES_OF_FREEDOM
+        for columns, entry in self.groups:
+            factors = inflation[columns] = (nu + squares[columns] * np.exp(-2 * theta[entry])) / (
+                nu + 1
+            )
+            components = [
+                Scaled(columns, entry, np.diag(factors)) if part.first == entry else part
+                for part in components
+            ]
+        return replace(self, components=components, inflation=inflation)
 
     def declare(self, *hyperparameters: Hyperparameter) -> int:
         """Append entries to θ, and return the position of the first."""
@@ -121,8 +182,12 @@ class Prior:
         return LogDensity.stack([h.prior for h in self.hyperparameters if h.free])
 
     def log_hyperprior(self, theta: np.ndarray) -> float:
-        """Return log p(θ), up to a constant."""
-        return float(self.hyperprior.kernel(theta[self.free]).sum())
+        """Return log p(θ), and that of the groups' inflation, up to a constant."""
+        total = float(self.hyperprior.kernel(theta[self.free]).sum())
+        if self.inflation is None:
+            return total
+        excess = np.log(self.inflation) + 1 / self.inflation - 1
+        return total - GROUP_DEGREES_OF_FREEDOM / 2 * excess.sum()
 
     def covariance(self, theta: np.ndarray) -> np.ndarray:
         """Return K(θ) for the dense weights."""
@@ -141,24 +206,19 @@ class Prior:
 
     def root(self, theta: np.ndarray) -> PriorRoot:
         """Factor the prior at θ."""
-        pooled_sd = 1.0 if self.pooled is None else float(np.exp(theta[self.pooled]))
-        return PriorRoot(cholesky(self.covariance(theta)), pooled_sd)
+        pooled_sd = 1.0 if self.pooled is None else np.exp(theta[self.pooled])
+        if self.inflation is not None and self.pooled is not None:
+            pooled_sd *= np.sqrt(self.inflation[len(self.fixed) :])
+        lower = self.covariance(theta)
+        for block in self.blocks:
+            lower[block, block] = cholesky(lower[block, block])
+        return PriorRoot(lower, pooled_sd, self.blocks)
 
     def held(self, theta: np.ndarray) -> "Prior":
         """Return the prior with every hyperparameter fixed at θ."""
         pairs = zip(self.hyperparameters, theta, strict=True)
         entries = [entry._replace(start=value, free=False) for entry, value in pairs]
         return Prior(self.covariance(theta), [], entries, self.pooled)
-
-    def times(self, factor: float) -> "Prior":
-        """Return the prior of u·factor."""
-        entries = [
-            h
-            if h.kind == "lengthscale"
-            else h._replace(prior=h.prior.times(factor), start=h.start + np.log(factor))
-            for h in self.hyperparameters
-        ]
-        return Prior(factor**2 * self.fixed, self.components, entries, self.pooled)
 
     def values(self, theta: np.ndarray, term: str, kind: str) -> list[float]:
         """Return a term's standardised amplitude, or its lengthscales."""

@@ -1,5 +1,6 @@
 """Checking each GP's basis against a fit, and enlarging it when it is too small."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,27 +9,40 @@ import numpy as np
 from bqr._data.rows import Rows
 from bqr._maths.linalg import thin
 from bqr._terms.bases import InducingBasis, distinct_rows
-from bqr._terms.design import Design, take
+from bqr._terms.design import Design
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.prior import Prior
 
 LARGEST_BASIS = 500
 _GROWTH = 1.6
 _PROBES = 100
-_PATTERN_SDS = 3.5
-_SHORTEST_PEAK = 5
+_MOST_BINS = 8192
+_WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 4.3, 1.5
+"""How far above zero the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
+_LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
+"""A large table shows smaller patterns than these, a variance and a height in sds of the noise."""
 
 
 class Fitted(NamedTuple):
     """What the check needs from a fitted curve.
 
-    `precision` is the mean precision of a row, and `freedom` the effective number of weights.
+    `precision` is the mean precision of a row. `basis_size` is as in `Term.coarsened`, for a curve
+    whose bases are smaller than the design's.
     """
 
     prior: Prior
     theta: np.ndarray
     precision: float
-    freedom: float
+    degrees_of_freedom: float
+    basis_size: Callable[[int, int], int] | None = None
+
+
+class Pattern(NamedTuple):
+    """Detail in the residuals along an input, and the number of bins that shows it best."""
+
+    bins: int
+    is_peak: bool
+    is_clear: bool
 
 
 class Refiner:
@@ -50,47 +64,27 @@ class Refiner:
                 better = self._swap(better, term, self._improve(term, fits, move_anchors))
         return None if better is design else better
 
-    def patterns(
-        self, design: Design, rows: np.ndarray | slice, scores: np.ndarray
-    ) -> dict[str, int]:
-        """Find one-input terms along which the residuals of some rows hold a pattern.
-
-        The sums of `scores` in adjacent bins are then correlated. Returns, for each such term, the
-        number of bins that shows it best.
-        """
-        found, frame = {}, take(self.rows.frame, rows)
+    def patterns(self, design: Design, scores: np.ndarray) -> dict[str, Pattern]:
+        """Find the one-input terms along which the rows' normal scores hold a wave or a peak."""
+        found, frame = {}, self.rows.frame
+        scores = np.minimum(np.maximum(scores, -3), 3)
         for term in _one_input_terms(design):
-            edges = thin(self._distinct[term.name][:, 0], 4 * LARGEST_BASIS)
-            bins = np.searchsorted(edges, term.inputs(frame)[:, 0])
-            sums, best = np.bincount(bins, scores[term.rows(frame)]), _PATTERN_SDS
-            while len(sums) >= 24:
-                products = sums[1:] * sums[:-1]
-                z = float(products.sum() / np.sqrt(products @ products + 1e-300))
-                if z > best:
-                    found[term.name], best = len(sums), z
-                sums = np.add.reduceat(sums, np.arange(0, len(sums), 3))
+            edges = thin(self._distinct[term.name][:, 0], _MOST_BINS)
+            rows = term.rows(frame)
+            bins, counts = (
+                np.searchsorted(edges[1:], term.inputs(frame)[:, 0], "right"),
+                self.rows.counts[rows],
+            )
+            means = np.bincount(bins, counts * scores[rows]) / np.bincount(bins, counts)
+            if pattern := _pattern(means, len(self._distinct[term.name]) / len(edges)):
+                found[term.name] = pattern
         return found
 
-    def peaks(self, design: Design) -> dict[str, int]:
-        """Find one-input terms along which far outliers are neighbours, as `patterns` does."""
-        y, (low, high), found = self.rows.y, self.rows.fences, {}
-        far = np.flatnonzero((y < low) | (y > high))
-        if len(far) < _SHORTEST_PEAK:
-            return {}
-        for term in _one_input_terms(design):
-            distinct = self._distinct[term.name][:, 0]
-            x = term.inputs(take(self.rows.frame, far))[:, 0]
-            ranks = np.unique(np.searchsorted(distinct, x))
-            runs = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1)
-            if (longest := max(map(len, runs))) >= _SHORTEST_PEAK:
-                found[term.name] = min(5 * len(distinct) // longest, 4 * LARGEST_BASIS)
-        return found
-
-    def resolve(self, design: Design, patterns: dict[str, int]) -> Design:
+    def resolve(self, design: Design, patterns: dict[str, Pattern]) -> Design:
         """Enlarge the bases so that they can hold the patterns."""
         for term in _one_input_terms(design):
             if term.name in patterns and term.automatic:
-                size = min(max(2 * term.size, patterns[term.name] // 3), LARGEST_BASIS)
+                size = min(max(2 * term.size, patterns[term.name].bins // 3), LARGEST_BASIS)
                 larger = term.resized(self._distinct[term.name], size, np.ones(1))
                 design = self._swap(design, term, larger)
         return design
@@ -131,11 +125,13 @@ class Refiner:
         distinct = self._distinct[term.name]
         probes = thin(distinct, max(_PROBES, 2 * term.size + 1))
         rows = self.rows.counts[term.rows(self.rows.frame)].sum()
+        if fit.basis_size and len(term.numbers) == 1:
+            term = term.coarsened(fit.basis_size)[0]
         lost = rows * fit.precision * amplitude**2 * term.basis.error(probes, lengthscale)
-        return lost > 0.1 * fit.freedom
+        return lost > 0.1 * fit.degrees_of_freedom
 
 
-def short_start(prior: Prior, patterns: dict[str, int]) -> np.ndarray:
+def short_start(prior: Prior, patterns: dict[str, Pattern]) -> np.ndarray:
     """Return a θ with ample amplitudes and short lengthscales, shorter still for a pattern.
 
     From any other start the fit can settle on a flat curve that calls the signal noise.
@@ -147,8 +143,27 @@ def short_start(prior: Prior, patterns: dict[str, int]) -> np.ndarray:
         if entry.kind == "lengthscale" and entry.free:
             theta[position] -= 1.2
             if entry.term in patterns:
-                theta[position] = min(theta[position] - 1, np.log(5 / patterns[entry.term]))
+                theta[position] = min(theta[position] - 1, np.log(5 / patterns[entry.term].bins))
     return theta
+
+
+def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
+    """Test mean scores in adjacent bins of so many `inputs` each, merging them again and again.
+
+    A wave correlates neighbours. A peak makes some short run's total too large for its length.
+    """
+    wave, peak, bins, width = _WAVE_SDS, _PEAK_SDS, [0, 0], 1
+    while len(means) >= 24:
+        products = means[1:] * means[:-1]
+        z = products.sum() / np.sqrt(products @ products + 1e-300)
+        if z > wave and products.mean() > _LEAST_WAVE:
+            wave, bins[0] = z, len(means)
+        height = np.abs(means[3:] + means[2:-1] + means[1:-2] + means[:-3]).max() / 4
+        if (z := height * (4 * width * inputs) ** 0.5) > peak and height > _LEAST_PEAK:
+            peak, bins[1] = z, len(means)
+        means, width = (means[1::2] + means[:-1:2]) / 2, 2 * width
+    is_clear = max(wave - _WAVE_SDS, peak - _PEAK_SDS) > _CLEAR_SDS
+    return Pattern(max(bins), bins[1] > 0, is_clear) if any(bins) else None
 
 
 def _one_input_terms(design: Design) -> list[GPTerm]:

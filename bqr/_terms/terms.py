@@ -51,6 +51,20 @@ class Hyperpriors:
                 return entry._replace(prior=prior, start=prior.mode())
         return entry
 
+    def amplitude_limits(self, prior: Prior) -> dict[str, float]:
+        """Return the most that the user allows each term's amplitude to be, where there is a limit.
+
+        That is a fixed value, or two sds of the logarithm above the mode of the user's prior.
+        """
+        limits = {}
+        for entry in prior.hyperparameters:
+            if entry.kind == "amplitude" and not entry.free:
+                limits[entry.term] = math.exp(entry.start)
+            elif entry.kind == "amplitude" and {entry.label, entry.kind} & set(self.user_priors):
+                curvature = entry.prior.slope_and_curvature(np.array(entry.start))[1]
+                limits[entry.term] = math.exp(min(entry.start + 2 / curvature**0.5, 100))
+        return limits
+
 
 class Beyond(NamedTuple):
     """New rows that a term's `local` features do not serve, and what stands in for them.
@@ -138,6 +152,10 @@ class Term(ABC):
     def mixing(self) -> np.ndarray:
         """The matrix that turns weights into coefficients of the `local` features."""
         return np.eye(self.size)
+
+    def coarsened(self, basis_size: Callable[[int, int], int]) -> "tuple[Term, np.ndarray | None]":
+        """Return the term on a smaller basis, if it has one, and the map to these weights."""
+        return self, None
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say which rows lie outside the range of the training data."""
@@ -351,6 +369,7 @@ class GroupTerm(Term):
         """Make the weights independent, with a learnt sd."""
         default = hyperpriors.coefficient or hyperpriors.amplitude
         first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
+        prior.groups.append((columns, first))
         if columns.start >= len(prior.fixed):
             prior.pooled = first
         else:

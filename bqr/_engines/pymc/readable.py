@@ -131,6 +131,6 @@ def _positive(name: str, density: LogDensity, start: np.ndarray) -> Any:
 
 def _whitened_mean(problem: Problem, guide: Estimate, theta: np.ndarray) -> np.ndarray:
     assert isinstance(guide.weights, Gaussian)
-    (lower, pooled_sd), mean = problem.prior.root(theta), guide.weights.mean
+    (lower, pooled_sd, _), mean = problem.prior.root(theta), guide.weights.mean
     dense = solve_triangular(lower, mean[: len(lower)], lower=True)
     return np.concatenate([dense, mean[len(lower) :] / pooled_sd])

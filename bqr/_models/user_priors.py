@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bqr._engines.problem import VAGUE_SIGMA
 from bqr._errors import unknown
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._terms.prior import Hyperparameter
 from bqr.priors import _families
+
+VAGUE_SIGMA = InverseGamma(1e-6, 1e-6)
 
 
 def checked_priors(

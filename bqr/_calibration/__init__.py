@@ -1,1 +1,0 @@
-"""The pilot fit, and the calibrated model that is built on it."""

@@ -1,0 +1,129 @@
+"""How the rows were sampled: how often each was seen, with what chance, in what clusters, when."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._data.expressions import Expression, Factor
+from bqr._data.variables import Variable, column, is_missing
+from bqr._maths.pinball import check_weights
+
+FEWEST_CLUSTERS = 3
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Each row's sampling weight, cluster code and time, where the model declares them.
+
+    `names` gives the column behind each argument. A row's count includes its `weights`.
+    """
+
+    weights: np.ndarray | None = None
+    cluster: np.ndarray | None = None
+    time: np.ndarray | None = None
+    names: dict[str, str] = field(default_factory=dict)
+
+    def take(self, rows: np.ndarray | slice) -> "Sampling":
+        """Select rows."""
+        parts = self.weights, self.cluster, self.time
+        weights, cluster, time = (None if part is None else part[rows] for part in parts)
+        return Sampling(weights, cluster, time, self.names)
+
+    def gaps(self) -> dict[str, np.ndarray]:
+        """Find the rows with no cluster or no time, by column."""
+        parts = {"cluster": self.cluster, "serial": self.time}
+        return {
+            self.names[key]: is_missing(part) for key, part in parts.items() if part is not None
+        }
+
+    def frequencies(self, counts: np.ndarray) -> np.ndarray:
+        """Return how often each row was seen."""
+        return counts if self.weights is None else counts / self.weights
+
+    def settled(self, frequencies: np.ndarray) -> tuple[np.ndarray, "Sampling"]:
+        """Check the rows that are kept, and return their counts.
+
+        Sampling weights are scaled to add up to Kish's effective number of rows, (Σw)²/Σw².
+        """
+        settled = self
+        if self.cluster is not None:
+            found, codes = np.unique(self.cluster, return_inverse=True)
+            settled = replace(self, cluster=codes if len(found) > 1 else None)
+            if self.time is None and len(found) < FEWEST_CLUSTERS:
+                raise ValueError(
+                    f"cluster= needs at least {FEWEST_CLUSTERS} clusters to learn how they differ, "
+                    f"and {self.names['cluster']!r} has {len(found)}. Make it a term of the "
+                    f"formula, or use serial= for one series."
+                )
+        if self.time is not None and np.ptp(self.time) == 0:
+            raise ValueError(
+                f"serial= needs different times, and {self.names['serial']!r} has only one. Give "
+                f"the column that orders the rows."
+            )
+        if self.weights is None:
+            return frequencies, settled
+        weights = self.weights / self.weights.max()
+        weights *= (frequencies @ weights) / (frequencies @ weights**2)
+        return frequencies * weights, replace(settled, weights=weights)
+
+    def arguments(self, counts: np.ndarray) -> dict[str, Any]:
+        """Return the keywords of `Model` that declare this again."""
+        return {
+            "weights": self.frequencies(counts),
+            "sampling_weights": self.weights,
+            "cluster": self.cluster,
+            "serial": self.time,
+        }
+
+
+def read_sampling(
+    table: pd.DataFrame, weights: Any, sampling_weights: Any, cluster: Any, serial: Any
+) -> tuple[np.ndarray, Sampling]:
+    """Return the frequency weights, which are zero where a sampling weight is, and the rest."""
+    given = {"sampling_weights": sampling_weights, "cluster": cluster, "serial": serial}
+    names = {
+        key: value if isinstance(value, str) else key
+        for key, value in given.items()
+        if value is not None
+    }
+    counts, chances, codes, times = np.ones(len(table)), None, None, None
+    if weights is not None:
+        counts = check_weights(_values(table, weights, "weights"), len(table))
+    if sampling_weights is not None:
+        try:
+            chances = check_weights(
+                _values(table, sampling_weights, "sampling_weights"), len(table)
+            )
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In sampling_weights=: {error}") from None
+        counts = counts * (chances > 0)
+    if cluster is not None:
+        codes = _read(table, cluster, "cluster", names["cluster"])
+    if serial is not None:
+        times = _read(table, serial, "serial", names["serial"])
+    return counts, Sampling(chances, codes, times, names)
+
+
+def _values(table: pd.DataFrame, given: Any, argument: str) -> Any:
+    if isinstance(given, str):
+        return column(table, given).array
+    if isinstance(given, pd.Series) and not given.index.equals(table.index):
+        raise ValueError(
+            f"The index of {argument}= differs from the data's. Align them, or pass "
+            f"{argument}.to_numpy()."
+        )
+    return given
+
+
+def _read(table: pd.DataFrame, given: Any, argument: str, name: str) -> np.ndarray:
+    """Read labels as codes, or times as numbers."""
+    values = _values(table, given, argument)
+    if np.shape(values) != (len(table),):
+        raise ValueError(
+            f"{argument}= takes the name of one column, or a value for each of the {len(table)} "
+            f"rows; got shape {np.shape(values)}."
+        )
+    own, labels = pd.DataFrame({name: values}), argument == "cluster"
+    return Variable.learn(Factor(Expression(name), labels), own, numeric=not labels).read(own)

@@ -1,0 +1,82 @@
+"""Fitting the distribution model: Fisher scoring on its lower bound, with a Gaussian posterior.
+
+The bound is ⟨log p(y | weights)⟩ − KL(q ‖ prior) + log p(θ). The mean under q is taken over g,
+which keeps s from falling to zero when g can pass through the rows. q's precision is the prior's
+plus the Fisher information.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._engines.evidence import improve
+from bqr._maths.gaussian import Sites, Update, update
+from bqr._models.distribution import DistributionModel, Observations
+from bqr._terms.prior import Prior
+
+_MOST_STEPS = 200
+_SHORTEST_STEP = 1e-4
+_SMALL_GAIN = 0.3
+"""In the bound. A step of θ that promises less is taken, but is not waited for."""
+_SMALL_MOVE = 0.02
+"""A squared move of the weights, in posterior sds, for each degree of freedom."""
+
+
+class Point(NamedTuple):
+    """The weights, θ, and the variance of g at each sampled row."""
+
+    weights: np.ndarray
+    theta: np.ndarray
+    variance: np.ndarray
+
+
+class Summit(NamedTuple):
+    """Where a climb ended. `prior` is the model's, with the groups' variances as fitted."""
+
+    point: Point
+    prior: Prior
+    sites: Sites
+    update: Update
+    bound: float
+    converged: bool
+
+
+def climb(
+    model: DistributionModel, data: Observations, start: Point, tick: Callable[[], None]
+) -> Summit:
+    """Step θ and then the weights, until neither promises a gain."""
+    prior, (weights, theta, variance) = model.prior, start
+    prior = prior.reweighted(theta, weights**2)
+    root, converged, damping, last = prior.root(theta), False, 1.0, np.zeros(len(theta))
+    for _ in range(_MOST_STEPS):
+        tick()
+        value, gradient = model.log_likelihood(weights, data, variance)
+        gram = model.information(weights, data.expanded)
+        sites = Sites(gram, gram.dot(weights) + gradient)
+        moved, fitted, promised = improve(prior, theta, update(root, sites), sites, 0.05, damping)
+        # The information is not the rows' own curvature, so θ and the weights can chase each other.
+        damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
+        theta, last = moved, moved - theta
+        root, move = fitted.prior, fitted.posterior.mean - weights
+        z, dz = root.whiten(weights), root.whiten(move)
+        slope, step = gradient @ move - z @ dz, 1.0
+        if slope < _SMALL_MOVE * fitted.degrees_of_freedom() and promised < _SMALL_GAIN:
+            converged = True
+            break
+        while step > _SHORTEST_STEP:
+            gain = model.log_likelihood(weights + step * move, data, variance, slopes=False)[0]
+            gain -= value + step * dz @ (z + 0.5 * step * dz)
+            if gain > 0.25 * step * slope:
+                break
+            # Go to the top of the parabola with this slope and gain, within limits.
+            step *= np.clip(0.5 / (1 - gain / (step * slope)), 0.2, 0.7) if gain > -np.inf else 0.2
+        else:
+            break
+        weights = weights + step * move
+        variance = data.sample.features.variance(model.location(fitted.posterior))
+        if prior.groups:
+            prior = prior.reweighted(theta, weights**2 + fitted.posterior.variances())
+            root = prior.root(theta)
+    bound = value - fitted.divergence() + prior.log_hyperprior(theta)
+    return Summit(Point(weights, theta, variance), prior, sites, fitted, bound, converged)

@@ -1,0 +1,161 @@
+"""Stage 1: where the climb of the distribution model starts, on which rows and on what bases."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._engines.evidence import hyperparameter_root, improve
+from bqr._engines.laplace import Point, Summit, climb
+from bqr._maths.gaussian import Gaussian, Gram, Sites, update
+from bqr._maths.quantiles import SampleQuantiles
+from bqr._models.distribution import LEAST_SCALE, Block, DistributionModel, Observations
+from bqr._stages.subsamples import Subsamples
+from bqr._terms.design import Design
+from bqr._terms.refinement import Fitted, Pattern, Refiner, short_start
+from bqr._terms.terms import Hyperpriors
+
+_MOST_ENLARGEMENTS = 12
+_START_NOISE = 0.05
+"""The first curve takes the noise to have this share of y's variance, so it is a flexible one."""
+
+
+class FirstStage(NamedTuple):
+    """The fitted distribution model. `posterior` includes the uncertainty of θ.
+
+    `patterns` are those that are left in its residuals.
+    """
+
+    model: DistributionModel
+    data: Observations
+    summit: Summit
+    posterior: Gaussian
+    patterns: dict[str, Pattern]
+
+    @property
+    def patterned(self) -> list[str]:
+        """The terms along which the residuals hold a pattern that is beyond doubt."""
+        return [name for name, pattern in self.patterns.items() if pattern.is_clear]
+
+
+class Search:
+    """Fits the distribution model, enlarging the bases until they pass their checks."""
+
+    def __init__(self, refiner: Refiner, main: Hyperpriors, tick: Callable[[], None]) -> None:
+        self.refiner, self.main, self.tick = refiner, main, tick
+        rows = self.rows = refiner.rows
+        self.y = (rows.y - rows.centre) / rows.scale
+        self.bounds = None if rows.bounds is None else (rows.bounds - rows.centre) / rows.scale
+        self.tamed = np.clip(self.y, *(np.array(rows.fences) - rows.centre) / rows.scale)
+
+    def block(self, design: Design) -> Block:
+        """Return all the rows, with a design's features."""
+        features = design.features(self.rows.frame, len(self.y), training=True)
+        return Block(features, self.y, self.rows.counts, self.bounds)
+
+    def run(self, design: Design) -> FirstStage:
+        """Climb. Detail finer than the start looks like noise, so start again if there is some."""
+        found = self._from_cold(design, {})
+        if not found.patterns:
+            return found
+        short = self.refiner.short
+        finer = self.refiner.resolve(found.model.design, found.patterns)
+        other = self._from_cold(finer, found.patterns)
+        # One lengthscale makes a narrow peak costly, but no noise puts a run of rows to one side.
+        peaks = [any(p.is_peak for p in fit.patterns.values()) for fit in (found, other)]
+        if other.summit.bound > found.summit.bound or peaks == [True, False]:
+            return other
+        self.refiner.short = short
+        return found
+
+    def _from_cold(self, design: Design, patterns: dict[str, Pattern]) -> FirstStage:
+        model, block = DistributionModel(design, self.main), self.block(design)
+        ladder = Subsamples(block, self.tamed, model.curves[0].prior)
+        # Least squares must not see outliers, but a narrow peak only looks like them.
+        y = self.y if patterns else self.tamed
+        point, rounding = self._start(model, block.take(ladder.first), y[ladder.first], patterns)
+        rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
+        data = ladder.observations(block, rungs[0], rounding)
+        while True:
+            summit = climb(model, data, point, self.tick)
+            larger = self.refiner.refine(model.design, _fitted(model, summit, data))
+            point, before = summit.point, data.sample
+            if larger is not None and enlargements < _MOST_ENLARGEMENTS:
+                old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
+                data, enlargements = (
+                    ladder.observations(block, rungs[0], rounding),
+                    enlargements + 1,
+                )
+                point = _carried(point, old, before, model, data.sample)
+            elif rungs := rungs[1:]:
+                data = ladder.observations(block, True, rounding)
+                variance = data.sample.features.variance(model.location(summit.update.posterior))
+                point = point._replace(variance=variance * ladder.first_share)
+            else:
+                break
+        fitted = summit.update.posterior
+        more = hyperparameter_root(summit.prior, point.theta, summit.update)
+        posterior = fitted._replace(root=np.hstack([fitted.root, more]))
+        left = self.refiner.patterns(model.design, model.normal_scores(point.weights, block))
+        return FirstStage(model, data, summit, posterior, left)
+
+    def _start(
+        self,
+        model: DistributionModel,
+        block: Block,
+        tamed: np.ndarray,
+        patterns: dict[str, Pattern],
+    ) -> tuple[Point, float]:
+        """Fit g by least squares, and reweight as for Student-t noise of one scale.
+
+        Reweighting reaches a small, far group in one step, where scoring would crawl. Also
+        returns the variance that rounding of y hides, which is no more than the noise.
+        """
+        (features, y, counts, _), (location, scale, _) = block, model.curves
+        prior, total = location.prior, counts.sum()
+        theta, precision = short_start(prior, patterns), counts / _START_NOISE
+        fitted = update(prior.root(theta), features.sites(precision, precision * tamed))
+        for _ in range(2):
+            squares = (y - features.dot(fitted.posterior.mean)) ** 2
+            rounding = min(
+                (self.rows.resolution / self.rows.scale) ** 2 / 12, counts @ squares / total
+            )
+            noise = (
+                SampleQuantiles(squares, counts)(np.array([0.68]))[0] + rounding + LEAST_SCALE**2
+            )
+            noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
+            precision = 5 * counts / (4 * noise + squares)
+            sites = features.sites(precision, precision * y)
+            theta, fitted, _ = improve(prior, theta, update(fitted.prior, sites), sites, 0.1)
+        weights, every_theta = np.zeros(model.size), model.prior.start.copy()
+        weights[location.positions], every_theta[location.entries] = fitted.posterior.mean, theta
+        weights[scale.columns.start] = 0.5 * np.log(noise)
+        variance = np.minimum(features.variance(fitted.posterior), noise)
+        return Point(weights, every_theta, variance), rounding
+
+
+def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> list[Fitted]:
+    """Describe g and log s for the check of their bases. A curve's first weight is its intercept."""
+    information = summit.sites.gram.columns.diagonal() / data.expanded.counts.sum()
+    count, theta = summit.update.degrees_of_freedom(), summit.point.theta
+    return [
+        Fitted(curve.prior, theta[curve.entries], information[curve.columns.start], count, size)
+        for curve, size in zip(model.curves[:2], (None, model.scale_basis_size), strict=True)
+    ]
+
+
+def _carried(
+    point: Point, old: DistributionModel, before: Block, new: DistributionModel, after: Block
+) -> Point:
+    """Move to other bases, by fitting each curve closely to its own values at the rows."""
+    weights, lifted, p = np.zeros(new.size), old.lifted(point.weights), new.design.dense_size
+    weights[new.gamma.start :] = point.weights[old.gamma.start :]
+    lifted[:, old.design.dense_size :] = 0
+    sds = old.at(point.weights, before.features)[1], 1.0, 1.0
+    for curve, values, sd in zip(new.curves, before.features.dot(lifted.T).T, sds, strict=True):
+        precision = 1e3 * after.counts / sd**2
+        gram, shift = after.features.sites(precision, precision * values)
+        gram = Gram(curve.lift.T @ gram.columns[:p] @ curve.lift, gram.pooled[:0])
+        root = curve.prior.root(point.theta[curve.entries])
+        weights[curve.columns] = update(root, Sites(gram, shift[:p] @ curve.lift)).posterior.mean
+    return point._replace(weights=weights)

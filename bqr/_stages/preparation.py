@@ -1,0 +1,157 @@
+"""All that is settled before an engine runs: stage 1, the bases, the problems, the default fit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bqr._data.rows import Rows
+from bqr._engines import collapsed_vb
+from bqr._engines.problem import Estimate, Problem, Start
+from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.gaussian import Sites, update
+from bqr._maths.intervals import Intervals
+from bqr._maths.pinball import pinball
+from bqr._models.distribution import Block
+from bqr._models.hyperpriors import main_hyperpriors
+from bqr._models.noise import Noise
+from bqr._models.user_priors import VAGUE_SIGMA
+from bqr._stages.first import FirstStage, Search
+from bqr._stages.join import Join
+from bqr._stages.second import SecondStage
+from bqr._terms.bases import TermCovariance
+from bqr._terms.design import Design
+from bqr._terms.prior import Hyperparameter, Prior
+from bqr._terms.refinement import Fitted, Refiner
+
+_MOST_ENLARGEMENTS = 4
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What every engine shares, so that all solve the same problems. Lists run over τ.
+
+    `guides` are the collapsed-VB fits. The paper's model uses stage 1 only as a start, so it has
+    no `first`, `joins` or `factors`; these say how far each of stage 1's curves moves a quantile.
+    `short_bases` and `patterned` name the terms that are too coarse, by two checks.
+    """
+
+    design: Design
+    problems: list[Problem]
+    guides: list[Estimate]
+    short_bases: list[str]
+    patterned: list[str]
+    first: FirstStage | None = None
+    joins: list[Join] | None = None
+    factors: list[list[float]] | None = None
+
+    def covariances(self, index: int, theta: np.ndarray) -> list[TermCovariance]:
+        """Return each term's fitted covariance at one τ: the sum of its curves' covariances."""
+        parts = [(self.problems[index].prior, theta, 1.0)]
+        if self.first and self.factors:
+            pairs = zip(self.first.model.curves, self.factors[index], strict=True)
+            parts += [(c.prior, self.first.summit.point.theta[c.entries], f) for c, f in pairs]
+        return self.design.covariances(parts)
+
+    def hyperparameters(self) -> list[Hyperparameter]:
+        """Name the entries of the engines' θ, which in the calibrated model are the departure's."""
+        entries = self.problems[0].prior.hyperparameters
+        if self.first is None:
+            return entries
+        return [entry._replace(kind=f"departure {entry.kind}") for entry in entries]
+
+    def first_hyperparameters(self) -> dict[str, float]:
+        """Return stage 1's hyperparameters by label, in the user's units."""
+        if self.first is None:
+            return {}
+        pairs = zip(self.first.model.hyperparameters, self.first.summit.point.theta, strict=True)
+        return {entry.label: float(np.exp(value) * entry.unit) for entry, value in pairs}
+
+
+def prepare(
+    design: Design,
+    rows: Rows,
+    taus: np.ndarray,
+    calibrate: bool,
+    sigma: InverseGamma | LogDensity,
+    priors: Mapping[str, LogDensity],
+    tick: Callable[..., None],
+) -> Preparation:
+    """Fit stage 1, pose each τ's problem, and solve it by collapsed VB."""
+    refiner, main = Refiner(design, rows), main_hyperpriors(rows.scale, priors, calibrate)
+    search = Search(refiner, main, lambda: tick("distribution", 0))
+    first = search.run(design)
+    if calibrate:
+        return calibrated(first, rows, taus, refiner.short, tick)
+
+    design, block = first.model.design, first.data.whole
+    for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
+        prior = design.prior(main)
+        problems, guides = _papers_problems(first, block, prior, taus, sigma), []
+        for problem in problems:
+            conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
+            guides.append(collapsed_vb.fit(replace(problem, sigma=conjugate)))
+            tick(f"τ = {problem.tau:g}")
+        fits = [_as_fitted(prior, guide, rows.total) for guide in guides]
+        larger = refiner.refine(design, fits, move_anchors=False)
+        if larger is None or not enlargements_left:
+            break
+        design, block = larger, search.block(larger)
+    return Preparation(design, problems, guides, refiner.short, first.patterned)
+
+
+def calibrated(
+    first: FirstStage, rows: Rows, taus: np.ndarray, short: list[str], tick: Callable[..., None]
+) -> Preparation:
+    """Build stage 2 on ``first.posterior``, which a sampler may replace by its own moments."""
+    second = SecondStage(first, np.isin(rows.y, rows.atoms[0]) if rows.atoms[0].size else False)
+    problems, guides, joins = [], [], []
+    for tau in taus:
+        problem, error = second.problem(tau)
+        problems.append(problem)
+        guides.append(collapsed_vb.fit(problem))
+        joins.append(second.join(problem, guides[-1], error))
+        tick(f"τ = {tau:g}")
+    factors = list(map(second.factors, taus))
+    return Preparation(
+        second.design, problems, guides, short, first.patterned, first, joins, factors
+    )
+
+
+def _papers_problems(
+    first: FirstStage,
+    block: Block,
+    prior: Prior,
+    taus: np.ndarray,
+    sigma: InverseGamma | LogDensity,
+) -> list[Problem]:
+    """Pose the paper's model, starting at stage 1's quantile with the precision p/σ expected."""
+    (features, y, counts, bounds), model, (weights, theta, _) = (
+        block,
+        first.model,
+        first.summit.point,
+    )
+    g, s, k = model.at(weights, first.data.whole.features)
+    row_sd = np.sqrt(
+        first.data.whole.features.variance(model.location(first.summit.update.posterior))
+    )
+    ones, zeros, problems = np.ones(len(y)), np.zeros(features.size), []
+    for tau in taus:
+        q = Noise(weights[model.gamma]).quantile(tau, k)[0]
+        curve = g + s * q.value
+        loss = counts @ (pinball(y - curve, tau) + 1e-3 * s) / counts.sum()
+        precision = counts * q.density / (s * loss)
+        sites = Sites(features.gram(precision), features.collect(precision * curve))
+        start = Start(theta[model.curves[0].entries], sites, row_sd)
+        problems.append(
+            Problem(
+                tau, features, y, counts, ones, zeros, prior, sigma, start, Intervals.among(bounds)
+            )
+        )
+    return problems
+
+
+def _as_fitted(prior: Prior, guide: Estimate, total: float) -> Fitted:
+    assert guide.sites is not None
+    count = update(prior.root(guide.theta), guide.sites).degrees_of_freedom()
+    return Fitted(prior, guide.theta, guide.sites.gram.columns[0, 0] / total, count)

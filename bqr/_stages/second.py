@@ -1,0 +1,212 @@
+"""Stage 2: each quantile is stage 1's, projected on the formula's terms, plus a departure.
+
+With c = τ(1−τ) and p the density of y at its quantile, the posterior variance under an asymmetric
+Laplace goes as σ/(np), and the real variance of the estimate as c/(np²). So σ = c/p, in each row.
+A straight line is the exception: under a σ that varies, a line through a curve would not be the
+line of least pinball loss. A formula that has one gets a single σ, and a sandwich variance.
+"""
+
+import numpy as np
+from scipy.special import ndtri
+
+from bqr._engines.problem import Estimate, Problem, Start
+from bqr._maths.distributions import Known
+from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, apply_covariance, update
+from bqr._maths.linalg import cholesky, generalised_inverse
+from bqr._models.hyperpriors import departure_hyperpriors
+from bqr._models.noise import SKEWS, Noise, Quantile, log_density
+from bqr._stages.first import FirstStage
+from bqr._stages.join import Join
+from bqr._terms.kernels import JITTER
+from bqr._terms.prior import Prior
+
+_PROJECTION_STRENGTH = 100.0
+"""The projection treats each row's value as this many times as precise as the row itself."""
+_MOST_LEVERAGE = 0.8
+_SKEW_SPACING = 0.5
+_EVEN_DENSITY = 1.02
+_PRIOR_ROWS = 3.0
+"""For each weight, stage 1's density counts as this many rows near a line."""
+
+
+class SecondStage:
+    """Poses each τ's problem from stage 1, and joins its solution to stage 1's error.
+
+    `tied` marks the rows whose y many others share.
+    """
+
+    def __init__(self, first: FirstStage, tied: np.ndarray | bool) -> None:
+        self.model, self.data, self.summit, posterior, _ = first
+        model, whole, (features, _, counts, _) = self.model, self.data.whole, self.data.expanded
+        self.total, self.design = whole.counts.sum(), model.design
+        self.noise = Noise(posterior.mean[model.gamma])
+        self.location = model.lifted(posterior.mean)[0]
+        g, self.s, self.k = model.at(posterior.mean, whole.features)
+        self.row_sd = np.sqrt(whole.features.variance(model.location(self.summit.update.posterior)))
+        self.y = whole.y if self.design.is_linear else np.where(tied, whole.y, self._inflated(g))
+        self.sample = g[self.data.sampled], self.s[self.data.sampled], self.k[self.data.sampled]
+        self.limits = model.location_hyperpriors.amplitude_limits(model.curves[0].prior)
+
+        _, s, k = self.sample
+        self.weight = _PROJECTION_STRENGTH * counts / s
+        sites = Sites(features.gram(self.weight / s), np.zeros(self.design.size))
+        self.projection = update(self._projection_prior(counts @ s / counts.sum()), sites).posterior
+        # An error in log s or in k moves a quantile by s times a function of k. Between a few
+        # skews that function is taken as straight, so that all τ share these products.
+        low, high = k.min() - 1e-6, k.max() + 1e-6
+        self.skews = np.linspace(low, high, 2 + int((high - low) / _SKEW_SPACING))
+        spacing = self.skews[1] - self.skews[0]
+        shares = self.weight * np.maximum(1 - np.abs(k - self.skews[:, None]) / spacing, 0)
+        grams, (self.location_root, *roots) = (
+            list(map(features.gram, shares)),
+            model.lifted(posterior.root),
+        )
+        self.responses = np.array(
+            [[self._project(gram.dot(root)) for gram in grams] for root in roots]
+        )
+        self.gamma_root, self.pooled_sd = posterior.root[model.gamma], posterior.pooled_sd
+        self.group_scales = np.array([gram.pooled for gram in grams]) / sites.gram.pooled
+
+    def problem(self, tau: float) -> tuple[Problem, Gaussian]:
+        """Pose one τ's problem. Also returns the error of its prior mean."""
+        (features, _, counts, _), (_, s, k), c = self.data.expanded, self.sample, tau * (1 - tau)
+        q, by_gamma = self.noise.quantile(tau, np.concatenate([self.skews, k]))
+        nodes, q = (Quantile(*part) for part in np.split(np.array(q), [len(self.skews)], axis=1))
+        spread, by_logit = self._project(features.collect(self.weight * [q.value, q.by_logit]).T).T
+        root = self.location_root + np.tensordot([nodes.value, nodes.by_skew], self.responses, 2)
+        root -= np.outer(by_logit, by_gamma @ self.gamma_root)
+        pooled_sd = self._pooled_error(nodes.value @ self.group_scales)
+
+        density = q.density / s
+        row_error = c**0.5 * counts @ (1 / density) / counts.sum()
+        sigma, row_scale = self._sigma(tau, density)
+        gram = features.gram(counts * density / (sigma * row_scale[self.data.sampled]))
+        prior = self._prior(row_error, gram, by_logit / c**0.5)
+        # A departure is most often too small to see, so start at the least that the rows can show.
+        theta = prior.start.copy()
+        theta[prior.free] = np.minimum(theta[prior.free], np.log(2 * row_error / self.total**0.5))
+        zeros, whole = np.zeros(self.design.size), self.data.whole
+        problem = Problem(
+            tau=tau,
+            features=whole.features,
+            y=self.y,
+            counts=whole.counts,
+            row_scale=row_scale,
+            prior_mean=self.location + spread,
+            prior=prior,
+            sigma=Known(sigma),
+            start=Start(theta, Sites(gram, zeros), self.row_sd),
+        )
+        return problem, Gaussian(zeros, root, pooled_sd)
+
+    def join(self, problem: Problem, guide: Estimate, error: Gaussian) -> Join:
+        """Join a problem's default fit to the error of its prior mean."""
+        assert isinstance(guide.weights, Gaussian)
+        curvature = variance = problem.start.sites.gram
+        if self.design.has_line:
+            curvature, variance = self._sandwich(problem, problem.prior_mean + guide.weights.mean)
+        return Join.of(guide.weights, problem.prior.root(guide.theta), curvature, variance, error)
+
+    def factors(self, tau: float) -> list[float]:
+        """Return how far a unit of g, of log s and of k moves the quantile of a typical row."""
+        _, s, k = self.sample
+        q, scale = (
+            self.noise.quantile(
+                tau, np.average(k, weights=self.data.expanded.counts, keepdims=True)
+            )[0],
+            np.average(s, weights=self.data.expanded.counts),
+        )
+        return [1.0, scale * abs(q.value[0]), scale * abs(q.by_skew[0])]
+
+    def _project(self, collected: np.ndarray) -> np.ndarray:
+        return apply_covariance(self.projection, collected)
+
+    def _projection_prior(self, scale: float) -> PriorRoot:
+        """Give s·q the shapes that log s and k can take, and a little of g's."""
+        theta = self.summit.point.theta
+        g, log_s, k = (
+            c.lift @ c.prior.covariance(theta[c.entries]) @ c.lift.T for c in self.model.curves
+        )
+        shape = log_s + k + 0.01 * g
+        lower = scale * cholesky(shape + JITTER * np.diag(shape.diagonal()))
+        pooled_sd = (
+            scale
+            * np.max(self.model.curves[1].prior.root(theta[self.model.curves[1].entries]).pooled_sd)
+            if self.model.curves[1].pooled
+            else 1.0
+        )
+        for term, columns in zip(self.design.terms, self.design.columns, strict=True):
+            limit = self.limits.get(term.name, np.inf) / _PROJECTION_STRENGTH**0.5
+            if columns.start >= len(lower):
+                pooled_sd = min(pooled_sd, limit)
+            elif limit < np.inf:
+                lower[columns] *= min(limit / np.linalg.norm(lower[columns], axis=1).max(), 1)
+        return PriorRoot(lower, pooled_sd)
+
+    def _pooled_error(self, by_log_scale: np.ndarray) -> np.ndarray:
+        """Return the sd of each group's own part of g + s·q, from its 2 × 2 covariance."""
+        if not self.pooled_sd.size:
+            return np.zeros(len(by_log_scale))
+        (g, log_s), coupling = np.split(self.pooled_sd**2, 2), self.summit.sites.gram.coupling
+        assert coupling is not None
+        # The inverse of [[a, b], [b, d]] has the off-diagonal c with c/(g·log_s − c²) = −b.
+        cross = -2 * coupling * g * log_s / (1 + np.sqrt(1 + 4 * coupling**2 * g * log_s))
+        return np.sqrt(g + 2 * by_log_scale * cross + by_log_scale**2 * log_s)
+
+    def _sigma(self, tau: float, density: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return σ and each row's multiple of it. Where it can, every τ shares one array."""
+        c, counts = tau * (1 - tau), self.data.expanded.counts
+        if self.design.has_line:
+            return c * counts.sum() / (counts @ density), np.broadcast_to(1.0, self.s.shape)
+        skews = np.linspace(self.skews[0], self.skews[-1], 4 * len(self.skews))
+        sigmas = c / self.noise.quantile(tau, skews)[0].density
+        if sigmas.max() < _EVEN_DENSITY * sigmas.min():
+            return sigmas.mean(), self.s
+        return sigmas.mean(), self.s * np.interp(self.k, skews, sigmas / sigmas.mean())
+
+    def _prior(self, row_error: float, gram: Gram, level: np.ndarray) -> Prior:
+        """Return the departure's prior. `level` is one row's error along the curve."""
+        if self.design.is_linear:
+            # Stage 1 counts for one row, so the fit is that of the pinball loss.
+            return Prior(self.total * generalised_inverse(gram.columns))
+        prior = self.design.prior(departure_hyperpriors(row_error, self.model.location_hyperpriors))
+        level = level[: self.design.dense_size]
+        prior.fixed += np.outer(level, level)
+        # Given enough rows, a learnt amplitude would outgrow any limit that the user has set.
+        for j, entry in enumerate(prior.hyperparameters):
+            if (
+                entry.kind == "amplitude"
+                and (limit := self.limits.get(entry.term, np.inf)) < row_error
+            ):
+                start = min(entry.start, np.log(limit))
+                prior.hyperparameters[j] = entry._replace(start=start, free=False)
+        return prior
+
+    def _inflated(self, g: np.ndarray) -> np.ndarray:
+        """Return y with residuals of their true size: g has taken a share h of their variance."""
+        information = np.interp(self.k, SKEWS, self.noise.information().curves[:, 0, 0])
+        leverage = np.minimum(information * (self.row_sd / self.s) ** 2, _MOST_LEVERAGE)
+        return g + (self.data.whole.y - g) / np.sqrt(1 - leverage)
+
+    def _sandwich(self, problem: Problem, weights: np.ndarray) -> tuple[Gram, Gram]:
+        """Return H = Σ pxxᵀ/σ and J = Σ (τ − [y < f])²xxᵀ/σ², at a line that may be wrong.
+
+        p is a kernel estimate on Hall and Sheather's bandwidth, shrunk to stage 1's density where
+        few rows are near the line.
+        """
+        assert isinstance(problem.sigma, Known)
+        (features, y, counts, _), (g, s, k), tau = self.data.expanded, self.sample, problem.tau
+        line, z = features.dot(weights), ndtri(tau)
+        bandwidth = (1.96**2 * 0.75 / np.pi * np.exp(-z * z) / (2 * z * z + 1) / self.total) ** (
+            1 / 3
+        )
+        # A normal kernel with the variance of a uniform one of that half-width.
+        sd = bandwidth / 3**0.5 * s / self.noise.quantile(tau, k)[0].density
+        kernel = np.exp(-0.5 * ((y - line) / sd) ** 2) / (sd * (2 * np.pi) ** 0.5)
+        near = 2 * bandwidth * self.total / self.design.dense_size
+        share = near / (near + _PRIOR_ROWS)
+        modelled = np.exp(log_density((line - g) / s, k, self.noise.gamma)) / s
+        density = share * kernel + (1 - share) * modelled
+        squares = share * (tau - (y < line)) ** 2 + (1 - share) * tau * (1 - tau)
+        sigma = problem.sigma.value
+        return features.gram(counts * density / sigma), features.gram(counts * squares / sigma**2)

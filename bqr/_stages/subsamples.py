@@ -1,0 +1,51 @@
+"""The subsamples of a large table on which stage 1 starts, and from which it takes its curvature.
+
+They never depend on the order of the rows, and they hold the rows that have leverage.
+"""
+
+import numpy as np
+
+from bqr._maths.gaussian import update
+from bqr._models.distribution import Block, Observations
+from bqr._terms.prior import Prior
+
+_FIRST_ROWS, _FIRST_ROWS_A_WEIGHT = 3000, 40
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_WEIGHT = 12_000, 150
+_GOLDEN = (5**0.5 - 1) / 2
+_ALL = slice(None)
+
+
+class Subsamples:
+    """`first` selects the rows of the first climb, and `sample` those of the information."""
+
+    def __init__(self, block: Block, tamed: np.ndarray, prior: Prior) -> None:
+        features, _, counts, _ = block
+        rows, size = len(counts), features.size
+        sizes = [
+            max(_FIRST_ROWS, _FIRST_ROWS_A_WEIGHT * size),
+            max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_WEIGHT * size),
+        ]
+        self.first: np.ndarray | slice = _ALL
+        self.sample: np.ndarray | slice = _ALL
+        self.is_whole, self.first_share, self.expansion = rows <= 2 * sizes[0], 1.0, np.ones(1)
+        if self.is_whole:
+            return
+        # Half of a row's chance is even, and half goes with its leverage in a least-squares fit.
+        sites = features.sites(counts, counts)
+        leverage = counts * features.variance(update(prior.root(prior.start), sites).posterior)
+        chance = (leverage / leverage.sum() + counts / counts.sum()) / 2
+        # Multiples of the golden ratio spread evenly along the rows, sorted by inputs and then y.
+        key = features.dot(np.sqrt(np.arange(size))) + 1e-8 * tamed
+        draw = np.empty(rows)
+        draw[np.argsort(key)] = np.arange(1, rows + 1) * _GOLDEN % 1
+        self.first = np.flatnonzero(draw < sizes[0] * chance)
+        self.first_share = counts[self.first].sum() / counts.sum()
+        if rows > 2 * sizes[1]:
+            self.sample = np.flatnonzero(draw < sizes[1] * chance)
+            self.expansion = 1 / np.minimum(sizes[1] * chance[self.sample], 1)
+
+    def observations(self, block: Block, whole: bool, rounding: float) -> Observations:
+        """Return all the rows if `whole`, and else the first subsample as if it were all."""
+        if whole:
+            return Observations(block, self.sample, self.expansion, rounding)
+        return Observations(block.take(self.first), _ALL, np.ones(1), rounding)
