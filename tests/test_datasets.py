@@ -44,6 +44,10 @@ def server(cache, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
+        ("chicks", (578, 4)),
+        ("dutch_boys", (7294, 2)),
+        ("fort_collins_rain", (8158, 2)),
+        ("lung", (228, 4)),
         ("concrete", (1030, 9)),
         ("engel", (235, 2)),
         ("geyser", (299, 2)),
@@ -58,7 +62,9 @@ def test_bundled_sets_are_whole(name, shape):
     assert table.notna().all(axis=None)
 
 
-def test_ukload_has_dates():
+def test_dates_and_flags_have_their_types():
+    assert datasets.load("fort_collins_rain")["date"].max().year == 1999
+    assert datasets.load("lung")["died"].dtype == bool
     assert datasets.load("ukload")["date"].min() == pd.Timestamp("2011-01-01")
 
 

@@ -8,7 +8,18 @@ import pandas as pd
 from bqr._errors import unknown
 from bqr.datasets._lidar import load_lidar
 
-_BUNDLED = ("concrete", "engel", "geyser", "mcycle", "ukload")
+_BUNDLED = (
+    "chicks",
+    "concrete",
+    "dutch_boys",
+    "engel",
+    "fort_collins_rain",
+    "geyser",
+    "lung",
+    "mcycle",
+    "ukload",
+)
+_DATED = ("fort_collins_rain", "ukload")
 
 
 def names() -> list[str]:
@@ -29,10 +40,17 @@ def load(name: str, *, folder: str | os.PathLike[str] | None = None) -> pd.DataF
     name : str
         One of:
 
+        - ``"chicks"``: the ``weight`` in grams of 50 chicks on four diets, by ``time`` in days
+          (Crowder and Hand 1990). ``chick`` and ``diet`` are codes, so write ``C(diet)``.
         - ``"concrete"``: the strength of concrete by mix and age (Yeh 1998).
+        - ``"dutch_boys"``: body mass index by age in years (Fredriks and others 2000).
         - ``"engel"``: food spending by income (Engel 1857; Koenker and Bassett 1982).
+        - ``"fort_collins_rain"``: inches of precipitation on the wet days of 1900 to 1999 (Colorado
+          Climate Center). Dry days have no row.
         - ``"geyser"``: eruptions of Old Faithful (Azzalini and Bowman 1990).
         - ``"lidar"``: a laser's log ratio of received light by range (Sigrist 1994).
+        - ``"lung"``: days of survival with advanced lung cancer, by age and sex (Loprinzi and
+          others 1994). ``time`` is censored where ``died`` is false.
         - ``"mcycle"``: head acceleration in a simulated motorcycle crash (Silverman 1985).
         - ``"ukload"``: daily electricity demand (UK National Grid). See the notes.
 
@@ -78,4 +96,4 @@ def load(name: str, *, folder: str | os.PathLike[str] | None = None) -> pd.DataF
     if name not in _BUNDLED:
         raise unknown("data set", name, names())
     with (files("bqr.datasets") / "data" / f"{name}.csv").open("rb") as file:
-        return pd.read_csv(file, parse_dates=["date"] if name == "ukload" else None)
+        return pd.read_csv(file, parse_dates=["date"] if name in _DATED else None)
