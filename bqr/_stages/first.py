@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._engines.evidence import hyperparameter_root, improve
+from bqr._engines.evidence import hyperparameter_root
 from bqr._engines.laplace import Point, Summit, climb
 from bqr._maths.gaussian import Gaussian, Gram, Sites, update
-from bqr._maths.quantiles import SampleQuantiles
-from bqr._models.distribution import LEAST_SCALE, Block, DistributionModel, Observations
+from bqr._models.distribution import Block, DistributionModel, Observations
+from bqr._stages.start import start
 from bqr._stages.subsamples import Subsamples
 from bqr._terms.design import Design
-from bqr._terms.refinement import Fitted, Pattern, Refiner, short_start
+from bqr._terms.refinement import Fitted, Pattern, Refiner
 from bqr._terms.terms import Hyperpriors
 
 _MOST_ENLARGEMENTS = 12
-_START_NOISE = 0.05
-"""The first curve takes the noise to have this share of y's variance, so it is a flexible one."""
 
 
 class FirstStage(NamedTuple):
@@ -73,7 +71,13 @@ class Search:
         ladder = Subsamples(block, self.tamed, model.curves[0].prior)
         # Least squares must not see outliers, but a narrow peak only looks like them.
         y = self.y if patterns else self.tamed
-        point, rounding = self._start(model, block.take(ladder.first), y[ladder.first], patterns)
+        point, rounding = start(
+            model,
+            block.take(ladder.first),
+            y[ladder.first],
+            patterns,
+            self.rows.resolution / self.rows.scale,
+        )
         rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
         data = ladder.observations(block, rungs[0], rounding)
         while True:
@@ -99,43 +103,9 @@ class Search:
         left = self.refiner.patterns(model.design, model.normal_scores(point.weights, block))
         return FirstStage(model, data, summit, posterior, left)
 
-    def _start(
-        self,
-        model: DistributionModel,
-        block: Block,
-        tamed: np.ndarray,
-        patterns: dict[str, Pattern],
-    ) -> tuple[Point, float]:
-        """Fit g by least squares, and reweight as for Student-t noise of one scale.
-
-        Reweighting reaches a small, far group in one step, where scoring would crawl. Also
-        returns the variance that rounding of y hides, which is no more than the noise.
-        """
-        (features, y, counts, _), (location, scale, _) = block, model.curves
-        prior, total = location.prior, counts.sum()
-        theta, precision = short_start(prior, patterns), counts / _START_NOISE
-        fitted = update(prior.root(theta), features.sites(precision, precision * tamed))
-        for _ in range(2):
-            squares = (y - features.dot(fitted.posterior.mean)) ** 2
-            rounding = min(
-                (self.rows.resolution / self.rows.scale) ** 2 / 12, counts @ squares / total
-            )
-            noise = (
-                SampleQuantiles(squares, counts)(np.array([0.68]))[0] + rounding + LEAST_SCALE**2
-            )
-            noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
-            precision = 5 * counts / (4 * noise + squares)
-            sites = features.sites(precision, precision * y)
-            theta, fitted, _ = improve(prior, theta, update(fitted.prior, sites), sites, 0.1)
-        weights, every_theta = np.zeros(model.size), model.prior.start.copy()
-        weights[location.positions], every_theta[location.entries] = fitted.posterior.mean, theta
-        weights[scale.columns.start] = 0.5 * np.log(noise)
-        variance = np.minimum(features.variance(fitted.posterior), noise)
-        return Point(weights, every_theta, variance), rounding
-
 
 def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> list[Fitted]:
-    """Describe g and log s for the check of their bases. A curve's first weight is its intercept."""
+    """Describe g and log s, to check their bases. A curve's first weight is its intercept."""
     information = summit.sites.gram.columns.diagonal() / data.expanded.counts.sum()
     count, theta = summit.update.degrees_of_freedom(), summit.point.theta
     return [
