@@ -89,8 +89,8 @@ class Fit:
         """The amplitudes and lengthscales, in the data's units: a row for each one and each τ.
 
         ``treatment`` says whether it was ``"optimised"``, ``"integrated"`` over, ``"held"`` at a VB
-        fit's value, ``"fixed"``, or learnt by the ``"pilot"``. The pilot's serve all levels, and
-        have no ``tau``. Only integrated ones have an ``sd`` and a 95% interval beside the ``mean``.
+        fit's value, ``"fixed"``, or learnt by stage 1 (``"pilot"``). Those serve all levels,
+        and have no ``tau``. Only integrated ones have an ``sd`` and a 95% interval.
         """
         return parameters.hyperparameters(self._posterior, self._record)
 

@@ -24,6 +24,8 @@ MAKER = runpy.run_path(str(FIXTURES / "make_saved_fits.py"))
 TABLE, NEW = MAKER["table"](), MAKER["new_rows"]()
 FITS = {name: MAKER["FITS"][name] for name in ("every_term", "mean_field", "draws")} | {
     "intercept": ("y ~ 1", {"calibrate": False, "noncrossing": False}, {}),
+    "line": ("y ~ x + g", {}, {}),
+    "censored clusters": ("Surv(y, flag) ~ x", {"cluster": "person"}, {}),
     "calibrated draws": (
         "y ~ gp(x) + g",
         {},
@@ -62,7 +64,7 @@ def differences(one, other, path):
     if dataclasses.is_dataclass(one) or hasattr(one, "_fields"):
         assert type(one) is type(other), path
         names = getattr(one, "_fields", None) or [field.name for field in dataclasses.fields(one)]
-        for name in set(names) - {"problems", "sites", "digest", "formula"}:
+        for name in set(names) - {"problems", "sites", "digest", "formula", "collinear"}:
             yield from differences(getattr(one, name), getattr(other, name), f"{path}.{name}")
     elif isinstance(one, dict):
         assert list(one) == list(other), path

@@ -5,7 +5,9 @@ import numpy as np
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
 from bqr._maths.gaussian import Gaussian
+from bqr._posterior.law import Law
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
 from bqr._stages.preparation import Preparation
 
@@ -35,12 +37,11 @@ def assemble(
     errors = [join.error for join in prepared.joins] if prepared.joins else None
     weights: Weights
     if isinstance(own[0], Gaussian):
-        weights = GaussianWeights(taus, own, errors)
+        weights = GaussianWeights(taus, own, errors, bool(errors) and prepared.design.is_linear)
     else:
         draws = np.stack(own, axis=2)
-        if errors is not None:
-            draws += draw_inherited(errors, rng, draws.shape[:2])
-        weights = DrawnWeights(draws)
+        shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)
+        weights = DrawnWeights(draws + shifts, normals)
     return Posterior(
         prepared.design,
         taus,
@@ -51,4 +52,6 @@ def assemble(
         noncrossing,
         prepared.first is not None,
         seed,
+        prepared.first and Law.of(prepared.first),
+        Support.of(rows),
     )

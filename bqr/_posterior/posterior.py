@@ -1,7 +1,7 @@
 """Prediction: the quantile curves at new rows, for every engine, in the user's units."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ from bqr._data.variables import Frame
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import chunks, row_norms
-from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
+from bqr._posterior.law import Law
+from bqr._posterior.support import Support
+from bqr._posterior.weights import DrawnWeights, Draws, GaussianWeights, Weights, bridge_normals
 from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design, take
 from bqr._terms.terms import Beyond
@@ -79,6 +81,7 @@ class Posterior:
 
     A curve is centre + scale·(X u + remainder), where the remainder is the part of each term that
     its weights leave open: between or past the points of a basis, and in a new group.
+    The paper's model has no `law`, and neither has a file of version 1.
     """
 
     design: Design
@@ -90,6 +93,8 @@ class Posterior:
     noncrossing: bool
     calibrated: bool
     seed: int
+    law: Law | None = None
+    support: Support = field(default_factory=Support)
 
     def row_maps(self, frame: Frame, rows: int) -> Iterator[RowMap]:
         """Yield the map of each τ."""
@@ -142,6 +147,10 @@ class Posterior:
 
     def draw_weights(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
         """Return weights with shape (chain, draw, τ, weights). A sampler gives all, by default."""
+        return self.draw_jointly(rng, count).weights
+
+    def draw_jointly(self, rng: np.random.Generator, count: int | None = None) -> Draws:
+        """Draw the weights together with stage 1's normals."""
         if isinstance(self.weights, DrawnWeights):
             return self.weights.draw(rng, count)
         return self.weights.draw(rng, count or DEFAULT_DRAWS)
@@ -160,7 +169,7 @@ class Posterior:
 
     @property
     def remainder_taus(self) -> np.ndarray:
-        """The levels with a remainder of their own. Calibrated curves all share the pilot's."""
+        """The levels with a remainder of their own. Calibrated curves all share stage 1's."""
         return self.taus[:1] if self.calibrated else self.taus
 
     @property

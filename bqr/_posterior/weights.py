@@ -2,10 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from bqr._maths.gaussian import Gaussian
+
+
+class Draws(NamedTuple):
+    """Weights with shape (chain, draw, τ, weights), and stage 1's normals z for each draw."""
+
+    weights: np.ndarray
+    normals: np.ndarray | None = None
 
 
 def bridge_normals(
@@ -15,30 +23,43 @@ def bridge_normals(
 
     For τ₁ < τ₂ the correlation is √(τ₁(1−τ₂)/(τ₂(1−τ₁))), a Markov chain in τ.
     """
-    normals = rng.standard_normal((len(taus), *shape))
+    return _chained(taus, rng.standard_normal((len(taus), *shape)))
+
+
+def _neighbour_correlations(taus: np.ndarray) -> np.ndarray:
     odds = taus / (1 - taus)
-    for k, ratio in enumerate(odds[:-1] / odds[1:]):
-        normals[k + 1] = np.sqrt(ratio) * normals[k] + np.sqrt(1 - ratio) * normals[k + 1]
-    return normals
+    return np.sqrt(odds[:-1] / odds[1:])
+
+
+def _chained(taus: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Turn the chain's independent steps, along the first axis, into its values, in place."""
+    for k, rho in enumerate(_neighbour_correlations(taus)):
+        steps[k + 1] = rho * steps[k] + np.sqrt(1 - rho**2) * steps[k + 1]
+    return steps
 
 
 def draw_inherited(
     inherited: list[Gaussian], rng: np.random.Generator, shape: tuple[int, ...]
-) -> np.ndarray:
-    """Draw the pilot's uncertainty as (*shape, τ, weights), from normals that all τ share."""
+) -> Draws:
+    """Draw stage 1's error at each τ, from normals that all τ share."""
     first = inherited[0]
     normals = rng.standard_normal((*shape, first.root.shape[1]))
     pooled = rng.standard_normal((*shape, len(first.pooled_sd)))
-    return np.stack([part.at(normals, pooled) for part in inherited], axis=-2)
+    return Draws(np.stack([part.at(normals, pooled) for part in inherited], axis=-2), normals)
 
 
 @dataclass(frozen=True)
 class GaussianWeights:
-    """Each τ's own Gaussian, plus any uncertainty that all τ inherit from the pilot."""
+    """Each τ's own Gaussian, plus any error that all τ inherit from stage 1.
+
+    The own parts are correlated as in `bridge_normals`. If the curves are those of the pinball
+    loss alone, `bridged` says that this holds of the whole errors instead.
+    """
 
     taus: np.ndarray
     own: list[Gaussian]
     inherited: list[Gaussian] | None
+    bridged: bool = False
 
     @property
     def means(self) -> np.ndarray:
@@ -59,17 +80,31 @@ class GaussianWeights:
             for own, more in zip(self.own, self.inherited, strict=True)
         ]
 
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Draw weights jointly across τ, with shape (1, count, τ, weights)."""
+    def draw(self, rng: np.random.Generator, count: int) -> Draws:
+        """Draw weights jointly across τ, as one chain."""
         p, size = self.own[0].dense_size, len(self.own[0].mean)
-        normals = bridge_normals(self.taus, rng, (count, size))
-        draws = np.empty((count, len(self.taus), size))
+        steps, shared = rng.standard_normal((len(self.taus), count, size)), None
+        if self.bridged:
+            loadings, kept = self._loadings
+            shared = rng.standard_normal((1, count, len(kept)))
+            steps += (shared[0] - (steps @ loadings).sum(axis=0) @ kept) @ loadings.swapaxes(1, 2)
+        normals, draws = _chained(self.taus, steps), np.empty((1, count, len(self.taus), size))
         for k, (own, root) in enumerate(zip(self.own, self._aligned_roots, strict=True)):
-            draws[:, k] = own.mean + normals[k, :, :p] @ root.T
-            draws[:, k, p:] += own.pooled_sd * normals[k, :, p:]
-        if self.inherited is not None:
-            draws += draw_inherited(self.inherited, rng, (count,))
-        return draws[None]
+            draws[0, :, k] = own.mean + normals[k, :, :p] @ root.T
+            draws[0, :, k, p:] += own.pooled_sd * normals[k, :, p:]
+        if self.inherited is not None and not self.bridged:
+            errors, shared = draw_inherited(self.inherited, rng, (1, count))
+            draws += errors
+        return Draws(draws, shared)
+
+    def covariance(self) -> np.ndarray:
+        """Return the covariance of dense weights, with shape (τ, weights, τ, weights)."""
+        chain, roots = _chained(self.taus, np.eye(len(self.taus))), np.array(self._aligned_roots)
+        total = np.tensordot(roots, roots, (2, 2)) * (chain @ chain.T)[:, None, :, None]
+        if self.inherited is not None and not self.bridged:
+            roots = np.array([part.root for part in self.inherited])
+            total += np.tensordot(roots, roots, (2, 2))
+        return total
 
     @cached_property
     def _aligned_roots(self) -> list[np.ndarray]:
@@ -77,42 +112,59 @@ class GaussianWeights:
 
         In coordinates that whiten the mean covariance, each root is made symmetric.
         """
-        if len(self.own) == 1:
-            return [self.own[0].root]
-        p = self.own[0].dense_size
-        common = np.transpose(
-            np.linalg.qr(np.hstack([own.root[:p] for own in self.own]).T, mode="r")
-        )
+        parts = self.marginals if self.bridged else self.own
+        if len(parts) == 1:
+            return [parts[0].root]
+        p = parts[0].dense_size
+        common = np.transpose(np.linalg.qr(np.hstack([q.root[:p] for q in parts]).T, mode="r"))
         common *= np.sign(common.diagonal())
         roots = []
-        for own in self.own:
-            left, _, right = np.linalg.svd(np.linalg.solve(common, own.root[:p]))
-            roots.append(own.root @ (left @ right).T)
+        for q in parts:
+            left, _, right = np.linalg.svd(np.linalg.solve(common, q.root[:p]))
+            roots.append(q.root @ (left @ right).T)
         return roots
+
+    @cached_property
+    def _loadings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return C, the covariance of the chain's steps with z, and M = (I + √(I − CᵀC))⁻¹.
+
+        For independent normals ξ, the steps Cz + (I − CMCᵀ)ξ are again standard normal.
+        """
+        assert self.inherited is not None
+        pairs = zip(self._aligned_roots, self.inherited, strict=True)
+        white = np.array([np.linalg.solve(root, part.root) for root, part in pairs])
+        rho = _neighbour_correlations(self.taus)[:, None, None]
+        white[1:] = (white[1:] - rho * white[:-1]) / np.sqrt(1 - rho**2)
+        shares, axes = np.linalg.eigh(np.tensordot(white, white, ((0, 1), (0, 1))))
+        # Under a wrong formula, z can claim to explain more of the steps than there is.
+        white = white @ (axes / np.sqrt(np.maximum(shares, 1))) @ axes.T
+        return white, axes / (1 + np.sqrt(np.maximum(1 - shares, 0))) @ axes.T
 
 
 @dataclass(frozen=True)
 class DrawnWeights:
-    """Draws with shape (chain, draw, τ, weights)."""
+    """The two fields of `Draws`, from a sampler."""
 
     draws: np.ndarray
+    normals: np.ndarray | None = None
 
     @property
     def means(self) -> np.ndarray:
         """The posterior means, with shape (τ, weights)."""
         return self.draws.mean(axis=(0, 1))
 
-    def draw(self, rng: np.random.Generator, count: int | None) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, count: int | None) -> Draws:
         """Return the draws, thinned evenly to about `count` in all if that is given."""
         chains, length = self.draws.shape[:2]
         if count is None:
-            return self.draws
+            return Draws(self.draws, self.normals)
         if count > chains * length:
             raise ValueError(
                 f"The fit holds {chains * length} draws, and {count} were asked for. "
                 f"Fit again with a larger draws=."
             )
-        return self.draws[:, np.linspace(0, length - 1, -(-count // chains)).astype(int)]
+        kept = np.linspace(0, length - 1, -(-count // chains)).astype(int)
+        return Draws(self.draws[:, kept], None if self.normals is None else self.normals[:, kept])
 
 
 Weights = GaussianWeights | DrawnWeights

@@ -11,6 +11,7 @@ from bqr._data.variables import as_table
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import row_norms
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._reports.prediction import (
     INTERVAL,
@@ -36,6 +37,8 @@ def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
         weights=_mapped(posterior.weights, isolate, pooled=pooled),
         covariances=[[covariances[j] for j in kept] for covariances in posterior.covariances],
         noncrossing=False,
+        law=None,
+        support=Support(),
     )
 
 

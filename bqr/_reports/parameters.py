@@ -13,7 +13,7 @@ from bqr._reports.prediction import INTERVAL, check_probability, summarise_draws
 
 
 def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
-    """Tabulate the pilot's values, which all τ share, and then each τ's own."""
+    """Tabulate stage 1's values, which all τ share, and then each τ's own."""
     fixed = tuple(label for term in posterior.design.terms for label in term.fixed_hyperparameters)
     unknown = (np.nan,) * 3
     rows: list[tuple[object, ...]] = [

@@ -16,7 +16,7 @@ import xarray as xr
 
 from bqr._errors import MissingFileError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = "bqr_format_version"
 
 Node = dict[str, Any]
@@ -41,8 +41,8 @@ def write(file: Path, description: Node, groups: dict[str, xr.Dataset], labels: 
     _replace(file.resolve(), buffer.getbuffer())
 
 
-def read(file: Path) -> Node:
-    """Return the description, with its arrays in place and checked."""
+def read(file: Path) -> tuple[Node, int]:
+    """Return the description, with its arrays in place and checked, and its version."""
     if not file.is_file():
         raise MissingFileError(f"There is no file {str(file)!r}. Check the name and the folder.")
     foreign = ValueError(f"{str(file)!r} is not a saved bqr fit. Give a file that fit.save wrote.")
@@ -51,8 +51,8 @@ def read(file: Path) -> Node:
     try:
         with file.open("rb") as stream, h5py.File(stream) as root:
             version = np.asarray(root.attrs.get(_VERSION_KEY, 0)).item()
-            if version == FORMAT_VERSION:
-                return _description(root["bqr"])
+            if 1 <= version <= FORMAT_VERSION:
+                return _description(root["bqr"]), version
             newer = version > FORMAT_VERSION
     # h5py reports a broken structure by any of these.
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowError) as error:

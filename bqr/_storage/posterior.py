@@ -1,4 +1,4 @@
-"""The schema of the posterior, and of the record of its making. Every array's first axis is τ."""
+"""The schema of the posterior, and of the record of its making."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,8 +9,10 @@ from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
+from bqr._posterior.law import Law
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Digest, Record
+from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._storage.container import Node
 from bqr._terms.bases import TermCovariance
@@ -33,25 +35,28 @@ _RECORD = (
     "pilot_hyperparameters",
     "pilot_converged",
     "short_bases",
+    "patterned",
+    "sampling",
 )
 
 
 def write_posterior(posterior: Posterior) -> Node:
     """Describe all that prediction needs, but for the design."""
     weights = posterior.weights
-    own, inherited = (
-        (weights.own, weights.inherited)
-        if isinstance(weights, GaussianWeights)
-        else (list(np.moveaxis(weights.draws, 2, 0)), None)
-    )
+    if isinstance(weights, GaussianWeights):
+        own, inherited, bridged, normals = weights.own, weights.inherited, weights.bridged, None
+    else:
+        own, normals = list(np.moveaxis(weights.draws, 2, 0)), weights.normals
+        inherited, bridged = None, False
     return {name: getattr(posterior, name) for name in _POSTERIOR} | {
         "quantiles": posterior.taus.tolist(),
         "weights": _write_each(own),
         "inherited": inherited and _write_each(inherited),
-        "reach": [
-            [{"amplitudes": a.tolist(), "lengthscales": scales.tolist()} for a, scales in terms]
-            for terms in posterior.covariances
-        ],
+        "bridged": bridged,
+        "normals": normals,
+        "reach": _write_covariances(posterior.covariances),
+        "law": posterior.law and _write_law(posterior.law),
+        "support": posterior.support._asdict(),
     }
 
 
@@ -60,15 +65,47 @@ def read_posterior(node: Node, design: Design) -> Posterior:
     taus, own = np.array(node["quantiles"]), _read_each(node["weights"])
     weights: Weights
     if isinstance(own[0], Gaussian):
-        weights = GaussianWeights(taus, own, node["inherited"] and _read_each(node["inherited"]))
+        inherited = node["inherited"] and _read_each(node["inherited"])
+        weights = GaussianWeights(taus, own, inherited, node["bridged"])
     else:
-        weights = DrawnWeights(np.stack(own, axis=2))
-    covariances = [
-        [TermCovariance(np.array(c["amplitudes"]), np.array(c["lengthscales"])) for c in terms]
-        for terms in node["reach"]
+        weights = DrawnWeights(np.stack(own, axis=2), node["normals"])
+    return Posterior(
+        design=design,
+        taus=taus,
+        weights=weights,
+        covariances=_read_covariances(node["reach"]),
+        law=node["law"] and _read_law(node["law"]),
+        support=Support(**node["support"]),
+        **{name: node[name] for name in _POSTERIOR},
+    )
+
+
+def _write_law(law: Law) -> Node:
+    return {
+        "curves": _write_each(law.curves),
+        "gamma": _write_each([law.gamma]),
+        "reach": _write_covariances(law.covariances),
+        "typical": law.typical,
+    }
+
+
+def _read_law(node: Node) -> Law:
+    curves, (gamma,) = _read_each(node["curves"]), _read_each(node["gamma"])
+    return Law(curves, gamma, _read_covariances(node["reach"]), node["typical"])
+
+
+def _write_covariances(curves: list[list[TermCovariance]]) -> list[list[Node]]:
+    return [
+        [{"amplitudes": a.tolist(), "lengthscales": scales.tolist()} for a, scales in terms]
+        for terms in curves
     ]
-    plain = {name: node[name] for name in _POSTERIOR}
-    return Posterior(design=design, taus=taus, weights=weights, covariances=covariances, **plain)
+
+
+def _read_covariances(curves: list[list[Node]]) -> list[list[TermCovariance]]:
+    return [
+        [TermCovariance(np.array(c["amplitudes"]), np.array(c["lengthscales"])) for c in terms]
+        for terms in curves
+    ]
 
 
 def write_record(record: Record) -> Node:

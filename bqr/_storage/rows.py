@@ -45,8 +45,8 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
         frame=dict(zip(design.variables, node["values"], strict=True)),
         y=node["y"],
         counts=node["counts"],
-        bounds=node.get("bounds"),
-        sampling=Sampling(**node.get("sampling", {})),
+        bounds=node["bounds"],
+        sampling=Sampling(**node["sampling"]),
     )
     return rows, list(node["scales"])
 

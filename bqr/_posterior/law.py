@@ -1,0 +1,90 @@
+"""Stage 1 as a fit keeps it: the law of y = g(x) + s(x)·e, in the weights of the fit's design."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logit
+
+from bqr._maths.gaussian import Gaussian
+from bqr._models.noise import Noise
+from bqr._models.noise_stack import NoiseStack
+from bqr._stages.first import FirstStage
+from bqr._terms.bases import TermCovariance
+from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
+
+LOCATION, LOG_SCALE, SKEW = range(3)
+"""The places of the curves."""
+FAR_TAIL = 0.05
+"""A level with less than this beyond it has a `Bend`."""
+_SCORES = np.linspace(-6, 6, 97)
+
+
+class Bend(NamedTuple):
+    """What the linear error of a far quantile leaves out.
+
+    The quantile is g + A, where A = s·e grows as an exponential of the error in the tail's weight.
+    At a typical row, let w = direction·z be the standardised linear error of A. The weights then
+    gain `shape`·φ(w), where `shape` is the curve A, and φ = (A(w) − A − A′w)/A is in `table`.
+    """
+
+    direction: np.ndarray
+    shape: np.ndarray
+    table: np.ndarray
+
+    def at(self, scores: np.ndarray) -> np.ndarray:
+        """Return φ."""
+        return np.interp(scores, _SCORES, self.table)
+
+
+@dataclass(frozen=True)
+class Law:
+    """The posterior of g, log s and k, and of γ. Units are standardised.
+
+    Every root here multiplies the same normals z as does each quantile's inherited error.
+    `covariances` is indexed by curve, then by term. `typical` is the mean of the rows' features.
+    """
+
+    curves: list[Gaussian]
+    gamma: Gaussian
+    covariances: list[list[TermCovariance]]
+    typical: np.ndarray
+
+    @classmethod
+    def of(cls, first: FirstStage) -> "Law":
+        """Keep what prediction needs of a fitted distribution model."""
+        model, (mean, root, pooled_sd), rows = first.model, first.posterior, first.data.expanded
+        design, theta = model.design, first.summit.point.theta
+        pooled = [*np.split(pooled_sd, 2), np.zeros(len(pooled_sd) // 2)]
+        curves = list(map(Gaussian, model.lifted(mean), model.lifted(root), pooled))
+        covariances = [design.covariances([(c.prior, theta[c.entries], 1.0)]) for c in model.curves]
+        if (inflation := first.summit.prior.inflation) is not None:
+            # The groups' effects are Student t. This is their mean square, over their scale's.
+            nu, own = GROUP_DEGREES_OF_FREEDOM, inflation[model.curves[LOCATION].positions]
+            covariances[LOCATION] = [
+                c._replace(amplitudes=c.amplitudes * np.sqrt((nu + 1) * own[columns].mean() - nu))
+                for c, columns in zip(covariances[LOCATION], design.columns, strict=True)
+            ]
+        gamma = Gaussian(mean[model.gamma], root[model.gamma], np.empty(0))
+        return cls(
+            curves, gamma, covariances, rows.features.collect(rows.counts / rows.counts.sum())
+        )
+
+    def noises(self, normals: np.ndarray) -> NoiseStack:
+        """Return the law of e for each row of normals z."""
+        return NoiseStack(self.gamma.mean[:, None] + self.gamma.root @ normals.T)
+
+    def bend(self, tau: float, weights: np.ndarray) -> Bend | None:
+        """Return the bend of the quantile with these mean weights, if its level is far out."""
+        if min(tau, 1 - tau) > FAR_TAIL - 1e-9:
+            return None
+        by_log_s, by_k = (self.typical @ self.curves[j].root for j in (LOG_SCALE, SKEW))
+        k = self.typical @ self.curves[SKEW].mean
+        q, by_gamma = Noise(self.gamma.mean).quantile(tau, np.array([k]))
+        slopes = q.value * by_log_s + q.by_skew * by_k - q.by_logit * (by_gamma @ self.gamma.root)
+        sd = np.linalg.norm(slopes)
+        normals = np.outer(_SCORES, slopes / sd)
+        noises = self.noises(normals)
+        e = noises.unwarp(noises.invert(logit(tau)), k + normals @ by_k)
+        table = (np.exp(normals @ by_log_s) * e - sd * _SCORES) / q.value - 1
+        return Bend(slopes / sd, weights - self.curves[LOCATION].mean, table)
