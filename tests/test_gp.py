@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from bqr._calibration.roles import main_hyperpriors
+from bqr._models.hyperpriors import main_hyperpriors
 from numpy.testing import assert_allclose
 from scipy import optimize
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
@@ -76,7 +76,7 @@ def held_sites(terms):
     """A prior, sites of Gaussian noise, and a θ that is not the optimum."""
     model = bqr.Model(f"y ~ {terms}", table(200))
     design, rows = model._design, model._rows
-    prior = design.prior(main_hyperpriors(rows, {}, True))
+    prior = design.prior(main_hyperpriors(rows.scale, {}, True))
     features = design.features(rows.frame, 200, training=True)
     sites = features.sites(np.full(200, 4.0), 4 * rows.y)
     theta = prior.start.copy()
