@@ -44,6 +44,8 @@ TRUTHS = {
     "g + gp(x, by='g')": LEVEL * np.sin(2 * x),
     "gp(x) + z + g": np.sin(3 * x) + z + LEVEL,
     "x + (1 | g) + (1 | k)": x + LEVEL + np.cos(k),
+    "z:gp(x)": z * np.sin(3 * x),
+    "gp(x) + k:gp(x)": x + k * np.sin(2 * x),
     "x:g": x * LEVEL,
     "g:h": LEVEL * (DATA["h"] == "u"),
     "I(x^2) + I(-z / 2)": x**2 + z,
@@ -94,6 +96,7 @@ def test_arithmetic_has_its_usual_order(text, expected):
     ("one", "other"),
     [
         ("x * g", "x + g + x:g"),
+        ("z * gp(x)", "gp(x) + gp(x):z"),
         ("x + x + 1", "x"),
         ("x:g + g:x", "x:g"),
         ("gp(x) + gp(x)", "gp( `x` )"),
@@ -120,6 +123,20 @@ def test_a_periodic_curve_repeats():
     table = fit.predict({"x": [1.2, 101.2]})
     np.testing.assert_allclose(*table[["mean", "sd"]].to_numpy())
     assert not table["extrapolated"].any()
+
+
+def test_a_varying_coefficient_is_an_effect_wherever_its_multiplier_lies():
+    data, grid = DATA.assign(y=x + z * np.sin(2 * x) + noise), np.linspace(1.1, 2.9, 20)
+    tables = []
+    for shift in (0, 2000):
+        fit = bqr.Model("y ~ gp(x) + z:gp(x)", data.assign(z=z + shift)).fit()
+        at = [{"x": grid, "z": shift + value} for value in (0.0, 1.0)]
+        low, high = (fit.effects(new, term="z:gp(x)")["mean"].to_numpy() for new in at)
+        np.testing.assert_allclose(high - low, np.sin(2 * grid), atol=0.1)
+        tables.append(fit.predict(at[1])["mean"].to_numpy())
+        parts = fit.effects(at[1])["mean"].to_numpy().reshape(3, -1)
+        np.testing.assert_allclose(parts.sum(axis=0), tables[-1])
+    np.testing.assert_allclose(*tables, atol=1e-4)
 
 
 def test_a_fixed_amplitude_is_the_prior_sd():
@@ -176,7 +193,10 @@ def test_a_long_sum_is_read():
         ("y ~ gp(x, x)", "different inputs"),
         ("y ~ gp(g)", "'g' holds text or categories"),
         ("g ~ x", "'g' holds text or categories"),
-        ("y ~ gp(x):g", "by=g"),
+        ("y ~ gp(x):g", "'g' holds text.*by= of a gp"),
+        ("y ~ gp(x):C(k)", "by=g"),
+        ("y ~ gp(x):gp(z)", r"gp\(a, b\)"),
+        ("y ~ z:gp(x, by=g)", "has no by="),
         ("y ~ gp(gp(x))", "cannot be used this way"),
         ("y ~ gp(x, kernel='matern')", "Unknown kernel 'matern'.*'rbf'"),
         ("y ~ gp(x, lenghtscale=1)", "Did you mean 'lengthscale'"),

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from bqr._models.hyperpriors import main_hyperpriors
 from numpy.testing import assert_allclose
 from scipy import optimize
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
@@ -11,7 +10,8 @@ from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 import bqr
 from bqr._engines.evidence import hyperparameter_root, improve, slope
 from bqr._maths.gaussian import update
-from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, TermCovariance
+from bqr._models.hyperpriors import main_hyperpriors
+from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, Stencil, TermCovariance
 from bqr._terms.kernels import KERNELS, Geometry
 
 SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
@@ -49,7 +49,7 @@ def test_kriging_is_the_conditional_of_a_sum_of_gps(name):
     points, x = np.linspace(0, 1, 7)[:, None], np.linspace(-1, 2, 40)[:, None]
     kernel = 4 * oracle_kernel(name, 0.15) + 0.25 * oracle_kernel(name, 2.0)
     covariance = TermCovariance(np.array([2.0, 0.5]), np.array([[0.15], [2.0]]))
-    features, share = Kriging(Geometry(name), points, covariance)(x)
+    features, share = Kriging(Geometry(name), points, covariance)(Stencil.at(x))
     expected = np.linalg.solve(kernel(points), kernel(points, x)).T
     assert_allclose(features, expected, atol=1e-7)
     left = np.diag(kernel(x) - expected @ kernel(points, x))
@@ -103,6 +103,7 @@ def differences(function, at, h=1e-3):
         "gp(a, b, shared=True, basis=25)",
         "gp(a, period=6.3) + gp(b, lengthscale=3)",
         "gp(a, by=h) + b",
+        "b * gp(a)",
         "gp(a, amplitude=1) + (1 | h) + (1 | g)",
     ],
 )

@@ -145,8 +145,9 @@ class SparseFeatures(Features):
 
     def to_dense(self) -> np.ndarray:
         """Return X as an array."""
-        matrix = np.zeros((len(self), self.size))
-        matrix[np.arange(len(self))[:, None], self.columns] = self.values
+        cells = self.columns + self.size * np.arange(len(self))[:, None]
+        sums = np.bincount(cells.ravel(), self.values.ravel(), len(self) * self.size)
+        matrix = sums.reshape(-1, self.size).astype(float, copy=False)
         p = len(self.mixing)
         matrix[:, :p] = matrix[:, :p] @ self.mixing
         return matrix

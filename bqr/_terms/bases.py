@@ -4,8 +4,10 @@ The prior of u is the kernel's own, and the interpolation does not depend on θ.
 are built once, and learning θ never touches the rows. Inputs here are standardised.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +44,38 @@ class TermCovariance(NamedTuple):
             total[rows] = np.einsum("p,pab->ab", shares, parts)
         return total
 
+    def to_json(self) -> dict[str, Any]:
+        """Describe it for a saved fit."""
+        return {name: values.tolist() for name, values in self._asdict().items()}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any]) -> "TermCovariance":
+        """Undo `to_json`."""
+        return cls(**{name: np.array(node[name]) for name in cls._fields if name in node})
+
+
+class Stencil(NamedTuple):
+    """Each row is Σ weight·f(point), which covers a value, a multiple of one, and a slope.
+
+    The shapes are (nodes, rows, inputs) and (nodes, rows).
+    """
+
+    points: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def at(cls, x: np.ndarray) -> "Stencil":
+        """Read f itself."""
+        return cls(x[None], np.ones((1, len(x))))
+
+    def take(self, rows: np.ndarray | slice) -> "Stencil":
+        """Select rows."""
+        return Stencil(self.points[:, rows], self.weights[:, rows])
+
+    def apply(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Combine a function that gives a row of values for each point."""
+        return reduce(np.add, (w[:, None] * function(x) for x, w in zip(*self, strict=True)))
+
 
 class Kriging:
     """The GP's conditional given u: mean k(x, Z) K⁻¹ u, and the share of variance left over."""
@@ -55,19 +89,30 @@ class Kriging:
         """Return k(x, Z) L⁻ᵀ."""
         return self.covariance.correlation(self.geometry, x, self.points) @ self.whitener.T
 
-    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the features, and the share of the prior variance that they leave out."""
-        white = self.whiten(x)
-        return white @ self.whitener, np.maximum(1 - row_norms(white), 0)
+    def __call__(self, stencil: Stencil) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features, and the variance that they leave out, in prior variances of f."""
+        white = stencil.apply(self.whiten)
+        return white @ self.whitener, np.maximum(self.prior_share(stencil) - row_norms(white), 0)
 
-    def remainder_root(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prior_share(self, stencil: Stencil) -> np.ndarray:
+        """Return each row's prior variance, in prior variances of f."""
+        total = (stencil.weights**2).sum(axis=0)
+        shares = self.covariance.amplitudes**2 / self.covariance.variance
+        for (a, v), (b, w) in combinations(zip(*stencil, strict=True), 2):
+            total += 2 * v * w * (shares @ self.geometry.paired(a, b, self.covariance.lengthscales))
+        return total
+
+    def remainder_root(self, stencil: Stencil) -> tuple[np.ndarray, np.ndarray]:
         """Factor the correlation of what is left out as R Rᵀ + diag(sd²), whatever its rank."""
-        white = self.whiten(x)
-        sd = np.sqrt(np.maximum(1 - row_norms(white), 1e-14))
+        largest = np.maximum(np.abs(stencil.weights).max(axis=0), 1e-300)
+        stencil = stencil._replace(weights=stencil.weights / largest)
+        white = stencil.apply(self.whiten)
+        sd = np.sqrt(np.maximum(self.prior_share(stencil) - row_norms(white), 1e-15))
 
         def column(row: int) -> np.ndarray:
-            prior = self.covariance.correlation(self.geometry, x[row : row + 1], x)[0]
-            return prior - white @ white[row]
+            points, weights = stencil.points[:, row], stencil.weights[:, row]
+            prior = stencil.apply(lambda x: self.covariance.correlation(self.geometry, x, points))
+            return prior @ weights - white @ white[row]
 
         root = pivoted_cholesky(sd**2, column, 500, 1e-12)[1] / sd[:, None]
         norms = row_norms(root)
@@ -249,7 +294,8 @@ class InducingBasis(Basis):
 
     def features(self, x: np.ndarray) -> np.ndarray:
         """Return the features as an array."""
-        return np.vstack([self._kriging(x[rows])[0] for rows in chunks(len(x), self.width)])
+        parts = (self._kriging.whiten(x[rows]) for rows in chunks(len(x), self.width))
+        return np.vstack([white @ self._kriging.whitener for white in parts])
 
     def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return all the features."""

@@ -28,6 +28,8 @@ _COLLINEAR = 0.1
 """An eigenvalue of the linear features' correlation below which their own priors are too tight."""
 _LINE_LENGTHSCALE = 2.0
 """Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
+_HEIGHT_LENGTHSCALE = 1e3
+"""So long that the height of a coefficient stays as it is past the data."""
 _KINDS: dict[str, type[Term]] = {term.kind: term for term in (LinearTerm, GroupTerm, GPTerm)}
 
 
@@ -170,6 +172,9 @@ class Design:
                 for amplitude in prior.values(theta, term.name, "amplitude"):
                     amplitudes.append(factor * amplitude)
                     lengthscales.append(own)
+                for height in prior.values(theta, term.name, "height"):
+                    amplitudes.append(factor * height)
+                    lengthscales.append([_HEIGHT_LENGTHSCALE] * len(own))
                 for slope in prior.values(theta, term.name, "trend"):
                     amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
                     lengthscales.append([_LINE_LENGTHSCALE] * len(own))
@@ -266,7 +271,13 @@ def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
             name = _gp_name(spec)
             names[name] += 1
             name += f" #{names[name]}" if names[name] > 1 else ""
-            yield from bind_gp(spec, name, variables, frame, counts)
+            has_margin = any(
+                isinstance(other, GPSpec)
+                and not other.multipliers
+                and (other.inputs, other.period, other.by) == (spec.inputs, spec.period, spec.by)
+                for other in formula.terms
+            )
+            yield from bind_gp(spec, name, variables, frame, counts, has_margin)
 
 
 def _gp_name(spec: GPSpec) -> str:
@@ -275,4 +286,4 @@ def _gp_name(spec: GPSpec) -> str:
         parts.append(f"period={spec.period}")
     if spec.by:
         parts.append(f"by={spec.by.name}")
-    return f"gp({', '.join(parts)})"
+    return ":".join([*(factor.name for factor in spec.multipliers), f"gp({', '.join(parts)})"])

@@ -1,11 +1,13 @@
 """Maps from a design's weights to one term's centred effect, and to the raw coefficients.
 
 Both are linear in the weights. A GP's features are not centred, so its mean over its training rows
-is first moved into the intercept or, with ``by=``, into its level's coefficient.
+is first moved into the intercept or, with ``by=``, into its level's coefficient. The effect of
+``z:gp(x)`` is z times its coefficient, and is left as it is.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -50,6 +52,19 @@ def isolated(design: Design, means: np.ndarray, name: str) -> tuple[list[int], L
         return (alone - _gp_means(design, means, u, own))[columns]
 
     return kept, isolate
+
+
+def per_unit(design: Design) -> tuple[Design, float, str | None]:
+    """Turn the design of the effect of ``z:gp(x)`` into that of the coefficient of z.
+
+    Returns it, the factor for its curve, and the name of z. Any other effect is left as it is.
+    """
+    *others, term = design.terms
+    if not isinstance(term, GPTerm) or not term.multipliers:
+        return design, 1.0, None
+    (z,), curve = term.multipliers, replace(term, multipliers=())
+    variables = {factor: design.variables[factor] for factor in curve.factors}
+    return replace(design, terms=(*others, curve), variables=variables), 1 / z.spread, z.factor.name
 
 
 def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], LinearMap]:
@@ -129,7 +144,7 @@ def _gp_means(design: Design, means: np.ndarray, u: np.ndarray, among: Iterable[
     moved = np.zeros_like(u)
     for j in among:
         term, columns = design.terms[j], design.columns[j]
-        if not isinstance(term, GPTerm):
+        if not isinstance(term, GPTerm) or term.multipliers:
             continue
         offset, levels = means[columns] @ u[columns], design.columns[_height_term(design, term)]
         if term.level:

@@ -40,7 +40,7 @@ class GroupSpec(NamedTuple):
 
 
 class GPSpec(NamedTuple):
-    """``gp(...)``, with its options in the user's units."""
+    """``gp(...)``, with its options in the user's units, times any `multipliers`."""
 
     inputs: tuple[Factor, ...]
     kernel: str = "matern52"
@@ -50,11 +50,12 @@ class GPSpec(NamedTuple):
     by: Factor | None = None
     basis: str | int = "auto"
     shared: bool = False
+    multipliers: tuple[Factor, ...] = ()
 
     @property
     def factors(self) -> tuple[Factor, ...]:
         """Every factor that the term reads."""
-        return self.inputs + ((self.by,) if self.by else ())
+        return self.inputs + ((self.by,) if self.by else ()) + self.multipliers
 
 
 TermSpec = LinearSpec | GroupSpec | GPSpec
@@ -71,7 +72,8 @@ class Formula(NamedTuple):
     @property
     def inputs(self) -> dict[Factor, bool]:
         """Each factor that the terms read, and whether one of them needs it to be a number."""
-        numeric = {f for term in self.terms if isinstance(term, GPSpec) for f in term.inputs}
+        curves = [term for term in self.terms if isinstance(term, GPSpec)]
+        numeric = {factor for term in curves for factor in term.inputs + term.multipliers}
         return {factor: factor in numeric for term in self.terms for factor in term.factors}
 
 
@@ -96,6 +98,10 @@ def parse(text: str) -> Formula:
     unique: dict[Any, TermSpec] = {}
     for term in [LinearSpec(()), *terms]:
         unique.setdefault(frozenset(term.factors) if isinstance(term, LinearSpec) else term, term)
+    for term in terms:
+        # A coefficient that varies includes its own constant part.
+        if isinstance(term, GPSpec) and term.multipliers:
+            unique.pop(frozenset(term.multipliers), None)
     outcome = set(response.expression.columns())
     for term in unique.values():
         if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
@@ -180,9 +186,20 @@ class _Parser:
     def products(self, left: list[TermSpec], right: list[TermSpec]) -> list[TermSpec]:
         self.check_count(len(left) * len(right))
         pairs = [(a, b) for a in left for b in right]
-        if not pairs or not all(isinstance(term, LinearSpec) for pair in pairs for term in pair):
-            raise self.error("Only linear terms can interact. Write gp(x, by=g) or gp(a, b).")
-        return [LinearSpec(tuple(dict.fromkeys(a.factors + b.factors))) for a, b in pairs]
+        if not pairs:
+            raise self.error("The intercept cannot interact. Leave it out of the product.")
+        return [self.product(a, b) for a, b in pairs]
+
+    def product(self, a: TermSpec, b: TermSpec) -> TermSpec:
+        match (b, a) if isinstance(a, GPSpec) else (a, b):
+            case LinearSpec(), LinearSpec():
+                return LinearSpec(tuple(dict.fromkeys(a.factors + b.factors)))
+            case LinearSpec([Factor(_, False) as z]), GPSpec(by=None, multipliers=()) as curve:
+                return curve._replace(multipliers=(z,))
+        raise self.error(
+            "Linear terms can interact, and one number can multiply a gp() that has no by=, as in "
+            "z:gp(x). Otherwise write gp(x, by=g) or gp(a, b)."
+        )
 
     def factor(self, node: ast.expr) -> Factor:
         match node:

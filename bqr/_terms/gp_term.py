@@ -1,5 +1,6 @@
 """The ``gp()`` term."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -10,18 +11,39 @@ import pandas as pd
 
 from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
+from bqr._maths.distributions import LogDensity
 from bqr._maths.quantiles import SampleQuantiles
-from bqr._terms.bases import Basis, InducingBasis, SplineBasis, TermCovariance, distinct_rows
+from bqr._terms.bases import (
+    Basis,
+    InducingBasis,
+    SplineBasis,
+    Stencil,
+    TermCovariance,
+    distinct_rows,
+)
 from bqr._terms.formula import GPSpec
 from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Prior, Scaled, Stationary
-from bqr._terms.terms import Beyond, Hyperpriors, Number, Term, check_levels_are_groups
+from bqr._terms.terms import (
+    Beyond,
+    Hyperpriors,
+    Number,
+    Rates,
+    Term,
+    check_levels_are_groups,
+    product,
+)
 
 MOST_EXACT_POINTS = 2000
 MOST_LENGTHSCALES = 20
 MOST_CURVES = 50
 _SPAN_IN_SDS = 12**0.5
 """Inputs are scaled so that a uniform one spans 1."""
+_STEP = 1e-4
+"""Of a central difference, in standardised units. A variance divides rounding by its square."""
+_FAR_SHARE = 0.5
+"""A row is far when the data leave this share of the prior variance unexplained."""
+_CONSTANT = LogDensity.log_normal(1.0, 1.5)
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,7 @@ class GPTerm(Term):
 
     `amplitude` (in units of y) and `lengthscale` (standardised) are set if the formula fixes them.
     `period` is in the input's units, and `automatic` says that the basis may be enlarged.
+    In ``z:gp(x)`` the curve is the coefficient of z, which is then the one entry of `multipliers`.
     """
 
     family: str
@@ -41,6 +64,7 @@ class GPTerm(Term):
     lengthscale: np.ndarray | None = None
     by: Factor | None = None
     level: int = 0
+    multipliers: tuple[Number, ...] = ()
     kind = "gp"
 
     @property
@@ -50,8 +74,9 @@ class GPTerm(Term):
 
     @property
     def factors(self) -> tuple[Factor, ...]:
-        """The inputs, then the ``by=``."""
-        return self.smooth_inputs + ((self.by,) if self.by else ())
+        """The inputs, then the ``by=`` and the multiplier."""
+        multipliers = tuple(number.factor for number in self.multipliers)
+        return self.smooth_inputs + ((self.by,) if self.by else ()) + multipliers
 
     @property
     def smooth_inputs(self) -> tuple[Factor, ...]:
@@ -80,8 +105,8 @@ class GPTerm(Term):
 
     @property
     def width(self) -> int:
-        """The width of the basis."""
-        return self.basis.width
+        """The width of the basis, at each node of the stencil."""
+        return self.basis.width * (1 if self.rates is None else 2)
 
     @property
     def mixing(self) -> np.ndarray:
@@ -96,50 +121,83 @@ class GPTerm(Term):
         """Return the standardised inputs of this curve's rows."""
         return _standardise(self.numbers, self.period, frame)[self.rows(frame)]
 
+    def stencil(self, frame: Frame) -> Stencil:
+        """Return how this curve's rows read the GP: m·f, or the slope m′f + m·f′."""
+        x, rows, count = self.inputs(frame), self.rows(frame), len(frame[self.factors[0]])
+        multiplier = product(self.multipliers, frame, count, None)[rows]
+        if self.rates is None:
+            return Stencil(x[None], multiplier[None])
+        velocity = np.stack([n.slope(frame, self.rates)[rows] for n in self.numbers], axis=1)
+        velocity *= self.numbers[0].spread / self.period if self.period else 1 / _SPAN_IN_SDS
+        speed = np.linalg.norm(velocity, axis=1)
+        step = _STEP * velocity / np.maximum(speed, 1e-300)[:, None]
+        mean = product(self.multipliers, frame, count, self.rates)[rows] / 2
+        difference = multiplier * speed / (2 * _STEP)
+        return Stencil(np.array([x + step, x - step]), mean + np.array([difference, -difference]))
+
+    def differentiated(self, rates: Rates) -> Term:
+        """Refuse a curve that has no slope."""
+        if self.basis.geometry.kernel == "matern12" and set(self.smooth_inputs) & set(rates):
+            raise ValueError(
+                f"{self.family} has kernel='matern12', whose curves are too rough to have a "
+                f"slope. Fit it with a smoother kernel, such as the default."
+            )
+        return super().differentiated(rates)
+
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the basis functions at the rows that the basis serves, and zeros elsewhere."""
-        x = self.inputs(frame)
-        if training and self.by is None:
-            return self.basis.local(x)
-        served = np.arange(rows)[self.rows(frame)]
+        if training and self.by is None and not self.multipliers:
+            return self.basis.local(self.inputs(frame))
+        stencil, served = self.stencil(frame), np.arange(rows)[self.rows(frame)]
         if not training:
-            covered = self.basis.covers(x)
-            x, served = x[covered], served[covered]
-        columns = np.tile(np.arange(self.width, dtype=np.int32), (rows, 1))
-        values = np.zeros((rows, self.width))
-        if served.size:
-            columns[served], values[served] = self.basis.local(x)
+            covered = self._covers(stencil)
+            stencil, served = stencil.take(covered), served[covered]
+        columns, values = np.zeros((rows, self.width), dtype=np.int32), np.zeros((rows, self.width))
+        for node, (x, weights) in enumerate(zip(*stencil, strict=True) if served.size else ()):
+            entries = slice(node * self.basis.width, (node + 1) * self.basis.width)
+            columns[served, entries], own = self.basis.local(x)
+            values[served, entries] = own * weights[:, None]
         return columns, values
 
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Krige the rows that the basis does not cover."""
-        x = self.inputs(frame)
-        uncovered = np.flatnonzero(~self.basis.covers(x))
+        stencil = self.stencil(frame)
+        uncovered = np.flatnonzero(~self._covers(stencil))
         if not uncovered.size:
             return None
-        rows = self.rows(frame)
+        rows, stencil = self.rows(frame), stencil.take(uncovered)
         rows = uncovered if isinstance(rows, slice) else rows[uncovered]
-        return Beyond(rows, *self.basis.kriging(covariance)(x[uncovered]))
+        kriging = self.basis.kriging(covariance)
+        features, share = kriging(stencil)
+        is_plain = self.rates is None and not self.multipliers
+        left = share if is_plain else kriging(Stencil.at(stencil.points[0]))[1]
+        return Beyond(rows, features, share, left > _FAR_SHARE)
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
     ) -> np.ndarray:
         """Draw the GP given its weights, jointly over the rows."""
-        root, own_sd = self.basis.kriging(covariance).remainder_root(self.inputs(frame))
+        root, own_sd = self.basis.kriging(covariance).remainder_root(self.stencil(frame))
         return normals(root.shape[1]) @ root.T + own_sd * normals(len(own_sd))
+
+    def _covers(self, stencil: Stencil) -> np.ndarray:
+        """Decide by a row's centre, since a difference across two rules would not be a slope."""
+        return self.basis.covers(stencil.points.mean(axis=0))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say where the inputs lie in a hole in the data, or, unless periodic, past its range."""
         rows, outside = self.rows(frame), np.zeros(len(frame[self.factors[0]]), dtype=bool)
         outside[rows] = self.basis.in_hole(self.inputs(frame))
-        if self.period is None:
-            for number in self.numbers:
-                outside[rows] |= number.outside(frame)[rows]
+        for number in self.multipliers + (self.numbers if self.period is None else ()):
+            outside[rows] |= number.outside(frame)[rows]
         return outside
 
     def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Add a²·k(r), and a straight line of its own amplitude if that has a prior."""
-        amplitude = hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.amplitude)
+        unit = hyperpriors.response_scale / math.prod(n.spread for n in self.multipliers)
+        amplitude = hyperpriors.hyperparameter(
+            self.name, "amplitude", hyperpriors.amplitude, unit=unit
+        )
         if hyperpriors.main and self.amplitude is not None:
             amplitude = amplitude._replace(
                 start=np.log(self.amplitude / amplitude.unit), free=False
@@ -164,12 +222,19 @@ class GPTerm(Term):
         if any(entry.free for entry in lengthscales):
             prior.components.append(component)
         else:
-            unit = np.array([0.0] * (first + 1) + [entry.start for entry in lengthscales])
-            prior.components.append(Scaled(columns, first, component.matrix(unit)))
+            theta = np.array([0.0] * (first + 1) + [entry.start for entry in lengthscales])
+            prior.components.append(Scaled(columns, first, component.matrix(theta)))
 
         if hyperpriors.trend is not None and self.period is None and self.amplitude is None:
-            first = prior.declare(hyperpriors.hyperparameter(self.name, "trend", hyperpriors.trend))
-            prior.components.append(Scaled(columns, first, points @ points.T))
+            trend = hyperpriors.hyperparameter(self.name, "trend", hyperpriors.trend, unit=unit)
+            prior.components.append(Scaled(columns, prior.declare(trend), points @ points.T))
+        if self.multipliers:
+            # The intercept carries the height of a curve, but not that of a coefficient.
+            default = hyperpriors.coefficient or _CONSTANT
+            first = prior.declare(
+                hyperpriors.hyperparameter(self.name, "height", default, "", unit)
+            )
+            prior.components.append(Scaled(columns, first, np.ones((self.size, self.size))))
 
     def lengthscale_units(self) -> list[tuple[str, float]]:
         """Name each lengthscale's input, and give the size of its standardised unit."""
@@ -202,6 +267,7 @@ class GPTerm(Term):
             "family": self.family,
             "numbers": [number.to_json(positions) for number in self.numbers],
             "by": self.by and {"variable": positions[self.by], "level": self.level},
+            "multipliers": [number.to_json(positions) for number in self.multipliers],
             "period": self.period,
             "fixed_amplitude": self.amplitude,
             "fixed_lengthscale": None if self.lengthscale is None else self.lengthscale.tolist(),
@@ -223,13 +289,22 @@ class GPTerm(Term):
             lengthscale=None if lengthscale is None else np.array(lengthscale),
             by=variables[by["variable"]].factor if by else None,
             level=by["level"] if by else 0,
+            multipliers=tuple(Number.from_json(n, variables) for n in node.get("multipliers", ())),
         )
 
 
 def bind_gp(
-    spec: GPSpec, name: str, variables: Mapping[Factor, Variable], frame: Frame, counts: np.ndarray
+    spec: GPSpec,
+    name: str,
+    variables: Mapping[Factor, Variable],
+    frame: Frame,
+    counts: np.ndarray,
+    has_margin: bool,
 ) -> Iterator[GPTerm]:
-    """Bind a ``gp()``: one term, or one for each level of its ``by=``."""
+    """Bind a ``gp()``: one term, or one for each level of its ``by=``.
+
+    A multiplier is centred only if the formula `has_margin`, the curve without it.
+    """
     if len(spec.inputs) > MOST_LENGTHSCALES and not spec.shared:
         raise ValueError(
             f"gp() has {len(spec.inputs)} inputs, and the limit is {MOST_LENGTHSCALES} with a "
@@ -237,6 +312,11 @@ def bind_gp(
         )
     numbers = tuple(_bulk_number(factor, frame[factor], counts) for factor in spec.inputs)
     kinds = [variables[factor].kind for factor in spec.inputs]
+    multipliers = tuple(Number.learn(factor, frame[factor], counts) for factor in spec.multipliers)
+    if not has_margin:
+        multipliers = tuple(
+            n._replace(centre=0.0, spread=math.hypot(n.centre, n.spread)) for n in multipliers
+        )
     period = None if spec.period is None else _positive("period", spec.period, kinds[0])
     amplitude = None if spec.amplitude is None else _positive("amplitude", spec.amplitude)
     lengthscale = _fixed_lengthscale(spec, numbers, kinds, period)
@@ -269,6 +349,7 @@ def bind_gp(
             lengthscale=lengthscale,
             by=spec.by,
             level=level,
+            multipliers=multipliers,
         )
 
 

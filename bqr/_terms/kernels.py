@@ -62,6 +62,13 @@ class Geometry(NamedTuple):
             return cdist(a, b, "sqeuclidean")[None]
         return (a.T[:, :, None] - b.T[:, None, :]) ** 2
 
+    def paired(self, a: np.ndarray, b: np.ndarray, lengthscales: np.ndarray) -> np.ndarray:
+        """Return k(aᵢ, bᵢ) for each row of `lengthscales`."""
+        gaps = ((self.embed(a) - self.embed(b)) ** 2).T
+        if self.shared or self.period is not None:
+            gaps = gaps.sum(axis=0, keepdims=True)
+        return KERNELS[self.kernel].value(distance(lengthscales**-2.0 @ gaps), np)
+
     def correlations(self, a: np.ndarray, b: np.ndarray, lengthscales: np.ndarray) -> np.ndarray:
         """Return k(a, b) for each row of `lengthscales`."""
         gaps = self.squared_gaps(a, b)

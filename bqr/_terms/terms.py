@@ -3,8 +3,8 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -66,25 +66,36 @@ class Hyperpriors:
         return limits
 
 
-class Beyond(NamedTuple):
+@dataclass(frozen=True)
+class Beyond:
     """New rows that a term's `local` features do not serve, and what stands in for them.
 
-    `share` is the part of the term's prior variance that its weights leave unexplained.
+    `share` is the variance that its weights leave unexplained, as a multiple of its
+    `TermCovariance.variance`. `far` marks the rows of which the data say little.
     """
 
     rows: np.ndarray
     features: np.ndarray | None
     share: np.ndarray
+    far: np.ndarray
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.rows, self.features, self.share))
+
+
+Rates = Mapping[Factor, Factor | float]
+"""The slope in one column of each factor that reads it: a constant, or another factor."""
 
 
 @dataclass(frozen=True)
 class Term(ABC):
     """A term bound to its training data: features times weights.
 
-    `kind` names its type in a saved fit.
+    `kind` names its type in a saved fit. With `rates`, it is the slope of that term in a column.
     """
 
     name: str
+    rates: Rates | None = field(default=None, kw_only=True)
     kind: ClassVar[str]
     takes_new_levels: ClassVar[bool] = False
 
@@ -134,6 +145,10 @@ class Term(ABC):
     def basis_description(self) -> str | None:
         """Its basis in a few words, if it has one."""
         return None
+
+    def differentiated(self, rates: Rates) -> "Term":
+        """Return its slope in a column, which has the same weights."""
+        return replace(self, rates=rates)
 
     def grid_size(self, span: float) -> float:
         """Say how many points a plot needs to show its shape over a span of an input."""
@@ -219,10 +234,30 @@ class Number(NamedTuple):
         """Return (x − centre)/spread."""
         return (frame[self.factor] - self.centre) / self.spread
 
+    def slope(self, frame: Frame, rates: Rates) -> np.ndarray:
+        """Return the slope of `standardise` in a column."""
+        rate = rates.get(self.factor, 0.0)
+        if isinstance(rate, Factor):
+            return frame[rate] / self.spread
+        return np.full(len(frame[self.factor]), rate / self.spread)
+
     def outside(self, frame: Frame) -> np.ndarray:
         """Say which rows lie outside the range, by more than rounding."""
         slack = 1e-9 * (self.high - self.low)
         return (frame[self.factor] < self.low - slack) | (frame[self.factor] > self.high + slack)
+
+
+def product(
+    numbers: tuple[Number, ...], frame: Frame, rows: int, rates: Rates | None
+) -> np.ndarray:
+    """Multiply standardised numbers. With `rates`, return the slope of that product."""
+    value, slope = np.ones(rows), np.zeros(rows)
+    for number in numbers:
+        x = number.standardise(frame)
+        if rates is not None:
+            slope = slope * x + value * number.slope(frame, rates)
+        value *= x
+    return value if rates is None else slope
 
 
 class Category(NamedTuple):
@@ -288,9 +323,7 @@ class LinearTerm(Term):
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Put the product of the numbers in the column of the row's cell."""
-        cell, value = np.zeros(rows, dtype=np.int32), np.ones(rows)
-        for number in self.numbers:
-            value *= number.standardise(frame)
+        cell, value = np.zeros(rows, dtype=np.int32), product(self.numbers, frame, rows, self.rates)
         for factor, levels, first in self.categories:
             value *= frame[factor] >= first
             cell = cell * (len(levels) - first) + np.maximum(frame[factor] - first, 0)
@@ -363,7 +396,7 @@ class GroupTerm(Term):
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Put a 1 in the column of the row's group."""
         codes = frame[self.factor][:, None]
-        return np.minimum(codes, self.size - 1), (codes < self.size).astype(float)
+        return np.minimum(codes, self.size - 1), (codes < self.size) * float(self.rates is None)
 
     def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Make the weights independent, with a learnt sd."""
@@ -378,7 +411,8 @@ class GroupTerm(Term):
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Leave all of a new group's variance unexplained."""
         rows = np.flatnonzero(frame[self.factor] >= self.size)
-        return Beyond(rows, None, np.ones(len(rows))) if rows.size else None
+        share = np.full(len(rows), float(self.rates is None))
+        return Beyond(rows, None, share, share > 0) if rows.size else None
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
