@@ -162,7 +162,7 @@ def test_the_message_names_the_option_that_settles_it(read, content, option, val
         ("x,y\n", "no rows"),
         ("1,2\n3,4\n", "no column names"),
         ("x,x\n1,2\n", "Several columns are named 'x'"),
-        ("x,y\nm,kg\n1,2\n3,4\n", "'m' in data row 1.*units"),
+        ("x,y\nrods,stone\n1,2\n3,4\n", "'rods' in data row 1.*units"),
         ("x,y\n1,2\n3,4,5\n6,7\n", "Column 3 has no name"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", "Column 3 has no name"),
         ("x,y\n" + "1,2\n" * 300 + "1,2,3,4\n", "line 302"),

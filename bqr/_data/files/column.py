@@ -1,5 +1,6 @@
 """One column of text, examined through its distinct cells so that long files stay quick."""
 
+import re
 from decimal import Decimal
 from functools import cached_property
 
@@ -8,7 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqr._data.files.spellings import MISSING, MISSING_VALUE, decimal_marks, plain
+from bqr._data.files.options import Options
+from bqr._data.files.spellings import ANY_NUMBER, MISSING, MISSING_VALUE, decimal_marks, plain
 
 
 class TextColumn:
@@ -18,10 +20,10 @@ class TextColumn:
     are not missing, and `values` leaves out also those that mean a gap only among values.
     """
 
-    def __init__(self, cells: pd.Series, *, missing: list[str], decimal: str | None) -> None:
+    def __init__(self, cells: pd.Series, options: Options) -> None:
         self.name = str(cells.name)
         if pd.api.types.infer_dtype(cells) != "string":
-            cells = cells.map(lambda cell: _spell(cell, decimal), na_action="ignore")
+            cells = cells.map(lambda cell: _spell(cell, options.decimal), na_action="ignore")
         self._codes, distinct = cells.astype("string[pyarrow]").factorize()
         self._counts = np.bincount(self._codes + 1, minlength=1)[1:]
         self.written = pd.Series(distinct).str.strip()
@@ -30,8 +32,12 @@ class TextColumn:
         if unusual.any():
             folded[unusual] = self.written[unusual].map(plain)
             self.written[unusual] = self.written[unusual].str.normalize("NFC")
-        self.labels = folded[~folded.isin([*MISSING, *map(plain, missing)])]
+        self.labels = folded[~folded.isin([*MISSING, *map(plain, options.missing)])]
         self.values = self.labels[~self.labels.isin(MISSING_VALUE)]
+        if options.flags:
+            flag = "|".join(re.escape(plain(flag)) for flag in options.flags)
+            bare = self.values.str.replace(f"^(?:(?:{flag}) *)+|(?: *(?:{flag}))+$", "", regex=True)
+            self.values = bare.where(bare.str.fullmatch(f"[<>≤≥= ]*{ANY_NUMBER}"), self.values)
 
     @cached_property
     def rows(self) -> int:
@@ -57,9 +63,11 @@ class TextColumn:
         """Raise if any value is marked as not being of the column's kind."""
         if marked.any():
             raise ValueError(
-                f"{self.locate(marked)}, which is not {kind}. Correct it, list it in missing=, or "
-                f"pass text={[self.name]} to read the column as labels. If that row holds units, "
-                "delete it; if it holds the column names, count the lines above it in skip_rows=."
+                f"{self.locate(marked)}, which is not {kind}. Correct it, list it in missing=, "
+                f"pass "
+                f"text={[self.name]} to read the column as labels, or leave it out of columns=. If "
+                "that row holds the column names, count the lines above it in skip_rows=; if it "
+                "holds units, give names=."
             )
 
     def spread(self, parsed: pd.Series) -> pd.Series:

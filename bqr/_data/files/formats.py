@@ -3,6 +3,7 @@
 import io
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,12 @@ import pandas as pd
 from pyarrow import ArrowException
 from python_calamine import CalamineError
 
-from bqr._data.files import layout
-from bqr._data.files.spellings import decimal_marks, is_value
-from bqr._errors import listing, unknown
+from bqr._data.files.layout import HEAD_ROWS, SAMPLE_ROWS, Layout, find_separator, split
+from bqr._data.files.options import WHITE_SPACE, Options
+from bqr._data.files.spellings import COMMENT, decimal_marks, is_entry, is_gap, is_value
+from bqr._errors import listing, unknown, warn
+
+Source = Path | io.BytesIO
 
 _SKIP_HINT = "If titles stand above the column names, count their lines in skip_rows=."
 
@@ -28,105 +32,140 @@ class Cells:
     marks: frozenset[str] = frozenset()
 
 
-def read_text(
-    path: Path,
-    *,
-    sep: str | None,
-    decimal: str | None,
-    encoding: str,
-    skip_rows: int | None,
-    text: list[str],
-) -> Cells:
+def read_text(source: Source, options: Options) -> Cells:
     """Read delimited or white-space columns."""
-    lines = _decode(path, encoding).split("\n", (skip_rows or 0) + layout.HEAD_ROWS)[skip_rows:]
-    head, rest = layout.uncomment_header(lines[: layout.HEAD_ROWS]), lines[layout.HEAD_ROWS :]
+    content, skipped = _decode(source, options.encoding), options.skip_rows or 0
+    content = "".join(content.split("\n", skipped)[skipped:])
+    # However many comments open the file, only the last few can hold the names.
+    opening = re.match(rf"(?:(?:{COMMENT}.*)?\n)*+", content)
+    passed = max(0, content.count("\n", 0, opening.end() if opening else 0) - SAMPLE_ROWS)
+    lines, skipped = content.split("\n", passed + HEAD_ROWS)[passed:], skipped + passed
+    head = lines[:HEAD_ROWS]
     if not "".join(head).strip():
-        raise ValueError("The file is empty." if not skip_rows else "skip_rows= leaves no rows.")
-    sep = sep or layout.find_separator(head)
-    rows = layout.split(head, sep)
-    at = _header_position(rows, skip_rows)
-    header, body = rows[at], [row for row in rows[at + 1 :] if any(row)]
-    if all(line.startswith('"') for line in head[at:] if line) and all(
+        raise ValueError("skip_rows= leaves no rows." if skipped else "The file is empty.")
+    sep = options.sep or find_separator(head)
+    rows, spaced = split(head, sep), sep == WHITE_SPACE
+    layout = Layout(rows, skipped, options, spaced=spaced)
+    header, start = layout.names, layout.start
+    body = [row for row in rows[start : start + 2 * SAMPLE_ROWS] if any(row)]
+    if all(line.startswith('"') for line in head[start - 1 :] if line) and all(
         len(row) == len(header) + 1 for row in body
     ):
         header = ["", *header]  # R's write.table gives its row labels no cell in the header.
     width = max(map(len, [header, *body])) + 1  # One spare, for a separator that ends a row.
-    names = _names(header, width)
+    names = _names(header, width, options)
 
     shown = [decimal_marks(cell) for row in body for cell in row]
     marks = frozenset(mark for found in shown if len(found) == 1 for mark in found)
+    decimal = options.decimal
     if decimal is None and (len(marks) == 1 or (sep == "," and not marks)):
         decimal = min(marks, default=".")
     # pandas converts numbers fastest, but only once the decimal mark is beyond doubt.
-    verbatim = [j for j, name in enumerate(names) if name in text or decimal is None]
-
-    spaced = sep == layout.WHITE_SPACE
-    gaps = {j: [""] if spaced or name in text else ["", "NA"] for j, name in enumerate(names)}
+    labels = [j for j, name in enumerate(names) if name in options.text]
     # Empty cells and lines stand in for the header and titles, so errors give true line numbers.
-    top = sep.join(['""'] * width) + "\n" * ((skip_rows or 0) + at + 1)
+    top = sep.join(['""'] * width) + "\n" * max(1, skipped + start)
     table = _parse(
-        "\n".join([top + "\n".join(head[at + 1 :]), *rest]),
+        top + _without_notes("\n".join(lines[start:]), sep, layout),
         sep,
         names=range(width),
-        dtype=dict.fromkeys(verbatim, object),
+        usecols=range(width) if spaced else None,  # A remark may run to any number of words.
+        dtype=dict.fromkeys(labels if decimal else range(width), object),
         decimal=decimal or ".",
-        na_values=gaps,
+        na_values={j: [""] if spaced or j in labels else ["", "NA"] for j in range(width)},
     )
     if spaced and (short := table[len(header) - 1].isna()).any():
         raise ValueError(
             f"Data row {short.argmax() + 1} has fewer values than the header has names. Write NA "
-            f"for each gap and quote names that hold spaces, or give sep=. {_SKIP_HINT}"
+            f"for each gap and quote names that hold spaces, or give names= or sep=. {_SKIP_HINT}"
         )
-    return Cells(_label(table, names), sep, marks)
+    if spaced:
+        _clear_remarks(table, len(header))
+    return Cells(_label(table, names, options), sep, marks)
 
 
-def read_workbook(path: Path, *, sheet: str | int | None, skip_rows: int | None) -> Cells:
+def read_workbook(source: Source, options: Options) -> Cells:
     """Read one sheet of an Excel or OpenDocument workbook."""
     try:
-        with pd.ExcelFile(path, engine="calamine") as book:
+        with pd.ExcelFile(source, engine="calamine") as book:
             grids = {
                 name: pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
-                for name in _sheets(book.sheet_names, sheet)
+                for name in _sheets(book.sheet_names, options.sheet)
             }
     except CalamineError as error:
         raise ValueError(
             f"This is not a readable workbook ({error}). Save it again, or end its name in .csv "
             "if it is text."
         ) from error
-    heads = {
-        name: [
-            [str(cell).strip() for cell in row]
-            for row in grid.iloc[skip_rows:].head(layout.HEAD_ROWS).to_numpy()
-        ]
-        for name, grid in grids.items()
-    }
+    skipped = options.skip_rows or 0
+    heads = {name: _written(grid.iloc[skipped:].head(HEAD_ROWS)) for name, grid in grids.items()}
     filled = [name for name, rows in heads.items() if any(map(any, rows))]
     tables = [n for n in filled if sum(any(map(is_value, row)) for row in heads[n]) > 1] or filled
     if len(tables) > 1:
         raise ValueError(f"Several sheets hold data: {listing(tables)}. Choose one with sheet=.")
     if not tables:
         raise ValueError("The sheet is empty.")
-    rows, grid = heads[tables[0]], grids[tables[0]]
-    at = _header_position(rows, skip_rows)
-    body = grid.iloc[(skip_rows or 0) + at + 1 :]
+    layout = Layout(heads[tables[0]], skipped, options)
+    body = grids[tables[0]].iloc[skipped + layout.start :]
+    body = body.head(len(body) - layout.count_notes(_written(body.tail(SAMPLE_ROWS))))
     body = body.mask(body.map(lambda cell: isinstance(cell, str) and not cell.strip()))
-    return Cells(_label(body.dropna(how="all"), _names(rows[at], grid.shape[1])).infer_objects())
+    names = _names(layout.names, body.shape[1], options)
+    return Cells(_label(body.dropna(how="all"), names, options).infer_objects())
 
 
-def read_parquet(path: Path) -> Cells:
-    """Read a Parquet file, whose named index levels become columns."""
+def read_columnar(source: Source, options: Options, kind: str) -> Cells:
+    """Read a Parquet or Feather file, whose named index levels become columns."""
+    read, table = pd.read_parquet if kind == "Parquet" else pd.read_feather, None
+    if options.columns:
+        # If a name is wrong, the whole file is read, so that the error can list the right ones.
+        with suppress(ArrowException, KeyError, ValueError):
+            table = read(source, columns=list(dict.fromkeys(options.columns + options.text)))
     try:
-        table = pd.read_parquet(path)
+        table = read(source) if table is None else table
     except ArrowException as error:
-        raise ValueError(f"This is not readable Parquet ({error}). Save it again.") from error
+        raise ValueError(f"This is not readable {kind} ({error}). Save it again.") from error
     levels = [name for name in table.index.names if name is not None and name not in table]
     return Cells((table.reset_index(levels) if levels else table).rename(columns=str))
+
+
+def _written(grid: pd.DataFrame) -> list[list[str]]:
+    return [[str(cell).strip() for cell in row] for row in grid.to_numpy()]
+
+
+def _without_notes(body: str, sep: str, layout: Layout) -> str:
+    """Blank the comments among the rows of data, and cut off the notes below them."""
+    if "#" in body and (layout.valued or len(layout.names) > 1):
+        # Where the first column holds labels, "# 5,1" may be a row.
+        anything = 0 in layout.valued
+        comment = f"{COMMENT}.*" if anything else rf"#(?: [^\n{re.escape(sep.strip())}]*)?"
+        if re.search(f"(?m)^{comment}$", body):
+            body = re.sub(f'(?m)("[^"]*")|^{comment}$', r"\1", body)
+    last = body.rsplit("\n", SAMPLE_ROWS)[-SAMPLE_ROWS:]
+    # Each line is cut alone, and one with an odd quote may end a cell that began above it.
+    notes = layout.count_notes(
+        [
+            ["0"] * len(layout.names) if line.count('"') % 2 else split([line], sep)[0]
+            for line in last
+        ]
+    )
+    return body.rsplit("\n", notes)[0]
+
+
+def _clear_remarks(table: pd.DataFrame, named: int) -> None:
+    """Empty the words, such as Provisional, that follow a row's last number."""
+    ends = table.loc[table[named].notna(), [named - 1, named]].astype(str)
+    remark = [
+        (is_entry(last) or is_gap(last)) and word[0].isalpha() and not is_entry(word)
+        for last, word in ends.to_numpy()
+    ]
+    if remark and all(remark):
+        warn(f"Remarks after the last column are left out: {listing(ends[named].unique())}.")
+        table[table.columns[named:]] = None
 
 
 def _parse(content: str, sep: str, **options: Any) -> pd.DataFrame:
     parse = partial(
         pd.read_csv,
-        sep=r"\s+" if sep == layout.WHITE_SPACE else sep,
+        sep=r"\s+" if sep == WHITE_SPACE else sep,
         header=0,
         skipinitialspace=True,
         keep_default_na=False,
@@ -147,9 +186,11 @@ def _parse(content: str, sep: str, **options: Any) -> pd.DataFrame:
     return table
 
 
-def _decode(path: Path, encoding: str) -> str:
+def _decode(source: Source, encoding: str) -> str:
     try:
-        content = path.read_text(encoding=encoding)
+        stored = io.BytesIO(source.read_bytes()) if isinstance(source, Path) else source
+        with io.TextIOWrapper(stored, encoding) as stream:
+            content = stream.read()
     except LookupError as error:
         raise ValueError(f"Unknown encoding {encoding!r}. Try 'cp1252' or 'utf-16'.") from error
     except UnicodeError as error:
@@ -175,41 +216,30 @@ def _sheets(names: list[str], sheet: str | int | None) -> list[str]:
     return [str(sheet)]
 
 
-def _header_position(rows: layout.Rows, skip_rows: int | None) -> int:
-    first = next((i for i, row in enumerate(rows) if any(row)), None)
-    if first is None:
-        raise ValueError("The file is empty, apart from separators.")
-    if skip_rows is not None:
-        return first
-    at = layout.find_header(rows)
-    if all(is_value(cell) for cell in rows[at] if cell):
-        raise ValueError(
-            f"Found no column names: line {at + 1} holds {listing(rows[at])}. Add a row of names, "
-            f"or pass skip_rows={at} if these are the names."
-        )
-    return at
-
-
-def _names(header: list[str], width: int) -> list[str]:
+def _names(header: list[str], width: int, options: Options) -> list[str]:
     names = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in header]
     repeated = [name for name in dict.fromkeys(names) if name and names.count(name) > 1]
-    if repeated:
+    if repeated := list(filter(options.wants, repeated)):
         raise ValueError(
-            f"Several columns are named {listing(repeated)}. Rename them. {_SKIP_HINT}"
+            f"Several columns are named {listing(repeated)}. Rename them with names=, or leave "
+            f"them out of "
+            f"columns=. {_SKIP_HINT}"
         )
     return names + [""] * (width - len(names))
 
 
-def _label(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+def _label(table: pd.DataFrame, names: list[str], options: Options) -> pd.DataFrame:
     """Name the columns, and drop those with neither a name nor a value."""
     columns: dict[str, pd.Series] = {}
     for j, name in enumerate(names):
         filled = table[j].notna()
+        if not name and columns and not options.wants(name) and any(names[j:]):
+            continue
         if not name and filled.any() and columns:
             row = filled.argmax()
             raise ValueError(
                 f"Column {j + 1} has no name, but data row {row + 1} has the value "
-                f"{table[j].iloc[row]} there. Name the column, quote values that hold the "
+                f"{table[j].iloc[row]} there. Give names=, quote values that hold the "
                 f"separator, or give sep=. {_SKIP_HINT}"
             )
         if name or filled.any():

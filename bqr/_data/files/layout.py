@@ -1,23 +1,34 @@
-"""Find the separator and the header in the first rows of a file."""
+"""Find the separator, the column names and the rows of data among a file's titles and notes."""
 
 import csv
 import re
+from itertools import takewhile
 from statistics import mode
 
-from bqr._data.files.spellings import is_value
+from bqr._data.files.options import WHITE_SPACE, Options
+from bqr._data.files.spellings import COMMENT, are_units, is_entry, is_gap, is_value, plain
+from bqr._errors import listing, warn
 
 Rows = list[list[str]]
 
-HEAD_ROWS = 200
-WHITE_SPACE = " "
+HEAD_ROWS = 1000
+SAMPLE_ROWS = 100
 # A character that text does not hold, so that each line is one cell.
 ONE_COLUMN = "\x1f"
 # In order of trust: commas also occur inside the numbers of files that use the others.
 _SEPARATORS = ("\t", ";", "|", ",")
+_FORMAT = re.compile(r"\d*[sdn]")  # The USGS gives each column's width and type, as in 14n.
+_RULE = re.compile(r"[-=_+|:#]{3,}")
+_PROSE = re.compile(r" (the|of|is|are|for|by|with|and|from) |[,:] ")
+_MOST_COLUMNS_IN_A_TITLE = 2
 
 
 def split(lines: list[str], sep: str) -> Rows:
     """Cut lines into cells. A row quoted over several lines stands at the last of them."""
+    lines = [
+        line.replace('"', "") if line.count('"') % 2 and re.match(COMMENT, line) else line
+        for line in lines
+    ]
     if sep == WHITE_SPACE:
         lines = [line.replace("\t", " ").strip() for line in lines]
     reader = csv.reader((line + "\n" for line in lines), delimiter=sep, skipinitialspace=True)
@@ -25,65 +36,224 @@ def split(lines: list[str], sep: str) -> Rows:
     return [rows.get(number, []) for number in range(1, len(lines) + 1)]
 
 
-def uncomment_header(lines: list[str]) -> list[str]:
-    """Free the names in a comment just above rows of numbers, where numpy.savetxt puts them."""
-    at = next((i for i, line in enumerate(lines) if not line.startswith("# ")), 0)
-    if at and all(map(is_value, re.split(r"[\s,;]+", lines[at].strip()))):
-        return [*lines[: at - 1], lines[at - 1].removeprefix("# "), *lines[at:]]
-    return lines
-
-
 def find_separator(lines: list[str]) -> str:
     """Choose the separator that cuts the most lines, a header among them, to one width."""
-    lines = [line for line in lines if line.strip()]
+    comments = _comments(lines)
+    lines = [line for i, line in enumerate(lines) if line.strip() and i not in comments] or lines
+
+    def is_cut(row: list[str], sep: str) -> bool:
+        """Under a title, 2024-01-31,5 is two cells. Under a name, 1,5 is one number."""
+        return not any(map(is_value, row)) or not any(map(is_entry, sep.join(row).split()))
 
     def support(sep: str) -> int:
         rows = [row for row in split(lines, sep) if row]
-        width = mode(map(len, _body(rows)))
-        headed = len(rows[0]) > 1 or any(
-            len(row) > 1 and not any(map(is_value, row)) for row in rows
-        )
+        width = mode(map(len, _sample(rows)))
+        headed = len(rows[0]) > 1 or any(len(row) > 1 and is_cut(row, sep) for row in rows)
         return sum(len(row) == width for row in rows) if width > 1 and headed else 0
 
     best = max(_SEPARATORS, key=support)
-    spaced = [cell for row in _body(split(lines, WHITE_SPACE)) for cell in row]
-    within_numbers = all(is_value(cell) and cell == cell.strip(",") for cell in spaced)
+    spaced = [cell for row in _sample(split(lines, WHITE_SPACE)) for cell in row]
+    within_numbers = all(is_entry(cell) and cell == cell.strip(",") for cell in spaced)
     if best == "," and within_numbers and support(WHITE_SPACE) >= support(best):
         best = WHITE_SPACE  # As in 1,5 2,5.
+    cut = [cell for row in _sample(split(lines, best)) for cell in row]
+    if 2 * sum(map(is_entry, spaced)) > len(spaced) and not any(map(is_entry, cut)):
+        best = WHITE_SPACE  # The commas are those of the sentences above the table.
     if support(best):
         return best
     return WHITE_SPACE if support(WHITE_SPACE) else ONE_COLUMN
 
 
-def find_header(rows: Rows) -> int:
-    """Return the position of the column names, passing over titles, comments and notes."""
-    filled = [i for i, row in enumerate(rows) if any(row)]
-    body = _body([rows[i] for i in filled])
-    columns = [[row[j] for row in body if row[j:] and row[j]] for j in range(max(map(len, body)))]
-    used = [j for j, cells in enumerate(columns) if 2 * len(cells) > len(body)]
-    valued = [j for j in used if 2 * sum(map(is_value, columns[j])) > len(columns[j])]
-    # pandas and R leave a first column of row labels unnamed.
-    named = used[1:] or used
+class Layout:
+    """The column names in the first rows of a table, and the position of its first row of data.
 
-    header, wide = None, []
-    for i in filled:
-        row = rows[i] + [""] * len(columns)
-        if not all(row[j] for j in named) or row[0].startswith("# "):
-            continue
-        wide.append(i)
-        if all(is_value(row[j]) for j in valued):
+    `valued` lists the columns that hold numbers or dates. `skipped` lines stand above `rows`.
+    """
+
+    def __init__(self, rows: Rows, skipped: int, options: Options, *, spaced: bool = False) -> None:
+        self._rows, self._skipped, self._spaced = rows, skipped, spaced
+        self._missing = set(map(plain, options.missing))
+        self._comments = _comments([row[0] if row else "" for row in rows])
+        self._filled = [i for i, row in enumerate(rows) if any(row) and i not in self._comments]
+        if not self._filled:
+            raise ValueError("The file is empty, apart from comments and separators.")
+        body = _sample([rows[i] for i in self._filled])
+        self._width = mode(map(len, body))
+        self._columns = [
+            [cell for row in body if (cell := _cell(row, j))] for j in range(max(map(len, body)))
+        ]
+        self._used = [j for j, cells in enumerate(self._columns) if 2 * len(cells) > len(body)]
+        self.valued = [
+            j
+            for j in self._used
+            if 2 * sum(map(is_entry, self._columns[j])) > len(self._columns[j])
+        ]
+
+        pinned = options.skip_rows is not None
+        at = self._filled[0] if pinned else self._find_header()
+        if options.names is not None:
+            self.names, self.start = options.names, self._first_data(at if pinned else None)
+            if not max(self._used, default=0) < len(self.names) <= len(self._columns):
+                raise ValueError(
+                    f"names= has {len(self.names)} names, and the rows have {self._width} values. "
+                    "Name every column, and choose among them with columns=."
+                )
+            return
+        numeric = bool(self.valued) and not self._words(rows[at])
+        self.start = self._first_data(None)
+        apart = len(rows[at]) != self._width or any(at < i < self.start for i in self._filled)
+        if (numeric or (apart and not pinned)) and (names := self._commented_names()):
+            self.names = names
+            return
+        if not pinned and self._is_data(rows[at]):
+            raise ValueError(
+                f"Found no column names: line {skipped + at + 1} holds {listing(rows[at])}. Give "
+                f"them with names=, or pass skip_rows={skipped + at} if these are the names."
+            )
+        self.names, self.start = rows[at], self._below_units(at)
+
+    def count_notes(self, last: Rows) -> int:
+        """Count the rows that end a table with notes, such as its source, and warn of them."""
+
+        def is_note(row: list[str]) -> bool:
+            first = _cell(row, self.valued[0])
+            if self._spaced and len(row) != len(self.names):
+                return not is_entry(row[0]) and not is_entry(first)
+            sentence = " " in first and first[0].isalpha() and first in self._words(row)
+            prose = bool(self._words(row)) and (sentence or not self._entries(row))
+            return prose and (self.valued[0] == self._used[0] or len(row) != len(self.names))
+
+        if not self.valued:
+            return 0
+        notes = list(takewhile(lambda row: not any(row) or is_note(row), reversed(last)))
+        said = [" ".join(row).strip() for row in reversed(notes) if any(row)]
+        if said := [note for note in said if not re.match(COMMENT, note)]:
+            warn(f"The notes below the table are left out: {listing(said)}.")
+        return len(notes)
+
+    def _entries(self, row: list[str]) -> list[str]:
+        """List the row's numbers and dates, in the columns that hold such."""
+        return [cell for j in self.valued if is_entry(cell := _cell(row, j))]
+
+    def _words(self, row: list[str]) -> list[str]:
+        """List what stands in those columns and is neither a value nor a gap."""
+        cells = (_cell(row, j) for j in self.valued)
+        return [c for c in cells if not (is_entry(c) or is_gap(c) or plain(c) in self._missing)]
+
+    def _recurs(self, row: list[str]) -> bool:
+        """Tell whether a word of the row is found further down its column, as no name is."""
+        return any(
+            cell and not is_entry(cell) and not is_gap(cell) and cell == _cell(other, j)
+            for other in _sample([self._rows[i] for i in self._filled])
+            if other is not row
+            for j, cell in enumerate(row)
+        )
+
+    def _is_data(self, row: list[str]) -> bool:
+        """Tell a row of data from one of names, of which some may be years."""
+        if all(is_value(cell) for cell in row if cell):
+            return True
+        entries = self._entries(row)
+        measured = any(re.search(r"\d[.,]\d", cell) for cell in entries) and not self._words(row)
+        return measured or (bool(entries) and self._recurs(row))
+
+    def _find_header(self) -> int:
+        """Return the position of the column names, passing over titles and notes."""
+        rows = self._rows
+        # pandas and R leave a first column of row labels unnamed.
+        named = self._used[1:] or self._used
+        header, wide = None, []
+        for i in self._filled:
+            row = rows[i]
+            if not all(_cell(row, j) for j in named) or _is_rule(row):
+                continue
+            wide.append(i)
+            if not self._words(row) and (self._entries(row) or not self.valued):
+                break
+            # Of equal, adjacent rows of words the first is taken, so that units never become names.
+            above = rows[i - 1]
+            follows = header is not None and i - 1 in wide and len(above) in (len(row), self._width)
+            title = (
+                self._spaced and _PROSE.search(" ".join(above)) and not are_units(self._words(row))
+            )
+            if (title or not follows) and not any(is_value(_cell(row, j)) for j in self.valued):
+                header = i
+        if header is not None:
+            return header
+        if wide and not self.valued:
+            return wide[0]
+        return next((i for i in self._filled if sum(map(bool, rows[i])) > 1), self._filled[0])
+
+    def _first_data(self, pinned: int | None) -> int:
+        """Find the first row of data without the help of a row of names."""
+        if pinned is not None and (self._entries(self._rows[pinned]) or not self.valued):
+            return pinned
+        rows = [self._rows[i] for i in self._filled]
+        at = next((k for k, r in enumerate(rows) if self._entries(r) and not self._words(r)), 0)
+        while at and len(row := rows[at - 1]) == len(rows[at]) and not _is_rule(row):
+            if self._words(row) and not (any(map(is_value, row)) or self._recurs(row)):
+                break
+            at -= 1
+        return self._filled[at]
+
+    def _commented_names(self) -> list[str] | None:
+        """Read names from the last comment above the data, where numpy.savetxt puts them."""
+        above = [i for i in range(self.start) if re.search(r"\w", "".join(self._rows[i]))]
+        names = None
+        for i in takewhile(self._comments.__contains__, reversed(above)):
+            row = [re.sub(r"^#\s+", "", self._rows[i][0]), *self._rows[i][1:]]
+            row = row[1:] if self._spaced and row[0] == "#" else row
+            if not max(self._used, default=0) < len(row) <= len(self._columns):
+                break
+            names = row
+            if not are_units(row):
+                break
+        return names
+
+    def _below_units(self, header: int) -> int:
+        """Pass over the rows of units or formats under the names."""
+        start = header + 1
+        for i in self._filled[self._filled.index(header) + 1 : -1]:
+            row = self._rows[i]
+            if not (_is_rule(row) or all(map(_FORMAT.fullmatch, row))) or not self.valued:
+                words = self._words(row)
+                if not words or self._entries(row) or self._recurs(row):
+                    break
+                sparse = len(row) < self._width or not all(_cell(row, j) for j in self.valued)
+                if not (are_units(words) or sparse):
+                    if self._spaced or len(words) <= _MOST_COLUMNS_IN_A_TITLE:
+                        break
+                    warn(
+                        f"Line {self._skipped + i + 1} is left out as units: {listing(words)}. If "
+                        f"it holds the column names, pass skip_rows={self._skipped + i}."
+                    )
+            start = i + 1
+        return start
+
+
+def _comments(lines: list[str]) -> set[int]:
+    """Find the comments. Below the top a space must follow the #, since #a7 may be a label."""
+    top = sum(1 for _ in takewhile(lambda line: not line or re.match(COMMENT, line), lines))
+    return {i for i, line in enumerate(lines) if re.match("#" if i < top else r"#(\s|$)", line)}
+
+
+def _sample(rows: Rows) -> Rows:
+    """Take late rows that hold values, which lie below any titles and above any notes."""
+    found = []
+    for row in reversed(rows):
+        if 3 * sum(map(is_entry, row)) >= sum(map(bool, row)) > 0:
+            found.append(row)
+        if len(found) == 2 * SAMPLE_ROWS:
             break
-        # Of equal, adjacent rows of words the first is taken, so that units never become names.
-        follows = header is not None and i - 1 in wide and len(rows[i - 1]) == len(rows[i])
-        if not follows and not any(is_value(row[j]) for j in valued):
-            header = i
-    if header is not None:
-        return header
-    if wide and not valued:
-        return wide[0]
-    return next((i for i in filled if sum(map(bool, rows[i])) > 1), filled[0])
+    enough = len(found) > 1 and (len(found) > 2 or len(rows) < 10)
+    rows = found if enough else rows[::-1][: 2 * SAMPLE_ROWS]
+    return rows[: max(1, len(rows) // 2)][::-1]
 
 
-def _body(rows: Rows) -> Rows:
-    """Take the later half of the rows, which lies below any titles."""
-    return rows[-max(1, len(rows) // 2) :]
+def _cell(row: list[str], j: int) -> str:
+    return row[j] if j < len(row) else ""
+
+
+def _is_rule(row: list[str]) -> bool:
+    """Tell a ruled line, or a dash for each column that has no unit."""
+    return all(_RULE.fullmatch(cell) or (cell == "-" and len(row) > 1) for cell in row if cell)

@@ -1,4 +1,4 @@
-"""`read_table`: check the options, pick the format and put the file's name on every error."""
+"""`read_table`: unpack the file, pick its format and put its name on every error."""
 
 import csv
 import os
@@ -7,17 +7,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from bqr._data.files import formats
-from bqr._data.files.layout import WHITE_SPACE
+from bqr._data.files.compression import unpack
+from bqr._data.files.options import Options
 from bqr._data.files.values import interpret
 from bqr._errors import MissingFileError, unknown, warn
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_PARQUET = {".parquet", ".pq"}
-_SEPARATOR_NAMES = {r"\t": "\t", r"\s+": WHITE_SPACE}
+_COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".feather": "Feather", ".arrow": "Feather"}
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 
 
@@ -32,8 +31,12 @@ def read_table(
     skip_rows: int | None = None,
     missing: str | float | Iterable[str | float] = (),
     text: str | Iterable[str] = (),
+    columns: str | Iterable[str] | None = None,
+    names: str | Iterable[str] | None = None,
+    flags: str | Iterable[str] = (),
+    censored: str | Iterable[str] = (),
 ) -> pd.DataFrame:
-    """Read a CSV, TSV, white-space, Excel or Parquet file.
+    """Read a CSV, TSV, white-space, Excel, Parquet or Feather file.
 
     The separator, header, decimal mark and date order are worked out from the file. Where it
     can be read in two ways, the error names the option that settles it.
@@ -41,7 +44,8 @@ def read_table(
     Parameters
     ----------
     path : path
-        A local file. Its ending marks a workbook or Parquet; any other file is text.
+        A local file. Its ending marks a workbook, Parquet or Feather; any other file is text.
+        It may be compressed as ``.gz``, ``.bz2``, ``.xz``, ``.zst`` or ``.zip``.
     sep : str, optional
         The character between columns. A space stands for any run of white space.
     decimal : {".", ","}, optional
@@ -58,6 +62,16 @@ def read_table(
         Further spellings of a missing value, such as ``["refused", -999]``.
     text : str or list of str, optional
         Columns to keep as labels, whatever they look like.
+    columns : str or list of str, optional
+        The columns to return, in this order. The others may hold anything.
+    names : str or list of str, optional
+        A name for every column, in place of any that the file has.
+    flags : str or list of str, optional
+        Marks to drop from beside a number, such as ``"*"`` for the estimate ``129.8*``.
+    censored : str or list of str, optional
+        Columns with limits such as ``<0.5`` and ``>2400``. The column ``lead`` then holds the
+        numbers, and a new ``lead_status`` holds "left", "none" or "right", for the response
+        ``censored(lead, lead_status)``.
 
     Returns
     -------
@@ -69,31 +83,42 @@ def read_table(
     ValueError
         If the file is missing, unreadable or ambiguous, or has a word among numbers or dates.
     """
+    options = Options(
+        sep=sep,
+        decimal=decimal,
+        dayfirst=dayfirst,
+        encoding=encoding,
+        sheet=sheet,
+        skip_rows=skip_rows,
+        missing=missing,
+        text=text,
+        columns=columns,
+        names=names,
+        flags=flags,
+        censored=censored,
+    )
+    if options.columns == []:
+        raise ValueError("columns= is empty. Name some columns, or leave it out to read all.")
+    return read_file(path, options)
+
+
+def read_file(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
+    """Do the work of `read_table`."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Expected the path of a file; got {type(path).__name__}.")
     file = Path(path).expanduser()
-    ending = file.suffix.lower()
-    sep = _SEPARATOR_NAMES.get(sep, sep) if isinstance(sep, str) else sep
-    _check_options(ending, sep, decimal, dayfirst, sheet, skip_rows)
-    labels = _as_list(text)
     try:
-        if ending in _WORKBOOKS:
-            cells = formats.read_workbook(file, sheet=sheet, skip_rows=skip_rows)
-        elif ending in _PARQUET:
-            cells = formats.read_parquet(file)
-        else:
-            cells = formats.read_text(
-                file, sep=sep, decimal=decimal, encoding=encoding, skip_rows=skip_rows, text=labels
-            )
-        for name in labels:
-            if name not in cells.table:
-                raise unknown("column in text=:", name, cells.table.columns)
-        if cells.table.empty:
+        cells = _read_cells(file, options)
+        for option in ("text", "censored", "columns"):
+            for name in getattr(options, option) or ():
+                if name not in cells.table and name not in options.optional:
+                    raise unknown(f"column in {option}=:", name, cells.table.columns)
+        if not len(cells.table):
             raise ValueError("The file has no rows of data below its column names.")
-        cells = replace(cells, table=_without_total(cells.table, labels))
-        return interpret(
-            cells, decimal=decimal, dayfirst=dayfirst, missing=_as_list(missing), text=labels
-        )
+        table = _without_total(cells.table, options.text)
+        if options.columns is not None:
+            table = table[[name for name in options.columns if name in table]]
+        return interpret(replace(cells, table=table), options)
     except FileNotFoundError as error:
         raise MissingFileError(
             f"There is no file {str(file)!r}. Check the name and the folder."
@@ -102,29 +127,19 @@ def read_table(
         raise ValueError(f"Cannot read {file}. {error}") from error
 
 
-def _check_options(
-    ending: str, sep: object, decimal: object, dayfirst: object, sheet: object, skip_rows: object
-) -> None:
-    if sep is not None and not (isinstance(sep, str) and re.fullmatch(r"[\t !#-~]", sep)):
-        raise ValueError(f"sep must be one character, such as ';' or '\\t'; got {sep!r}.")
-    if decimal not in (None, ".", ","):
-        raise unknown("decimal mark", decimal, ".,")
-    if dayfirst not in (None, True, False):
-        raise TypeError(f"dayfirst must be True or False; got {dayfirst!r}.")
-    if skip_rows is not None and not (isinstance(skip_rows, int | np.integer) and skip_rows >= 0):
-        raise ValueError(f"skip_rows must be a count of lines, 0 or more; got {skip_rows!r}.")
-    for name, value, applies in [
-        ("sep", sep, ending not in _WORKBOOKS | _PARQUET),
-        ("sheet", sheet, ending in _WORKBOOKS),
-        ("skip_rows", skip_rows, ending not in _PARQUET),
+def _read_cells(file: Path, options: Options) -> formats.Cells:
+    source, ending = unpack(file)
+    for name, applies in [
+        ("sep", ending not in {*_WORKBOOKS, *_COLUMNAR}),
+        ("sheet", ending in _WORKBOOKS),
+        ("skip_rows", ending not in _COLUMNAR),
+        ("names", ending not in _COLUMNAR),
     ]:
-        if value is not None and not applies:
+        if getattr(options, name) is not None and not applies:
             raise ValueError(f"{name}= does not apply to a {ending or 'text'} file. Leave it out.")
-
-
-def _as_list(items: object) -> list[str]:
-    several = isinstance(items, Iterable) and not isinstance(items, str)
-    return [str(item) for item in (items if several else [items]) if item is not None]  # type: ignore
+    if ending in _COLUMNAR:
+        return formats.read_columnar(source, options, _COLUMNAR[ending])
+    return (formats.read_workbook if ending in _WORKBOOKS else formats.read_text)(source, options)
 
 
 def _without_total(table: pd.DataFrame, text: list[str]) -> pd.DataFrame:

@@ -11,7 +11,9 @@ MISSING = frozenset(
     + [f"#{error}" for error in ["div/0!", "value!", "ref!", "num!", "null!", "name?"]]
 )
 # Among labels these may be labels themselves, such as the treatment "none".
-MISSING_VALUE = frozenset(["none", "nil", "missing", "-", "--", "—", ".", "..", "?", "\\n"])
+MISSING_VALUE = frozenset(["none", "nil", "missing", "-", "--", "---", "—", ".", "..", "?", "\\n"])
+# Not the start of a label such as #7, of a column named #, or of a spreadsheet's #N/A.
+COMMENT = r"[ \t]*#(?![\d,;]|N/?A\b|[A-Z/0]+[!?])"
 
 
 def _number(mark: str, grouped: str) -> str:
@@ -25,6 +27,13 @@ NUMBER = {
     ",": _number(",", r"[1-9]\d{0,2}(?:\.\d{3})+"),
 }
 AMOUNT = r"[-+($€£¥₹ ]*\d[\d.,' ]*[-)%$€£¥₹ ]*|[+-]?inf"
+ANY_NUMBER = f"(?:{NUMBER['.']}|{NUMBER[',']})"
+BELOW, ABOVE = "(?:<=?|≤) *", "(?:>=?|≥) *"
+LIMIT = f"(?:{BELOW}|{ABOVE}){ANY_NUMBER}"
+UNSTATED_LIMIT = r"[<>≤≥].*|n\.?d\.?|b[dq]l|b?lo[dq]|tntc|no[nt][- ]?detect.*|below .*"
+# A footnote's sign, or a quality code such as E or (p).
+SIGN = r"[*#†‡]+"
+FLAG = rf"{SIGN}|[a-z]|\([a-z]\)|\[[a-z]\]"
 MEASUREMENT = r"[^\w]*\d[\d.,:' ]*[^\d]*"
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -41,7 +50,18 @@ CLOCK = r"[t ,]+\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
 ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)"
 DURATION = r"(?:-?\d+ days?,? \+?)?\d+:\d\d:\d\d(?:\.\d+)?|-?\d+ days?"
 
-_VALUE = re.compile(f"{NUMBER['.']}|{NUMBER[',']}|{DATE}(?:{CLOCK}.*)?|{DURATION}|true|false")
+_VALUE = re.compile(f"{ANY_NUMBER}|{DATE}(?:{CLOCK}.*)?|{DURATION}|true|false")
+_QUALIFIED = re.compile(f"{LIMIT}|{ANY_NUMBER} ?{SIGN}")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|\S*[°%‰$€£^]\S*( \w+)?|\w{1,6}(/\w{1,6})+|.*[a-z]-[123]"
+    r"|[ymdh]+[-/:.][-/:.ymdhs ]+"
+    r"|[kcdmμun]?(m[23]?|g|l|s|mol)|[hkm]?(pa|bar|wh?|j|v|hz)|[cfkh]|deg(rees?)?([ _]?\w+)?"
+    r"|pp[mbt]v?|persons|(second|minute|hour|day|week|month|year)s"
+    r"|(met(er|re)|gram|tonne|ton|volt|knot|unit|cumec)s"
+    r"|sec|min|hrs?|yrs?|utc|gmt|in|inches|ft|feet|lbs?|cfs|mph|kts?|mb|mmhg|psu|ntu|ha"
+    r"|percent|celsius|fahrenheit|kelvin|usd|eur|gbp|(thousand|million)s?"
+    r"|numeric|float|double|integer"
+)
 
 
 def plain(cell: str) -> str:
@@ -54,6 +74,22 @@ def is_value(cell: str) -> bool:
     """Tell a number, date or gap from a word that could name a column."""
     cell = plain(cell)
     return bool(cell) and (cell in MISSING or bool(_VALUE.fullmatch(cell)))
+
+
+def is_entry(cell: str) -> bool:
+    """Tell a value, also one written as 12.5* or <0.5, from a word."""
+    return is_value(cell) or bool(_QUALIFIED.fullmatch(plain(cell)))
+
+
+def is_gap(cell: str) -> bool:
+    """Tell whether the cell is empty or, among values, means a gap."""
+    return not cell.strip("*") or plain(cell) in MISSING_VALUE
+
+
+def are_units(cells: list[str]) -> bool:
+    """Tell a row of common units from one of names, of which some may be m or mm."""
+    units = [cell for cell in cells if _UNIT.fullmatch(plain(cell))]
+    return len(units) == len(cells) or (2 * len(units) >= len(cells) and max(map(len, units)) > 1)
 
 
 def decimal_marks(cell: str) -> set[str]:

@@ -1,36 +1,59 @@
 """Decide what each column of text holds, and convert it."""
 
+import re
+
+import numpy as np
 import pandas as pd
 
+from bqr._data.expressions import quote
 from bqr._data.files.column import TextColumn
 from bqr._data.files.dates import parse_dates, parse_iso_dates
 from bqr._data.files.formats import Cells
-from bqr._data.files.spellings import AMOUNT, CLOCK, DATE, DURATION, MEASUREMENT, NUMBER
+from bqr._data.files.options import Options
+from bqr._data.files.spellings import (
+    ABOVE,
+    AMOUNT,
+    ANY_NUMBER,
+    BELOW,
+    CLOCK,
+    DATE,
+    DURATION,
+    FLAG,
+    LIMIT,
+    MEASUREMENT,
+    NUMBER,
+    SIGN,
+    UNSTATED_LIMIT,
+)
 from bqr._errors import listing, warn
 
 _MOST_LABELS_COMPARED = 10_000
 
 
-def interpret(
-    cells: Cells, *, decimal: str | None, dayfirst: bool | None, missing: list[str], text: list[str]
-) -> pd.DataFrame:
+def interpret(cells: Cells, options: Options) -> pd.DataFrame:
     """Give every column its type."""
     table = cells.table.reset_index(drop=True)
-    codes = pd.to_numeric(pd.Series(missing, dtype=object), errors="coerce").dropna()
+    codes = pd.to_numeric(pd.Series(options.missing, dtype=object), errors="coerce").dropna()
     numbers: list[tuple[TextColumn, set[str]]] = []
+    sides: dict[str, pd.Series] = {}
     for name in map(str, table):
         stored = table[name]
-        if name in text:
+        if name in options.text:
             table[name] = _strings(stored.map(_label, na_action="ignore"))
-        elif stored.dtype == object or isinstance(stored.dtype, pd.StringDtype):
-            if not missing and (dates := parse_iso_dates(stored)) is not None:
+        elif stored.dtype == object or isinstance(
+            stored.dtype,
+            pd.StringDtype | pd.CategoricalDtype if name in options.censored else pd.StringDtype,
+        ):
+            if not options.missing and (dates := parse_iso_dates(stored)) is not None:
                 table[name] = dates
                 continue
-            column = TextColumn(stored, missing=missing, decimal=decimal)
-            if marks := _possible_marks(column, decimal):
+            column = TextColumn(stored, options)
+            if name in options.censored:
+                sides[name] = _split_limits(column)
+            if marks := _possible_marks(column, options.decimal):
                 numbers.append((column, marks))
             else:
-                table[name] = _parse_other(column, dayfirst)
+                table[name] = _parse_other(column, options.dayfirst)
         elif stored.dtype.kind in "iuf" and len(codes):
             table[name] = stored.mask(stored.isin(codes))
 
@@ -40,15 +63,71 @@ def interpret(
         digits = column.values.str.replace(r"[ '’,]" if mark == "." else r"[ '’.]", "", regex=True)
         parsed = column.spread(pd.to_numeric(digits.str.replace(mark, ".").astype(object)))
         table[column.name] = parsed.mask(parsed.isin(codes))
+    for name, status in options.statuses.items():
+        if table[name].dtype.kind not in "iuf":
+            raise ValueError(f"Column {name!r} does not hold numbers. Leave it out of censored=.")
+        if status in table:
+            raise ValueError(
+                f"censored= adds a column {status!r}, and the file has one. Rename it."
+            )
+        side = pd.Series(sides.get(name, "none"), table.index).where(table[name].notna())
+        table.insert(list(table).index(name) + 1, status, _strings(side))
     _warn_about_date_numbers(table)
     return table
+
+
+def _split_limits(column: TextColumn) -> pd.Series:
+    """Take the < and > off a column's limits, and return the side on which each row is censored."""
+    below, above = (column.matches(side + ANY_NUMBER) for side in (BELOW, ABOVE))
+    bare = column.values.str.replace(f"^(?:{BELOW}|{ABOVE})", "", regex=True)
+    column.values = bare.where(below | above, column.values)
+    sides = np.select([below, above], ["left", "right"], "none")
+    return column.spread(pd.Series(sides, column.values.index))
+
+
+def _limits_remedy(name: str) -> str:
+    return (
+        f"Pass censored={[name]} to read limits as a value and a status, and fit the response "
+        f"censored({quote(name)}, {quote(name + '_status')})."
+    )
+
+
+def _refuse_qualified(column: TextColumn) -> None:
+    """Raise at limits and marked estimates, which are data and must not be called missing."""
+    labels = f"If the column holds labels, pass text={[column.name]}."
+    if (limits := column.matches(f"{LIMIT}(?: ?(?:{FLAG}))?") & ~column.matches(ANY_NUMBER)).any():
+        remedy = (
+            _limits_remedy(column.name)
+            if column.matches(LIMIT).any()
+            else "Drop its mark with flags=."
+        )
+        raise ValueError(f"{column.locate(limits)}, which is a limit. {remedy} {labels}")
+    if (unstated := column.matches(UNSTATED_LIMIT)).any():
+        raise ValueError(
+            f"{column.locate(unstated)}, which gives no limit. Leaving such rows out would bias "
+            f"the quantiles, so write the limit, as in <0.5. {_limits_remedy(column.name)} {labels}"
+        )
+    if (flagged := column.matches(f"{ANY_NUMBER} ?(?:{FLAG})|(?:{FLAG}) ?{ANY_NUMBER}")).any():
+        written = column.written[flagged.index[flagged]]
+        flags = sorted({re.sub(r"[-+−]?[\d.,' ]*\d\.?", "", cell).strip() for cell in written})
+        raise ValueError(
+            f"{column.locate(flagged)}, a number with a mark. Pass flags={flags} to keep such "
+            f"numbers without their marks, and list any words for a gap in missing=. {labels}"
+        )
 
 
 def _possible_marks(column: TextColumn, decimal: str | None) -> set[str]:
     """Return the decimal marks that make every value a number; none if it is another kind."""
     fits = {mark: column.matches(pattern) for mark, pattern in NUMBER.items()}
     numeric = fits["."] | fits[","]
-    if not column.mostly(numeric):
+    if not numeric.all():
+        signed = column.matches(f"{ANY_NUMBER} ?{SIGN}")
+        # With no plain number beside them, <50 and >50 may be the labels of two groups.
+        limits = column.matches(f"{LIMIT}|{UNSTATED_LIMIT}") & bool(numeric.any())
+        if not column.mostly(numeric | signed | limits):
+            return set()
+        _refuse_qualified(column)
+    elif numeric.empty:
         return set()
     column.refuse(~numeric, "a number")
     marks = {mark for mark in decimal or NUMBER if fits[mark].all()}
@@ -91,17 +170,21 @@ def _parse_other(column: TextColumn, dayfirst: bool | None) -> pd.Series:
         column.refuse(~column.matches(DURATION), "a duration")
         return column.spread(pd.to_timedelta(column.values))
     if column.mostly(column.matches(AMOUNT)):
-        column.refuse(~column.matches("|".join(NUMBER.values())), "a plain number")
+        column.refuse(~column.matches(ANY_NUMBER), "a plain number")
     _warn_about_labels(column)
     return column.spread(_strings(column.written[column.labels.index]))
 
 
 def _warn_about_labels(column: TextColumn) -> None:
     remedy = f"Correct the file, or pass text={[column.name]} if that is meant."
-    numeric, measured = column.matches("|".join(NUMBER.values())), column.matches(MEASUREMENT)
+    numeric, measured = column.matches(ANY_NUMBER), column.matches(MEASUREMENT)
     if numeric.any() or column.mostly(measured):
         place = column.locate(numeric if numeric.any() else measured)
-        warn(f"{place}, but is read as labels because not all of it is plain numbers. {remedy}")
+        limits = f" {_limits_remedy(column.name)}" * bool(column.matches(LIMIT).any())
+        warn(
+            f"{place}, but is read as labels because not all of it is plain numbers. "
+            f"{remedy}{limits}"
+        )
     if len(column.labels) <= _MOST_LABELS_COMPARED:
         written = column.written[column.labels.index].drop_duplicates()
         alike = written[column.labels[written.index].str.rstrip(".").duplicated(keep=False)]
