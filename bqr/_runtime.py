@@ -1,5 +1,6 @@
 """Seeds, progress bars and BLAS threads."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -10,6 +11,8 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 _SMALL_MATRIX = 1000
+# The packages whose streams lead to a cell. Jupyter, Colab, VS Code and Spyder use the first.
+_NOTEBOOKS = ("ipykernel", "marimo")
 
 
 def seed_from(random_seed: Any) -> int:
@@ -26,7 +29,7 @@ def seed_from(random_seed: Any) -> int:
 @contextmanager
 def progress(total: int, name: str, show: bool) -> Iterator[Callable[..., None]]:
     """Yield ``tick(text, steps=1)``. The bar appears only once the work has taken a second."""
-    if not show:
+    if not (show and _is_watched()):
         yield lambda text, steps=1: None
         return
     # The text bar needs no widgets, so it also works in every notebook.
@@ -38,6 +41,13 @@ def progress(total: int, name: str, show: bool) -> Iterator[Callable[..., None]]
             bar.update(min(steps, total - bar.n))
 
         yield tick
+
+
+def _is_watched() -> bool:
+    """Tell a terminal or a notebook, which redraw a bar, from a log, which would keep each one."""
+    stream = sys.stderr
+    notebook = type(stream).__module__.partition(".")[0] in _NOTEBOOKS
+    return notebook or (hasattr(stream, "isatty") and stream.isatty())
 
 
 def blas_threads(matrix_size: int) -> AbstractContextManager[Any]:
