@@ -13,11 +13,13 @@ from typing import Any, NoReturn, TextIO
 import pandas as pd
 
 from bqr import datasets
-from bqr._data.files import read_table
+from bqr._data.files.options import Options
+from bqr._data.files.reader import read_file
 from bqr._engines.registry import ENGINES
 from bqr._fit import Fit, load
 from bqr._model import Model
 from bqr._reports.prediction import check_probability
+from bqr._terms.formula import parse
 from bqr._version import __version__
 
 _OUTPUTS = ("summary.csv", "predictions.csv", "fit.nc", "fit.png")
@@ -33,17 +35,34 @@ _READING: dict[str, dict[str, Any]] = {
     "skip_rows": {"type": int, "metavar": "N", "help": "lines above the column names"},
     "missing": {"action": "append", "metavar": "TEXT", "help": "a spelling of a missing value"},
     "text": {"action": "append", "metavar": "COLUMN", "help": "a column to keep as labels"},
+    "names": {"nargs": "+", "metavar": "NAME", "help": "a name for every column"},
+    "flags": {"action": "append", "metavar": "MARK", "help": "a mark to drop from numbers, as *"},
+    "censored": {
+        "action": "append",
+        "metavar": "COLUMN",
+        "help": "a column with limits such as <0.5, for censored(COLUMN, COLUMN_status)",
+    },
 }
+_SAMPLING = {
+    "weights": "the column of frequency weights",
+    "sampling_weights": "the column of a survey's weights",
+    "cluster": "the column that labels groups of dependent rows, such as subjects",
+    "serial": "the column of times along which the noise is correlated",
+}
+_KEYWORDS = "|".join([*_READING, *_SAMPLING])
 # The library's remedies name its keywords, which are flags here.
-_AS_FLAGS = {
-    r"column in text=:": "column",
+_AS_FLAGS: dict[str, Any] = {
+    r"column in \w+=:": "column",
+    r"\bcolumns=": "the formula",
     r"dayfirst=True": "--dayfirst",
-    r"dayfirst=False": "--no-dayfirst",
-    r"text=\[(.+?)\]": r"--text \1",
-    r"\b(sep|decimal|encoding|sheet|missing|text)=(?=['\d])": r"--\1 ",
-    r"\b(sep|decimal|encoding|sheet|missing|text)=": r"--\1",
-    r"skip_rows=(?=\d)": "--skip-rows ",
-    r"skip_rows=?": "--skip-rows",
+    r"\b(dayfirst|calibrate)=False": r"--no-\1",
+    r"\b(text|flags|censored)=\[('.+?')\]": lambda found: " ".join(
+        f"--{found[1]} {item}" for item in re.split("(?<='), (?=')", found[2])
+    ),
+    rf"""\b({_KEYWORDS})=(?=(['"\d]?))""": lambda found: (
+        f"--{found[1].replace('_', '-')}" + " " * len(found[2])
+    ),
+    r"\bskip_rows\b": "--skip-rows",
 }
 _PLAIN_NUMBER = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"
 _TYPED_LEVEL = re.compile(rf"{_PLAIN_NUMBER}|True|False|\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d.*")
@@ -97,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "Fit the bundled motorcycle data.")
     fit = command("fit", _fit, "Fit quantile curves to a table.")
-    fit.add_argument("file", metavar="FILE", help="a CSV, TSV, white-space, Excel or Parquet file")
+    fit.add_argument("file", metavar="FILE", help="a text, Excel, Parquet or Feather file")
     fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ gp(x)", in quotes')
     fit.add_argument(
         "--quantiles",
@@ -118,7 +137,8 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="fit the paper's model, whose bands are too narrow",
     )
-    fit.add_argument("--weights", metavar="COLUMN", help="the column of frequency weights")
+    for name, about in _SAMPLING.items():
+        fit.add_argument(f"--{name.replace('_', '-')}", metavar="COLUMN", help=about)
     fit.add_argument("--seed", type=int, help="makes the draws repeatable")
     predict = command("predict", _predict, "Print a saved fit's curves at new rows, as CSV.")
     predict.add_argument("fit", metavar="FIT", help="a saved fit, such as bqr-fit/fit.nc")
@@ -144,12 +164,14 @@ def _demo(options: argparse.Namespace) -> None:
 
 def _fit(options: argparse.Namespace) -> None:
     probability = check_probability(options.ci_prob, "--ci-prob")
+    formula = parse(options.formula)
+    sampling = {name: getattr(options, name) for name in _SAMPLING}
+    expressions = [factor.expression for factor in (formula.response, *formula.inputs)]
+    expressions += [formula.censoring.second] if formula.censoring else []
+    columns = [name for expression in expressions for name in expression.columns()]
+    table = _read(options, [*columns, *sampling.values()])
     model = Model(
-        options.formula,
-        _read(options),
-        options.quantiles,
-        calibrate=options.calibrate,
-        weights=options.weights,
+        options.formula, table, options.quantiles, calibrate=options.calibrate, **sampling
     )
     folder = _folder(options.out)
     for name in _OUTPUTS:
@@ -160,18 +182,24 @@ def _fit(options: argparse.Namespace) -> None:
 
 def _predict(options: argparse.Namespace) -> None:
     probability, fit = check_probability(options.ci_prob, "--ci-prob"), load(options.fit)
+    design = fit._posterior.design
     # Labels such as 007 or A7 must not be read as numbers because the new file has only the 007.
     options.text = (options.text or []) + [
         factor.name
-        for factor, variable in fit._posterior.design.variables.items()
+        for factor, variable in design.variables.items()
         if not all(map(_TYPED_LEVEL.fullmatch, variable.levels))
     ]
-    _write_predictions(fit.predict(_read(options), probability), sys.stdout)
+    # With no column for a group, the prediction is for the population.
+    table = _read(options, design.input_columns, [factor.name for factor in design.groupings])
+    _write_predictions(fit.predict(table, probability), sys.stdout)
 
 
-def _read(options: argparse.Namespace) -> pd.DataFrame:
+def _read(
+    options: argparse.Namespace, columns: list[str], optional: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Read only the columns that are used, so that the others can hold anything."""
     given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
-    return read_table(options.file, **given)
+    return read_file(options.file, Options(**given, columns=columns, optional=optional))
 
 
 def _folder(path: Path) -> Path:

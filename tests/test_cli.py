@@ -64,6 +64,39 @@ def test_a_formula_with_no_curve_still_gets_a_picture(run, formula):
     assert matplotlib.image.imread("bqr-fit/fit.png").std() > 0.02
 
 
+@pytest.mark.parametrize(
+    "declared", [{"cluster": "g"}, {"serial": "t"}, {"sampling_weights": "w", "cluster": "g"}]
+)
+def test_the_sampling_reaches_the_model(run, declared):
+    table = DATA.assign(g=np.arange(90) // 6, t=np.arange(90), staff=["1"] * 89 + ["pending"])
+    table["y"] += np.sin(table["g"]).round(2)
+    table.to_csv("data.csv", index=False)
+    flags = [f"--{name.replace('_', '-')}={column}" for name, column in declared.items()]
+    run(*FIT, "--quantiles", "0.5", "--seed", "0", *flags)
+    expected = bqr.Model("y ~ gp(x)", table, **declared).fit(random_seed=0).predict()
+    found = pd.read_csv(io.StringIO(run("predict", "bqr-fit/fit.nc", "data.csv").out))
+    np.testing.assert_allclose(found[["mean", "sd"]], expected[["mean", "sd"]])
+
+
+@pytest.mark.parametrize(
+    ("response", "flags"),
+    [("censored(lab, lab_status)", ["--censored", "lab"]), ("Surv(top, seen)", [])],
+)
+def test_a_censored_response_from_a_file_with_no_names(run, response, flags):
+    table = DATA.assign(top=DATA["y"].clip(upper=0.9), seen=DATA["y"] < 0.9)
+    table["lab"] = table["top"].astype(str).where(table["seen"], ">0.9")
+    table.assign(x=table["x"].astype(str) + "*").to_csv("data.csv.gz", index=False, header=False)
+    flags = [*flags, "--flags", "*", "--quantiles", "0.5", "--seed", "0", "--names", *table]
+    run("fit", "data.csv.gz", f"{response} ~ x", *flags)
+    expected = bqr.Model("Surv(top, seen) ~ x", table).fit(random_seed=0).predict()
+    np.testing.assert_allclose(pd.read_csv("bqr-fit/predictions.csv")["mean"], expected["mean"])
+
+
+def test_a_fit_with_no_inputs_predicts_each_row(run):
+    bqr.Model("y ~ 1", DATA).fit().save("fit.nc")
+    assert len(run("predict", "fit.nc", "data.csv").out.splitlines()) == 1 + len(DATA)
+
+
 def test_gaps_give_a_plain_warning_and_an_empty_prediction(run):
     DATA.assign(x=DATA["x"].mask(DATA.index == 1, -999)).to_csv("data.csv", index=False)
     printed = run(*FIT, "--missing", "-999")
@@ -107,6 +140,11 @@ def test_a_spreadsheet_finds_no_formula(run):
         ([*FIT, "--method", "mcmc"], "Unknown method"),
         ([*FIT, "--ci-prob", "95"], "--ci-prob must lie"),
         ([*FIT, "--weights", "count"], "Unknown column 'count'"),
+        ([*FIT, "--sampling-weights", "w", "--no-calibrate"], "--sampling-weights adjusts"),
+        ([*FIT, "--cluster", "w", "--no-calibrate"], "and --no-calibrate has none"),
+        (["fit", "marks.csv", "lead ~ 1"], "Pass --censored 'lead' to"),
+        (["fit", "marks.csv", "flow ~ 1"], "Pass --flags '#' --flags '*' to"),
+        ([*FIT, "--names", "x"], "--names has 1 names"),
         ([*FIT, "--sheet", "a"], "--sheet does not apply"),
         ([*FIT, "--out", "data.csv"], "another --out"),
         (["fit", "predictions.csv", "y ~ x", "--out", "."], "would replace"),
@@ -115,6 +153,7 @@ def test_a_spreadsheet_finds_no_formula(run):
 )
 def test_a_mistake_gets_one_line(run, arguments, cause):
     Path("dates.csv").write_text("day,y\n01/02/2024,1\n05/03/2024,2\n04/07/2024,3\n")
+    Path("marks.csv").write_text("lead,flow\n<1,1*\n2,2#\n3,3\n")
     DATA.to_csv("predictions.csv", index=False)
     printed = run(*arguments, status=2)
     (line,) = printed.err.splitlines()
