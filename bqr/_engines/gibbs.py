@@ -2,7 +2,7 @@
 
 A sweep draws σ | u, then w | u, σ, then θ | w, σ with u integrated out, then u | θ, w, σ. Those
 steps alone crawl at extreme τ, where w pins u down, so the sweep begins with slice moves of u that
-have w integrated out.
+have w integrated out. A censored row's y is integrated out with w, and drawn just before it.
 """
 
 import math
@@ -14,13 +14,15 @@ import numpy as np
 from scipy.linalg.blas import dasum
 
 from bqr._engines import guided, mixing
-from bqr._engines.moves import Proposal, slice_ellipse
+from bqr._engines.censored import CensoredRows
+from bqr._engines.moves import Proposal, slice_ellipse, slice_line
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import PriorRoot, Sites, Update, update
 from bqr._maths.pinball import pinball
 
 _SLICE_MOVES = 3
+_SLICE_SDS = 8.0
 _MOST_THETA_MOVES = 5
 _MOST_THINNING = 8
 _SWEEPS_PER_TICK = 20
@@ -45,41 +47,57 @@ class Sweeper:
     def __init__(self, problem: Problem, sites: Sites, proposal: Proposal | None) -> None:
         self.problem, self.sites, self.proposal = problem, sites, proposal
         self.sigma_prior = conjugate_sigma(problem, "gibbs")
-        self.y, self.rates, self.total = problem.target(), problem.rates(), problem.counts.sum()
+        self.y, self.rates, counts = problem.target(), problem.rates(), problem.exact_counts()
+        self.exact_rates, self.exact_total = counts / problem.row_scale, counts.sum()
+        self.censored = CensoredRows.of(problem)
         # With θ held, one Gaussian serves every sweep.
         self.held = None if proposal else update(problem.prior.root(problem.prior.start), sites)
 
     def sweep(self, state: State, rng: np.random.Generator) -> State:
         """Update every unknown once."""
         tau, features = self.problem.tau, self.problem.features
-        c, r = tau * (1 - tau), self.y - features.dot(state.weights)
-        # σ | u ~ InverseGamma(a₀ + n, b₀ + Σkρ(r))
-        sigma = self.sigma_prior
-        if isinstance(sigma, InverseGamma):
-            sigma = InverseGamma(
-                sigma.shape + self.total, sigma.scale + self.rates @ pinball(r, tau)
-            )
-        drawn = float(sigma.draw(rng))
-        k = self.rates / drawn
-        r = self._slice(state, r, k, rng)
+        c, drawn = tau * (1 - tau), self._draw_sigma(state, rng)
+        k, curve = self.rates / drawn, self._slice(state, 1 / drawn, rng)
+        r = self.y - curve
+        if self.censored:
+            rows = self.censored.rows
+            r[rows] = self.censored.draw_residuals(curve[rows], 1 / drawn, rng)
         # w | u, σ ~ GIG(½, 1/(2c), (c/2)(kr/σ)²)
         w = HalfGIG(1 / (2 * c), c / 2 * np.maximum((k * r) ** 2, _LEAST_RESIDUAL**2)).draw(rng)
         # Given w, a row is a Gaussian site: λ = (c/2)(k/σ)²/w and η = λy − (½ − τ)k/σ.
         precision = c / 2 * k * k / w
-        sites = features.sites(precision, precision * self.y - (0.5 - tau) * k)
+        sites = features.sites(precision, precision * (curve + r) - (0.5 - tau) * k)
         theta, f, acceptance = self._move_theta(state.theta, update(state.root, sites), sites, rng)
         return State(f.posterior.draw(rng), theta, f.prior, drawn, w, acceptance)
 
-    def _slice(
-        self, state: State, r: np.ndarray, k: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """Move u | θ, σ round ellipses of the guide's Gaussian, and return the new residuals."""
+    def _draw_sigma(self, state: State, rng: np.random.Generator) -> float:
+        """σ | u ∝ InverseGamma(a₀ + n, b₀ + Σkρ(r)) of the exact rows, times ΠP of the others."""
+        prior, censored = self.sigma_prior, self.censored
+        if isinstance(prior, Known):
+            return prior.value
+        curve = self.problem.features.dot(state.weights)
+        loss = self.exact_rates @ pinball(self.y - curve, self.problem.tau)
+        exact = InverseGamma(prior.shape + self.exact_total, prior.scale + loss)
+        if not censored:
+            return float(exact.draw(rng))
+
+        def log_density(move: float) -> float:
+            beta = math.exp(-move) / state.sigma
+            of_intervals = censored.log_likelihood(curve[censored.rows], beta)
+            return float(of_intervals) - exact.shape * move - exact.scale * beta
+
+        width = _SLICE_SDS / math.sqrt(exact.shape + 1)
+        return state.sigma * math.exp(slice_line(log_density, width, rng))
+
+    def _slice(self, state: State, beta: float, rng: np.random.Generator) -> np.ndarray:
+        """Move u | θ, σ round ellipses of the guide's Gaussian, and return the new X u."""
         tau, features, gram = self.problem.tau, self.problem.features, self.sites.gram
         q = (self.held or update(state.root, self.sites)).posterior
         # Rows: u − mean, then a fresh direction for each move.
         axes = np.vstack([state.weights, q.draw(rng, (_SLICE_MOVES,))]) - q.mean
-        curves = k * features.dot(axes.T).T
-        centre = k * r + curves[0]
+        middle, moves = features.dot(q.mean), features.dot(axes.T).T
+        k = beta * self.exact_rates
+        centre, curves = k * (self.y - middle), k * moves
         # With ρ(r) = |r|/2 + (τ − ½)r, all but Σk|r|/2 is quadratic in the axes' coefficients.
         linear = (tau - 0.5) * curves.sum(axis=1) - axes @ (self.sites.shift - gram.dot(q.mean))
         quadratic = 0.5 * axes @ gram.dot(axes.T)
@@ -89,8 +107,27 @@ class Sweeper:
             plane = np.array([here, direction])
             terms = (plane @ linear).tolist(), (plane @ quadratic @ plane.T).tolist()
             missed = partial(_missed, centre, plane @ curves, *terms)
+            if self.censored:
+                rows = self.censored.rows
+                missed = partial(
+                    self._with_intervals, missed, middle[rows], plane @ moves[:, rows], beta
+                )
             here = np.dot(slice_ellipse(missed, rng), plane)
-        return (centre - here @ curves) / k
+        return middle + here @ moves
+
+    def _with_intervals(
+        self,
+        missed: Callable,
+        middle: np.ndarray,
+        moves: np.ndarray,
+        beta: float,
+        cos: float,
+        sin: float,
+    ) -> float:
+        assert self.censored
+        return missed(cos, sin) + self.censored.log_likelihood(
+            middle + np.dot((cos, sin), moves), beta
+        )
 
     def _move_theta(
         self, theta: np.ndarray, f: Update, sites: Sites, rng: np.random.Generator
@@ -139,12 +176,14 @@ class Chains:
         proposal = Proposal.around(centre[prior.free], root @ root.T, 0.5) if root.size else None
         self.sweeper, self.streams, self.report = Sweeper(problem, sites, proposal), streams, report
         self.states, self.sweeps = [], 0
+        assert not isinstance(guide.sigma, np.ndarray)
         for rng in streams:
             # The starts are wider than the guide, so that R-hat can tell if it is wrong.
             theta = centre.copy()
             theta[prior.free] += np.clip(root @ rng.standard_normal(len(root)), -1, 1)
             f = update(prior.root(theta), sites)
-            self.states.append(State(2 * f.posterior.draw(rng) - f.posterior.mean, theta, f.prior))
+            weights = 2 * f.posterior.draw(rng) - f.posterior.mean
+            self.states.append(State(weights, theta, f.prior, 1 / guide.sigma.mean_inverse))
 
     def advance(self) -> None:
         """Sweep each chain once."""

@@ -11,6 +11,7 @@ So a guide shapes moves and coordinates, and a poor one costs time but never acc
 
 import numpy as np
 
+from bqr._engines.censored import CensoredRows
 from bqr._engines.evidence import slope
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import InverseGamma, LogDensity
@@ -79,12 +80,22 @@ def log_sites(sites: Sites, weights: np.ndarray) -> np.ndarray:
 
 
 def log_likelihood(problem: Problem, weights: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    """Return log p(y | u, σ) = constant − n log σ − Σkρ/σ for each row u of `weights`."""
-    y, rates, loss = problem.target(), problem.rates(), np.zeros(len(weights))
+    """Return log p(y | u, σ) = constant − n log σ − Σkρ/σ for each row u of `weights`.
+
+    Those sums are over the exact rows, and the censored ones add their log probabilities.
+    """
+    y, counts, loss = problem.target(), problem.exact_counts(), np.zeros(len(weights))
+    rates = counts / problem.row_scale
     for rows in chunks(len(y), len(weights), 2**21):
         residual = y[rows, None] - problem.features.take(rows).dot(weights.T)
         loss += rates[rows] @ pinball(residual, problem.tau)
-    return problem.log_likelihood_constant() - problem.counts.sum() * np.log(sigma) - loss / sigma
+    total = problem.log_likelihood_constant() - counts.sum() * np.log(sigma) - loss / sigma
+    if censored := CensoredRows.of(problem):
+        features, beta = problem.features.take(censored.rows), np.broadcast_to(1 / sigma, len(loss))
+        for draws in chunks(len(weights), len(features)):
+            curves = features.dot(weights[draws].T).T
+            total[draws] += censored.log_likelihood(curves, beta[draws, None])
+    return total
 
 
 def keeps_latents(problems: list[Problem], draws: int) -> bool:

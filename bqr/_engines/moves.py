@@ -55,6 +55,21 @@ class Proposal(NamedTuple):
         return Proposal.around(centre, covariance, self.step)
 
 
+def slice_line(
+    log_density: Callable[[float], float], width: float, rng: np.random.Generator
+) -> float:
+    """Return a slice move from 0, by shrinking a bracket of this width (Neal, 2003)."""
+    level = log_density(0.0) - rng.standard_exponential()
+    high = width * rng.random()
+    low = high - width
+    for _ in range(_MOST_SHRINKS):
+        move = low + (high - low) * rng.random()
+        if log_density(move) > level:
+            return move
+        low, high = (move, high) if move < 0 else (low, move)
+    return 0.0
+
+
 def slice_ellipse(
     log_density: Callable[[float, float], float], rng: np.random.Generator
 ) -> tuple[float, float]:
@@ -62,12 +77,5 @@ def slice_ellipse(
 
     `log_density` takes the two, leaves out the Gaussian factor, and starts at (1, 0).
     """
-    level = log_density(1.0, 0.0) - rng.standard_exponential()
-    angle = 2 * math.pi * rng.random()
-    low, high = angle - 2 * math.pi, angle
-    for _ in range(_MOST_SHRINKS):
-        if log_density(math.cos(angle), math.sin(angle)) > level:
-            return math.cos(angle), math.sin(angle)
-        low, high = (angle, high) if angle < 0 else (low, angle)
-        angle = low + (high - low) * rng.random()
-    return 1.0, 0.0
+    angle = slice_line(lambda a: log_density(math.cos(a), math.sin(a)), 2 * math.pi, rng)
+    return math.cos(angle), math.sin(angle)

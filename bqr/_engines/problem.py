@@ -32,7 +32,7 @@ class Problem:
     with the likelihood of each row raised to the power of its count. The curve is
     X(prior_mean + u), and engines report u. The paper's model has a zero `prior_mean`, a
     `row_scale` of 1 and a prior on σ; the calibrated model has a `Known` σ. A `censored` row
-    has the probability of its interval in place of a density, and its `y` is only a start.
+    has the probability of its interval in place of a density, and its `y` is only a finite start.
     """  # noqa: D400
 
     tau: float
@@ -50,13 +50,21 @@ class Problem:
         """Return what X u is fitted to."""
         return self.y - self.features.dot(self.prior_mean)
 
+    def exact_counts(self) -> np.ndarray:
+        """Return the counts, with zero for a censored row."""
+        if self.censored is None:
+            return self.counts
+        counts = self.counts.copy()
+        counts[self.censored.rows] = 0
+        return counts
+
     def rates(self) -> np.ndarray:
         """Return each row's count ÷ scale, k. Its asymmetric Laplace has the scale σ/k."""
         return self.counts / self.row_scale
 
     def log_likelihood_constant(self) -> float:
-        """Return Σ count·log(τ(1−τ)/row_scale), the part of the likelihood free of u and σ."""
-        return float(self.counts @ np.log(self.tau * (1 - self.tau) / self.row_scale))
+        """Return Σ count·log(τ(1−τ)/row_scale) over the exact rows. It is free of u and σ."""
+        return float(self.exact_counts() @ np.log(self.tau * (1 - self.tau) / self.row_scale))
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,25 @@
 
 With c = τ(1−τ), the residual r = y − ⟨f⟩ and s = r² + Var f. A row's rate k is 1 in the paper;
 a weight or a row scale gives the row the scale σ/k.
+
+The paper has no censored rows. A factor q(y, w) apart from q(f) would make one as informative as a
+row that was seen, so they enter as in collapsed VB, with y and w integrated out.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
+from bqr._engines.censored import CensoredRows, Expected
 from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
-from bqr._maths.gaussian import Sites, update
+from bqr._maths.gaussian import Gaussian, Sites, Update, update
 
 LEAST_VARIANCE = 1e-14
 """Added to Var f, so that a curve through noiseless data keeps finite updates."""
+SHORTEST_STEP = 1e-4
 
 
 def update_w(tau: float, k: np.ndarray, s: np.ndarray, sigma: InverseGamma | Known) -> HalfGIG:
@@ -59,49 +66,128 @@ def update_sigma(
     return InverseGamma(a, best_scale(a))
 
 
-def sites_for_f(
-    problem: Problem, y: np.ndarray, k: np.ndarray, w: HalfGIG, sigma: InverseGamma | Known
-) -> Sites:
-    """q(f) has Σ = (⟨D⁻¹⟩ + K⁻¹)⁻¹ and μ = Σ(⟨D⁻¹⟩y − (½−τ)⟨1/σ⟩k), ⟨D⁻¹⟩ = (c/2)⟨σ⁻²⟩⟨1/w⟩k²."""
-    tau = problem.tau
-    precision = tau * (1 - tau) / 2 * sigma.mean_inverse_square * w.mean_inverse * k**2
-    return problem.features.sites(precision, precision * y - (0.5 - tau) * sigma.mean_inverse * k)
+def first_sigma(problem: Problem, prior: InverseGamma | Known, f: Gaussian) -> InverseGamma | Known:
+    """Return a q(σ) to start from, which takes every row's y as exact."""
+    if isinstance(prior, Known):
+        return prior
+    r = problem.target() - problem.features.dot(f.mean)
+    s = r**2 + problem.features.variance(f) + LEAST_VARIANCE
+    loss = problem.rates() @ (0.5 * np.sqrt(s) - (0.5 - problem.tau) * r)
+    return InverseGamma(prior.shape + problem.counts.sum(), prior.scale + loss)
 
 
-def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6) -> Estimate:
-    """Update q(w), q(σ), q(f) and θ in turn, until the bound gains less than `tolerance`."""
-    tau, prior, sigma_prior = problem.tau, problem.prior, conjugate_sigma(problem, "vb")
-    y, k, n = problem.target(), problem.rates(), problem.counts.sum()
-    constant = problem.log_likelihood_constant()
-    theta, sites, _ = problem.start
-    f, sigma, trace = update(prior.root(theta), sites), sigma_prior, []
+class State(NamedTuple):
+    """q(f) with the sites and θ that made it, q(σ), the bound, and each row's moments."""
 
-    for iteration in range(max_iterations + 1):
-        r = y - problem.features.dot(f.posterior.mean)
-        s = r**2 + problem.features.variance(f.posterior) + LEAST_VARIANCE
-        if iteration == 0 and isinstance(sigma_prior, InverseGamma):
-            loss = k @ (0.5 * np.sqrt(s) - (0.5 - tau) * r)
-            sigma = InverseGamma(sigma_prior.shape + n, sigma_prior.scale + loss)
-        w = update_w(tau, k, s, sigma)
+    sites: Sites
+    theta: np.ndarray
+    f: Update
+    sigma: InverseGamma | Known
+    bound: float
+    mean: np.ndarray
+    s: np.ndarray
+    censored: Expected | None
 
+
+class MeanField:
+    """The bound of a problem with q(w) at its optimum, and the updates of the other factors."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.sigma_prior = problem, conjugate_sigma(problem, "vb")
+        self.y, self.n, self.censored = (
+            problem.target(),
+            problem.counts.sum(),
+            CensoredRows.of(problem),
+        )
+        self.k = problem.exact_counts() / problem.row_scale
+        self.constant = problem.log_likelihood_constant()
+
+    def at(self, sites: Sites, theta: np.ndarray, f: Update, sigma: InverseGamma | Known) -> State:
+        """Evaluate the bound."""
+        features, tau, k = self.problem.features, self.problem.tau, self.k
+        mean, variance = (
+            features.dot(f.posterior.mean),
+            features.variance(f.posterior) + LEAST_VARIANCE,
+        )
+        r, terms = self.y - mean, None
+        s = r**2 + variance
         # n log c − n⟨log σ⟩ − ½Σk√(⟨σ⁻²⟩s) + (½−τ)⟨1/σ⟩Σkr − KL(q(f)) − KL(q(σ)) + log p(θ)
-        trace.append(
-            constant
-            - n * sigma.mean_log
+        bound = (
+            self.constant
+            - self.n * sigma.mean_log
             - 0.5 * np.sqrt(sigma.mean_inverse_square) * (k @ np.sqrt(s))
             + (0.5 - tau) * sigma.mean_inverse * (k @ r)
             - f.divergence()
-            - sigma.divergence(sigma_prior)  # type: ignore[arg-type]
-            + prior.log_hyperprior(theta)
+            - sigma.divergence(self.sigma_prior)  # type: ignore[arg-type]
+            + self.problem.prior.log_hyperprior(theta)
         )
-        converged = iteration > 0 and trace[-1] - trace[-2] < tolerance
-        if converged or iteration == max_iterations:
-            break
+        if self.censored:
+            rows, beta = self.censored.rows, sigma.mean_inverse
+            terms = self.censored.expected(mean[rows], np.sqrt(variance[rows]), beta)
+            bound += terms.log_probability - self.censored.counts.sum() * np.log(beta)
+        return State(sites, theta, f, sigma, bound, mean, s, terms)
 
-        if isinstance(sigma_prior, InverseGamma):
-            sigma = update_sigma(tau, k, r, s, w, n, sigma_prior)
-            w = update_w(tau, k, s, sigma)
-        sites = sites_for_f(problem, y, k, w, sigma)
-        theta, f, _ = improve(prior, theta, update(f.prior, sites), sites, tolerance)
+    def next_sigma(self, state: State) -> InverseGamma | Known:
+        """Update q(w), and then q(σ)."""
+        tau, prior = self.problem.tau, self.sigma_prior
+        if isinstance(prior, Known):
+            return prior
+        if self.censored and state.censored:
+            # Under q(y | f), Σk⟨ρ⟩ = (Σ count − β·∂ℓ/∂β)/β.
+            loss = (
+                self.censored.counts.sum() - state.censored.rate_score
+            ) / state.sigma.mean_inverse
+            prior = prior._replace(scale=prior.scale + loss)
+        w = update_w(tau, self.problem.rates(), state.s, state.sigma)
+        return update_sigma(tau, self.k, self.y - state.mean, state.s, w, self.n, prior)
 
-    return Estimate(f.posterior, theta, sigma, converged, w, np.array(trace), sites)
+    def next_sites(self, state: State, sigma: InverseGamma | Known) -> Sites:
+        """Update q(w), and return the sites of q(f).
+
+        Σ = (⟨D⁻¹⟩ + K⁻¹)⁻¹ and μ = Σ(⟨D⁻¹⟩y − (½−τ)⟨1/σ⟩k), where ⟨D⁻¹⟩ = (c/2)⟨σ⁻²⟩⟨1/w⟩k².
+        """
+        tau, k = self.problem.tau, self.k
+        w = update_w(tau, self.problem.rates(), state.s, sigma)
+        precision = tau * (1 - tau) / 2 * sigma.mean_inverse_square * w.mean_inverse * k**2
+        shift = precision * self.y - (0.5 - tau) * sigma.mean_inverse * k
+        if self.censored and state.censored:
+            rows, (pull, bend, *_) = self.censored.rows, state.censored
+            precision[rows], shift[rows] = bend, bend * state.mean[rows] + pull
+        return self.problem.features.sites(precision, shift)
+
+    def latents(self, state: State) -> HalfGIG:
+        """Return q(w). A censored row has none, and reports the GIG with the mean of its w."""
+        s = state.s.copy()
+        if self.censored:
+            rows = self.censored.rows
+            s[rows] = self.censored.mean_distance(state.mean[rows], state.sigma.mean_inverse) ** 2
+        return update_w(self.problem.tau, self.problem.rates(), s, state.sigma)
+
+
+def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6) -> Estimate:
+    """Update q(w), q(σ), q(f) and θ in turn, until the bound gains less than `tolerance`.
+
+    Censored rows' sites can overshoot, so a step that lowers the bound is cut back.
+    """
+    field, prior, (theta, sites, _) = MeanField(problem), problem.prior, problem.start
+    f = update(prior.root(theta), sites)
+    state = field.at(sites, theta, f, first_sigma(problem, field.sigma_prior, f.posterior))
+    trace, converged = [state.bound], False
+    while not converged and len(trace) <= max_iterations:
+        sigma, step = field.next_sigma(state), 1.0
+        target = field.next_sites(state, sigma)
+        while True:
+            sites = state.sites.towards(target, step)
+            f = update(state.f.prior, sites)
+            theta, f, _ = improve(prior, state.theta, f, sites, tolerance, step)
+            trial = field.at(sites, theta, f, sigma)
+            gain = trial.bound - state.bound
+            if gain >= 0 or step < SHORTEST_STEP or not field.censored:
+                break
+            step /= 2
+        state, converged = trial, gain < tolerance * step
+        trace.append(state.bound)
+    w = field.latents(state)
+    return Estimate(
+        state.f.posterior, state.theta, state.sigma, converged, w, np.array(trace), state.sites
+    )
