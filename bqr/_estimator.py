@@ -22,7 +22,8 @@ from bqr._terms.terms import is_constant
 class GPQuantileRegressor(RegressorMixin, BaseEstimator):
     """One Gaussian process over all the columns of X, for a quantile of y.
 
-    X needs no scaling, and a constant column is left out.
+    X needs no scaling, and a constant column is left out. Rows are taken as independent and y as
+    exact: for clusters, series, survey weights or censoring, use `bqr.Model`.
 
     Parameters
     ----------

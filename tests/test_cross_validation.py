@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import bqr
+from bqr._validation.scores import Scorer, UpperLimits
 from bqr.baselines import LinearQuantileRegressor, QuantileMLP
 
 TAUS = [0.25, 0.75]
@@ -238,3 +239,135 @@ def test_the_seed_reaches_a_step_of_a_pipeline(data):
     )
     assert first.equals(again)
     assert not first.equals(other)
+
+
+def by_hand(formula, data, result, name, train_of, **declared):
+    """Check the last fold's predictions against a model built with the same declarations."""
+    rows = held_out(result, name)
+    rows = rows[rows["fold"] == rows["fold"].max()]
+    fit = bqr.Model(formula, train_of(rows.index), 0.75, **declared).fit()
+    np.testing.assert_allclose(rows["predicted"], fit.predict(data.loc[rows.index])["mean"], 1e-6)
+
+
+def test_declared_clusters_set_the_folds_the_refits_and_the_errors(data):
+    data["y"] += np.sin(data["person"])
+    named = {
+        "1": bqr.Model("y ~ 1", data, 0.75),
+        "x": bqr.Model("y ~ gp(x)", data, 0.75, cluster="person"),
+    }
+    result = bqr.cross_validate(named, 3)
+    rows = held_out(result, "x")
+    people = data.loc[rows.index, "person"]
+    assert rows["fold"].groupby(people).nunique().max() == 1
+    ols = sm.OLS(losses(rows), np.ones(90)).fit(cov_type="cluster", cov_kwds={"groups": people})
+    assert result.summary()["pinball_loss_se"][1] == pytest.approx(ols.bse[0])
+    by_hand("y ~ gp(x)", data, result, "x", data.drop, cluster="person")
+
+    with pytest.warns(bqr.BqrWarning, match="depend on those they test.*cluster="):
+        bqr.cross_validate(named, ms.KFold(2))
+    rows = held_out(bqr.cross_validate(named, ms.GroupKFold(2)), "x")
+    assert rows["fold"].groupby(data["person"]).nunique().max() == 1
+    named["g"] = bqr.Model("y ~ 1", data, 0.75, cluster="g")
+    with pytest.raises(ValueError, match=r"differ in cluster=.*groups="):
+        bqr.cross_validate(named)
+
+
+@pytest.mark.parametrize("cv", [2, ms.TimeSeriesSplit(2)])
+def test_a_declared_series_is_scored_on_its_future(data, cv):
+    day = np.random.default_rng(0).permutation(90)
+    data["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(day, unit="D")
+    result = bqr.cross_validate({"x": bqr.Model("y ~ x", data, 0.75, serial="day")}, cv)
+    rows = held_out(result, "x")
+    held = day[rows.index - 100]
+    assert sorted(held) == list(range(30, 90))
+    assert list(rows["fold"]) == list(held // 30 - 1)
+    ols = sm.OLS(losses(rows), np.ones(60)).fit(cov_type="cluster", cov_kwds={"groups": held // 9})
+    assert result.summary()["pinball_loss_se"][0] == pytest.approx(ols.bse[0])
+    by_hand("y ~ x", data, result, "x", data.drop, serial="day")
+
+
+def test_a_panel_is_parted_by_series_unless_they_are_few(data):
+    data["t"] = np.arange(90)
+    many, few = (bqr.Model("y ~ x", data, 0.75, cluster=c, serial="t") for c in ("person", "g"))
+    assert len(bqr.cross_validate(many, 2).predictions) == 90
+    assert bqr.cross_validate(few, 2).predictions.index.min() == 130
+    with pytest.warns(bqr.BqrWarning, match="depend on those they test.*serial="):
+        bqr.cross_validate(few, ms.KFold(2, shuffle=True, random_state=0))
+
+
+def test_sampling_weights_weigh_the_loss_and_add_no_rows(data):
+    data["w"] = 500 * data["x"] ** 3
+    result = bqr.cross_validate({"x": bqr.Model("y ~ x", data, 0.75, sampling_weights="w")}, 2)
+    rows = held_out(result, "x")
+    wls = sm.WLS(losses(rows), np.ones(90), data["w"][rows.index].to_numpy()).fit(cov_type="HC1")
+    found = result.summary().loc[0, ["pinball_loss", "pinball_loss_se"]]
+    assert list(found) == pytest.approx([wls.params[0], wls.bse[0]])
+    by_hand("y ~ x", data, result, "x", data.drop, sampling_weights="w")
+
+
+def scorer(y, left, right):
+    bounds = np.where(
+        y > right, [right, right + np.inf], np.where(y < left, [left - np.inf, left], y)
+    )
+    rows = bqr.Model("between(a, b) ~ 1", dict(zip("ab", bounds, strict=True)))._rows
+    return Scorer(rows, np.arange(len(y)))
+
+
+def test_fixed_limits_give_powells_loss():
+    y, curve = np.random.default_rng(0).normal(size=(2, 200))
+    found, r = (
+        scorer(y, np.full(200, -0.8), np.full(200, 0.5)),
+        y.clip(-0.8, 0.5) - curve.clip(-0.8, 0.5),
+    )
+    np.testing.assert_allclose(found.loss(curve, 0.75), np.maximum(0.75 * r, -0.25 * r), atol=1e-12)
+    below, seen = found.share_below(curve)
+    np.testing.assert_array_equal(seen, (curve > -0.8) & (curve < 0.5))
+    np.testing.assert_array_equal(below, seen * (y < curve))
+
+
+def test_the_limits_have_scipys_kaplan_meier_curve():
+    rng = np.random.default_rng(0)
+    y, reached, counts = rng.normal(size=60), rng.random(60) < 0.4, rng.integers(1, 4, 60)
+    limits = stats.CensoredData.right_censored(y.repeat(counts), ~reached.repeat(counts))
+    t = np.linspace(-4, 4, 99)
+    found = UpperLimits(y, reached, counts).passing(np.full(99, -5.0), t)[0]
+    np.testing.assert_allclose(found, stats.ecdf(limits).sf.evaluate(t), atol=1e-12)
+
+
+@pytest.mark.parametrize("tau", [0.2, 0.75])
+def test_with_random_limits_the_loss_is_least_at_the_true_quantile(tau):
+    rng, n = np.random.default_rng(1), 40_000
+    x, left, right = rng.uniform(-1, 1, n), rng.uniform(-3, -0.5, n), rng.uniform(-0.5, 2.5, n)
+    y, truth = x + rng.normal(size=n), x + stats.norm.ppf(tau)
+    found = scorer(y, left, right)
+    curves = [truth, truth - 0.1, truth + 0.1, truth - 0.15 * x, truth + 0.15 * x]
+    means = [found.loss(curve, tau).mean() for curve in curves]
+    assert np.argmin(means) == 0
+    powell = bqr.pinball_loss(y.clip(left, right), truth.clip(left, right), tau)
+    assert means[0] == pytest.approx(powell, rel=0.01)
+    below, seen = found.share_below(truth)
+    assert below.sum() / seen.sum() == pytest.approx(tau, abs=0.008)
+
+
+def test_a_censored_response_is_refitted_and_scored_as_censored(data):
+    data = data.assign(seen=data["y"] < 5.5, y=data["y"].clip(upper=5.5))
+    named = {"x": bqr.Model("Surv(y, seen) ~ x", data, 0.75)}
+    result = bqr.cross_validate(named, 2)
+    rows = held_out(result, "x")
+    assert rows["observed"].isna().equals(np.isinf(rows["high"]))
+    expected = bqr.pinball_loss(rows["low"], rows["predicted"].clip(upper=5.5), 0.75)
+    assert result.summary()["pinball_loss"][0] == pytest.approx(expected)
+    by_hand("Surv(y, seen) ~ x", data, result, "x", data.drop)
+    with pytest.raises(ValueError, match=r"'line' is a scikit-learn estimator.*censored"):
+        bqr.cross_validate(named | {"line": LinearQuantileRegressor()})
+    with pytest.raises(ValueError, match="cannot be compared"):
+        bqr.cross_validate(named | {"plain": bqr.Model("y ~ x", data)})
+
+
+def test_a_y_between_two_ends_is_spread_over_them():
+    ends = {"a": np.arange(10.0), "b": np.arange(10.0) + 2}
+    found = Scorer(bqr.Model("between(a, b) ~ 1", ends)._rows, np.arange(3))
+    np.testing.assert_allclose(found.loss(np.full(3, 2.0), 0.75), [0.25, 0.25, 0.75])
+    np.testing.assert_allclose(found.share_below(np.full(3, 2.0)), [[1, 0.5, 0], [1, 1, 1]])
+    with pytest.warns(bqr.BqrWarning, match="wider than its sd"):
+        Scorer(bqr.Model("between(a, b + 5) ~ 1", ends)._rows, np.arange(3))

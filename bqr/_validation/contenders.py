@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.rows import Rows
+from bqr._data.sampling import Sampling
 from bqr._errors import warn
 from bqr._maths.pinball import ascending_levels
 from bqr._model import Model
@@ -26,8 +27,13 @@ class Contender(NamedTuple):
     levels: dict[str, np.ndarray]
 
 
-def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Contender]]:
-    """Read the first argument of `cross_validate`. `options` are those of `Model.fit`."""
+def line_up(
+    model: Any, options: dict[str, Any]
+) -> tuple[Rows, dict[str, Contender], dict[str, Sampling]]:
+    """Read the first argument of `cross_validate`. `options` are those of `Model.fit`.
+
+    Also returns how each Model says that the rows were sampled.
+    """
     if isinstance(model, Model):
         model = {model.formula: model}
     named = {str(name): item for name, item in model.items()} if isinstance(model, Mapping) else {}
@@ -39,14 +45,16 @@ def line_up(model: Any, options: dict[str, Any]) -> tuple[Rows, dict[str, Conten
         )
     kept = _shared_rows({name: model._rows for name, model in models.items()})
     first = next(iter(models.values()))
-    rows = first._rows.among(kept)
+    own = {name: model._rows.among(kept) for name, model in models.items()}
+    rows = next(iter(own.values()))
     inputs = _numeric_inputs(rows, first._design) if len(models) < len(named) else np.empty(0)
-    return rows, {
-        name: _from_model(item, item._rows.among(kept), options)
+    contenders = {
+        name: _from_model(item, own[name], options)
         if name in models
         else _from_estimators(name, item, inputs, rows)
         for name, item in named.items()
     }
+    return rows, contenders, {name: each.sampling for name, each in own.items()}
 
 
 def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
@@ -55,11 +63,7 @@ def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
     alike = [rows.kept for rows in by_model.values() if len(rows.kept) == len(first.kept)]
     kept = np.all(alike, axis=0)
     for name, rows in by_model.items():
-        if not (
-            len(rows.kept) == len(kept)
-            and np.array_equal(rows.y[kept[rows.kept]], first.y[kept[first.kept]])
-            and np.array_equal(rows.counts[kept[rows.kept]], first.counts[kept[first.kept]])
-        ):
+        if len(rows.kept) != len(kept) or not _alike(rows.among(kept), first.among(kept)):
             raise ValueError(
                 f"{name!r} and {lead!r} differ in their rows, response or weights, so their "
                 f"losses cannot be compared. Build them on one table, with one response."
@@ -67,6 +71,13 @@ def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
     if lost := np.any(alike, axis=0).sum() - kept.sum():
         warn(f"Left out {lost} rows from every model, since some of the models drop them.")
     return kept
+
+
+def _alike(a: Rows, b: Rows) -> bool:
+    """Compare responses and weights. Sampling weights count only up to a factor."""
+    ends = [np.array([rows.y, rows.y]) if rows.bounds is None else rows.bounds for rows in (a, b)]
+    weights = [[r.sampling.frequencies(r.counts), r.counts / r.counts.sum()] for r in (a, b)]
+    return np.array_equal(ends[0], ends[1]) and np.allclose(weights[0], weights[1], 1e-12, 0)
 
 
 def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
@@ -83,7 +94,7 @@ def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
         for factor, variable in rows.variables.items()
         if variable.kind == "category" and factor not in model._design.groupings
     }
-    predict = partial(_model_curves, rebuild, options, rows.table, rows.counts)
+    predict = partial(_model_curves, rebuild, options, rows.table, rows.counts, rows.sampling)
     return Contender(np.array(model.quantiles), predict, levels)
 
 
@@ -92,16 +103,22 @@ def _model_curves(
     options: dict[str, Any],
     table: pd.DataFrame,
     counts: np.ndarray,
+    sampling: Sampling,
     train: np.ndarray,
     test: np.ndarray,
     seed: int,
 ) -> np.ndarray:
-    model = rebuild(table.iloc[train], weights=counts[train])
+    model = rebuild(table.iloc[train], **sampling.take(train).arguments(counts[train]))
     fit = model.fit(random_seed=seed, progressbar=False, **options)
     return fit.predict(table.iloc[test])["mean"].to_numpy().reshape(-1, len(test))
 
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
+    if rows.bounds is not None:
+        raise ValueError(
+            f"{name!r} is a scikit-learn estimator, which would take each censored y for an exact "
+            f"one. Compare only bqr Models on a censored response."
+        )
     estimators = list(item) if isinstance(item, list | tuple) else [item]
     taus = [tau for estimator in estimators for tau in levels_of(name, estimator)]
     predict = partial(estimator_curves, name, estimators, inputs, rows.y, rows.counts)

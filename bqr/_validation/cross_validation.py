@@ -11,11 +11,11 @@ import pandas as pd
 from bqr._data.rows import Rows
 from bqr._engines import registry
 from bqr._errors import unknown
-from bqr._maths.pinball import pinball
 from bqr._model import Model
 from bqr._runtime import seed_from
 from bqr._validation.contenders import line_up
-from bqr._validation.folds import Fold, group_codes, split, without_new_levels
+from bqr._validation.folds import Fold, dependence, split, without_new_levels
+from bqr._validation.scores import Scorer
 from bqr._validation.tasks import Outcome, failure_table, report, run_tasks
 
 # Levels are matched between models after rounding, since 0.15 and 3 × 0.05 differ as floats.
@@ -42,15 +42,28 @@ class CrossValidation:
         self.failures, self._curves = failures, curves
         held = np.concatenate([fold.test for fold in folds.values()])
         self._fold = np.repeat(list(folds), [len(fold.test) for fold in folds.values()])
-        self._index, self._y, self._counts = rows.table.index[held], rows.y[held], rows.counts[held]
-        # A unit is what is taken as independent: a group, or else each of a row's `count` copies.
+        self._index, self._counts = rows.table.index[held], rows.counts[held]
+        self._scorer, self._response = Scorer(rows, held), {"observed": rows.y[held]}
+        if rows.bounds is not None:
+            low, high = rows.bounds[:, held]
+            self._response = {
+                "observed": np.where(low == high, low, np.nan),
+                "low": low,
+                "high": high,
+            }
+        # A unit is what is taken as independent: a group, or else each time that a row was seen.
         found, self._unit = np.unique(held if groups is None else groups[held], return_inverse=True)
-        self._copies = rows.counts[found] if groups is None else np.ones(len(found))
+        self._copies = (
+            rows.sampling.frequencies(rows.counts)[found] if groups is None else np.ones(len(found))
+        )
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """The held-out ``predicted`` and ``observed`` values, under the data's own index."""
-        shared = {"fold": self._fold, "weight": self._counts, "observed": self._y}
+        """The held-out ``predicted`` and ``observed`` values, under the data's own index.
+
+        A censored response adds ``low`` and ``high``, and ``observed`` is NaN where they differ.
+        """
+        shared = {"fold": self._fold, "weight": self._counts, **self._response}
         return pd.concat(
             pd.DataFrame({"model": name, "tau": tau, **shared, "predicted": curve}, self._index)
             for name, curves in self._curves.items()
@@ -66,9 +79,16 @@ class CrossValidation:
             A row for each ``model`` and ``tau``: the ``pinball_loss``, where lower is better, and
             the ``share_below`` the curve, which should be near τ. Each has a standard error, such
             as ``pinball_loss_se``. To rank models use `compare`, whose errors are much smaller.
+            With a censored response, both measures count a curve only as far as the rows' limits
+            let y be seen.
         """
         rows = [
-            (name, tau, *self._mean(self._loss(name, tau)), *self._mean(self._y < curve))
+            (
+                name,
+                tau,
+                *self._mean(self._loss(name, tau)),
+                *self._mean(*self._scorer.share_below(curve)),
+            )
             for name, curves in self._curves.items()
             for tau, curve in curves.items()
         ]
@@ -115,19 +135,19 @@ class CrossValidation:
         return pd.DataFrame(rows, columns=columns).drop(columns=["tau"] if average else [])
 
     def _loss(self, name: str, tau: float) -> np.ndarray:
-        return pinball(self._y - self._curves[name][tau], tau)
+        return self._scorer.loss(self._curves[name][tau], tau)
 
-    def _mean(self, values: np.ndarray) -> tuple[float, float]:
-        """Return m = Σ wᵢvᵢ/W and its error: se² = G/(G−1) · Σ_units (Σ wᵢ(vᵢ − m))²/W²."""
-        total, units = self._counts.sum(), self._copies.sum()
+    def _mean(self, values: np.ndarray, seen: np.ndarray | float = 1.0) -> tuple[float, float]:
+        """Return m = Σwv/W, with W = Σw·seen, and se² = G/(G−1) · Σ_units (Σw(v − m·seen))²/W²."""
+        total, units = np.sum(self._counts * seen) or np.nan, self._copies.sum()
         mean = values @ self._counts / total
-        sums = np.bincount(self._unit, self._counts * (values - mean))
+        sums = np.bincount(self._unit, self._counts * (values - mean * seen))
         correction = units / (units - 1) if units > 1 else np.nan
         return mean, np.sqrt(correction * np.sum(sums**2 / self._copies)) / total
 
     def __repr__(self) -> str:
         return (
-            f"Cross-validation on {len(np.unique(self._fold))} folds, with {len(self._y):,} "
+            f"Cross-validation on {len(np.unique(self._fold))} folds, with {len(self._fold):,} "
             f"held-out rows; {len(self.failures)} fits failed\n"
             + self.summary().to_string(index=False, float_format="{:.4g}".format)
         )
@@ -152,13 +172,16 @@ def cross_validate(
         One model, or several by name on the same table. The dict may also hold scikit-learn
         quantile estimators, such as those of `bqr.baselines` or boosting with ``loss="quantile"``,
         pipelines that end in one, or a list of them for several levels. They get the first
-        Model's input columns and weights.
+        Model's input columns and weights, and are refused if the response is censored.
     cv : int, scikit-learn splitter or iterable, default 5
         A number of shuffled folds, a splitter, or pairs of training and test positions. Positions
         count the rows as they were given. A stratified splitter balances the quarters of y.
+        With a number of folds, a model's ``cluster=`` keeps each cluster in one fold, and its
+        ``serial=`` makes each fold score a stretch of time after training on all earlier times.
     groups : array_like or str, optional
         A label for each row, or the name of a column in the formula. With a number of folds or a
         grouped splitter, a group stays in one fold. Standard errors take groups as independent.
+        By default a model's clusters, or else blocks of its series.
     method : str, default "collapsed_vb"
         How each Model is fitted.
     random_seed : int or numpy.random.Generator, default 0
@@ -181,11 +204,11 @@ def cross_validate(
         If rows or folds are left out. All models are always scored on the same rows.
     """
     registry.load(method, {name: v for name, v in options.items() if name != "hyperparameters"})
-    rows, contenders = line_up(model, {"method": method, **options})
+    rows, contenders, samplings = line_up(model, {"method": method, **options})
     rng = np.random.default_rng(seed_from(random_seed))
-    codes = None if groups is None else group_codes(groups, rows)
+    units = dependence(groups, rows, samplings, cv)
     levels = {name: c for each in contenders.values() for name, c in each.levels.items()}
-    folds = without_new_levels(split(cv, rows, codes, int(rng.integers(2**32))), levels)
+    folds = without_new_levels(split(cv, rows, units, int(rng.integers(2**32))), levels)
     seeds = {number: int(rng.integers(2**32)) for number in folds}
     tasks = {
         (number, name): partial(contender.predict, *fold, seeds[number])
@@ -208,4 +231,4 @@ def cross_validate(
         )
         for name, contender in contenders.items()
     }
-    return CrossValidation(rows, codes, folds, curves, failures)
+    return CrossValidation(rows, units.groups, folds, curves, failures)
