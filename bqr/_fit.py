@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from bqr._data.rows import Rows
+from bqr._data.transform import Transform
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import (
     checks,
     convergence,
+    differences,
     effects,
+    forecasts,
     parameters,
     prediction,
-    reports,
+    slopes,
     summary,
     tallies,
     wording,
 )
 from bqr._reports.findings import Findings
-from bqr._reports.slices import Slicer
+from bqr._reports.slices import Slicer, find_input
 from bqr._runtime import blas_threads, seed_from
 
 if TYPE_CHECKING:
@@ -160,31 +163,57 @@ class Fit:
         return parameters.latent(self._posterior, self._record, rows)
 
     def predict(
-        self, new: Any = None, ci_prob: float = 0.95, simultaneous: bool = False
+        self,
+        new: Any = None,
+        ci_prob: float = 0.95,
+        simultaneous: bool = False,
+        *,
+        quantiles: Any = None,
+        scale: str = "formula",
     ) -> pd.DataFrame:
         """Tabulate the quantile curves, with their credible bands.
 
         Parameters
         ----------
         new : DataFrame or dict, optional
-            The inputs. By default, the training rows.
+            The inputs. By default, the training rows. With no column for a grouping, the curves
+            are the quantiles of y over all groups.
         ci_prob : float, default 0.95
             The probability of the band.
         simultaneous : bool, default False
             Whether the band holds a curve at all the rows of `new` at once, not at each alone.
+        quantiles : float or sequence of float, optional
+            Any levels; by default the fitted ones. Others come from the fitted distribution of y,
+            which the paper's model does not have.
+        scale : {"formula", "response"}, default "formula"
+            ``"response"`` undoes a monotone transform of the response, such as ``log(y)``.
 
         Returns
         -------
         pandas.DataFrame
             One block for each τ, ascending, with the order and index of `new`. Beside the inputs
             are ``tau``, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``. They describe
-            the quantile curve, not y. A row with a missing input gives NaN.
+            the quantile curve, not y. ``extrapolated`` also flags a level with less than one row
+            beyond it, and a quantile that censoring hides.
         """
         with blas_threads(self._posterior.design.dense_size):
-            return prediction.predict(self._posterior, self._table(new), ci_prob, simultaneous)
+            return prediction.predict(
+                self._posterior,
+                self._table(new),
+                ci_prob,
+                simultaneous,
+                quantiles,
+                self._undo(scale),
+            )
 
     def predict_draws(
-        self, new: Any = None, *, draws: int | None = None, random_seed: Any = None
+        self,
+        new: Any = None,
+        *,
+        draws: int | None = None,
+        random_seed: Any = None,
+        quantiles: Any = None,
+        scale: str = "formula",
     ) -> "xr.DataArray":
         """Draw whole quantile curves from the posterior.
 
@@ -196,44 +225,57 @@ class Fit:
             How many draws. By default 1,000, or all those that a sampler made.
         random_seed : int or numpy.random.Generator, optional
             By default the fit's own seed, so that a second call gives the same curves.
+        quantiles, scale
+            As in `predict`.
 
         Returns
         -------
         xarray.DataArray
             Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
         """
-        seed = self._posterior.seed if random_seed is None else seed_from(random_seed)
-        return prediction.predict_draws(self._posterior, self._table(new), draws, seed)
+        table, seed, undo = self._table(new), self._seed(random_seed), self._undo(scale)
+        return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, undo)
 
     def prediction_interval(
-        self, new: Any = None, lower: float | None = None, upper: float | None = None
+        self,
+        new: Any = None,
+        lower: float | None = None,
+        upper: float | None = None,
+        *,
+        scale: str = "formula",
     ) -> pd.DataFrame:
-        """Tabulate an interval for a new y, between two quantile curves.
+        """Tabulate an interval for a new y, between two of its quantiles.
 
         Parameters
         ----------
         new : DataFrame or dict, optional
-            The inputs. By default, the training rows.
+            The inputs. By default, the training rows. A new group, or no column for a grouping,
+            stands for a group that is drawn from the population.
         lower, upper : float, optional
-            Two of the fitted levels. By default, the outer ones.
+            Two levels. By default, the outer fitted ones.
+        scale : {"formula", "response"}, default "formula"
+            As in `predict`.
 
         Returns
         -------
         pandas.DataFrame
-            The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are the
-            curves' means, so they leave out the uncertainty of the curves themselves.
+            The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are
+            estimates, so they leave out the uncertainty of the curves themselves.
         """
-        return reports.prediction_interval(self._posterior, self._table(new), lower, upper)
+        table, undo = self._table(new), self._undo(scale)
+        return forecasts.prediction_interval(self._posterior, table, lower, upper, undo)
 
     def centile(self, rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataFrame:
-        """Tabulate the centile of each observation, P(Y ≤ y | x), from 0 to 1.
+        """Tabulate the centile of each observation, P(Y ≤ y | x), from 0 to 1, and its z-score.
 
-        It is interpolated between the fitted quantiles on the normal-score scale.
+        It is read from the fitted distribution of y. The paper's model has none, and interpolates
+        between its quantiles on the normal-score scale.
 
         Parameters
         ----------
         rows : DataFrame or dict, optional
-            The inputs and the response. By default, the training rows.
+            The inputs and the response. By default, the training rows. Groups are read as in
+            `prediction_interval`.
         ci_prob : float, default 0.95
             The probability of the interval.
 
@@ -241,45 +283,106 @@ class Fit:
         -------
         pandas.DataFrame
             The inputs and the response; ``mean``, ``sd``, ``lower`` and ``upper`` of the centile;
-            ``extrapolated``; and ``beyond``, which flags a y outside the outer curves, where the
-            figures assume a normal tail.
+            ``beyond``, which flags a y outside the outer fitted curves; ``extrapolated``; and
+            ``z``. A ``censored`` row gets the middle of the centiles that it may have.
         """
-        return reports.centile(self._posterior, self._table(rows), ci_prob)
+        return forecasts.centile(self._posterior, self._table(rows), ci_prob)
 
-    def exceedance(self, new: Any, threshold: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
+    def exceedance(
+        self, new: Any, threshold: Any, *, ci_prob: float = 0.95, scale: str = "formula"
+    ) -> pd.DataFrame:
         """Tabulate the probability that y exceeds a threshold.
 
         Parameters
         ----------
         new : DataFrame, dict or None
-            The inputs. None stands for the training rows.
+            The inputs, as in `prediction_interval`. None stands for the training rows.
         threshold : float or array_like
-            One value, or one for each row. It is on the scale of the curves: for ``log(y) ~ ...``,
-            pass a logarithm.
+            One value, or one for each row.
         ci_prob : float, default 0.95
             The probability of the interval.
+        scale : {"formula", "response"}, default "formula"
+            The threshold's scale. For ``log(y) ~ ...`` it is by default a logarithm.
 
         Returns
         -------
         pandas.DataFrame
-            The inputs and ``threshold``, then the columns of `centile`, for P(Y > threshold | x).
+            The inputs and ``threshold``, then the figures and flags of `centile`.
 
         Warns
         -----
         bqr.BqrWarning
             If the response is transformed, and the threshold seems not to be.
         """
-        return reports.exceedance(self._posterior, self._table(new), threshold, ci_prob)
+        table, undo = self._table(new), self._undo(scale)
+        return forecasts.exceedance(self._posterior, table, threshold, ci_prob, undo)
 
-    def contrast(self, a: Any, b: Any, *, ci_prob: float = 0.95) -> pd.DataFrame:
+    def simulate(
+        self, new: Any = None, draws: int = 1000, random_seed: Any = None, *, scale: str = "formula"
+    ) -> "xr.DataArray":
+        """Draw new values of y from the distribution that `predict` and `centile` describe.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs, as in `prediction_interval`. The rows of one new group share its effects.
+        draws : int, default 1000
+            How many values for each row.
+        random_seed : int or numpy.random.Generator, optional
+            By default, the fit's own seed.
+        scale : {"formula", "response"}, default "formula"
+            As in `predict`.
+
+        Returns
+        -------
+        xarray.DataArray
+            Dimensions ``(draw, obs)``. Rows are otherwise independent, also under ``cluster=`` or
+            ``serial=``, and none is censored.
+        """
+        table, seed = self._table(new), self._seed(random_seed)
+        return forecasts.simulate(self._posterior, table, draws, seed, self._undo(scale))
+
+    def derivative(
+        self,
+        new: Any = None,
+        x: str | None = None,
+        *,
+        per: Any = 1,
+        ci_prob: float = 0.95,
+        simultaneous: bool = False,
+    ) -> pd.DataFrame:
+        """Tabulate the slope of each quantile curve in one input, such as a growth velocity.
+
+        Parameters
+        ----------
+        new : DataFrame or dict, optional
+            The inputs. By default, the training rows.
+        x : str, optional
+            A column, as it is before any transform. By default, the one that `plot` goes along.
+        per : float or str, default 1
+            The slope is for this many units of `x`. A date or a duration counts in days, and also
+            takes a span: ``"3652.5D"`` gives a trend for each decade.
+        ci_prob, simultaneous
+            As in `predict`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The table of `predict`, on the formula's scale. ``attrs["per"]`` names the step.
+        """
+        return slopes.derivative(self._slopes(x, per), self._table(new), ci_prob, simultaneous)
+
+    def contrast(
+        self, a: Any, b: Any, *, ci_prob: float = 0.95, scale: str = "formula"
+    ) -> pd.DataFrame:
         """Tabulate each quantile at the inputs `a`, minus the same quantile at `b`.
 
         Parameters
         ----------
         a, b : DataFrame or dict
             Inputs, paired by position. A single row is paired with every row of the other.
-        ci_prob : float, default 0.95
-            The probability of the interval.
+        ci_prob, scale
+            As in `predict`.
 
         Returns
         -------
@@ -287,7 +390,7 @@ class Fit:
             One block for each τ, with the index of `a`. It has the inputs, suffixed ``_a`` and
             ``_b``, then the columns of `predict`.
         """
-        return reports.contrast(self._posterior, a, b, ci_prob)
+        return differences.contrast(self._posterior, a, b, ci_prob, self._undo(scale))
 
     def spread(
         self,
@@ -296,6 +399,7 @@ class Fit:
         upper: float | None = None,
         *,
         ci_prob: float = 0.95,
+        scale: str = "formula",
     ) -> pd.DataFrame:
         """Tabulate the distance between two quantiles, such as the interquartile range.
 
@@ -304,9 +408,9 @@ class Fit:
         new : DataFrame or dict, optional
             The inputs. By default, the training rows.
         lower, upper : float, optional
-            Two of the fitted levels. By default, the outer ones.
-        ci_prob : float, default 0.95
-            The probability of the interval.
+            Two levels. By default, the outer fitted ones.
+        ci_prob, scale
+            As in `predict`.
 
         Returns
         -------
@@ -318,7 +422,8 @@ class Fit:
         bqr.BqrWarning
             For a sampler or ADVI, whose draws are not joint across τ.
         """
-        return reports.spread(self._posterior, self._table(new), lower, upper, ci_prob)
+        table, undo = self._table(new), self._undo(scale)
+        return differences.spread(self._posterior, table, lower, upper, ci_prob, undo)
 
     def coefficients(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate the coefficients of the intercept and of linear and categorical terms.
@@ -338,6 +443,40 @@ class Fit:
             One block for each τ: ``term``, ``tau``, ``mean``, ``sd``, ``lower`` and ``upper``.
         """
         return effects.coefficients(self._posterior, self._digest.feature_means, ci_prob)
+
+    def coefficient_draws(
+        self, *, draws: int | None = None, random_seed: Any = None
+    ) -> "xr.DataArray":
+        """Draw the `coefficients` at all levels from their joint posterior.
+
+        Parameters
+        ----------
+        draws, random_seed
+            As in `predict_draws`.
+
+        Returns
+        -------
+        xarray.DataArray
+            Dimensions ``(chain, draw, tau, term)``.
+
+        Warns
+        -----
+        bqr.BqrWarning
+            For a sampler or ADVI, whose draws are not joint across τ.
+        """
+        means, seed = self._digest.feature_means, self._seed(random_seed)
+        return effects.coefficient_draws(self._posterior, means, draws, seed)
+
+    def equal_slopes(self) -> pd.DataFrame:
+        """Test whether each coefficient but the intercept is the same at every fitted level.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each term of `coefficients`, and ``"all"`` for the joint test. It has Wald's
+            χ² ``statistic`` under the joint posterior across τ, its ``df`` and its ``p_value``.
+        """
+        return slopes.equal_slopes(self._posterior, self._digest.feature_means)
 
     def effects(
         self, new: Any = None, *, term: str | None = None, ci_prob: float = 0.95
@@ -636,6 +775,15 @@ class Fit:
 
     def _table(self, new: Any) -> Any:
         return self._rows("Pass the rows to use.").table if new is None else new
+
+    def _seed(self, random_seed: Any) -> int:
+        return self._posterior.seed if random_seed is None else seed_from(random_seed)
+
+    def _undo(self, scale: str) -> Transform:
+        return prediction.transform_for(self._posterior.design, self._record.rows, scale)
+
+    def _slopes(self, x: str | None, per: Any) -> slopes.Slopes:
+        return slopes.Slopes.of(self._posterior, find_input(self._posterior.design, x), per)
 
     def _caption(self) -> str:
         return wording.caption(self._posterior.calibrated, self._record)

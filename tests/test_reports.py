@@ -11,7 +11,7 @@ from scipy import stats
 
 import bqr
 from bqr._posterior.weights import DrawnWeights
-from bqr._reports.reports import normal_scores
+from bqr._reports.forecasts import normal_scores
 
 TAUS = [0.05, 0.25, 0.5, 0.75, 0.95]
 NEW = pd.DataFrame({"x": [0.2, 0.5, 0.8], "y": [1.0, 0.1, -0.6]}, index=list("pqr"))
@@ -148,7 +148,7 @@ def test_a_row_alone_is_as_in_a_batch(fit, name):
 
 
 def test_draws_that_are_not_joint_say_so(fit):
-    weights = DrawnWeights(fit._posterior.draw_weights(np.random.default_rng(0)))
+    weights = DrawnWeights(*fit._posterior.draw_unbent(np.random.default_rng(0)))
     drawn = bqr.Fit(replace(fit._posterior, weights=weights), fit._record)
     for name in ("spread", "centile", "exceedance"):
         with pytest.warns(bqr.BqrWarning, match="not jointly"):
@@ -159,7 +159,7 @@ def test_draws_that_are_not_joint_say_so(fit):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda fit: fit.spread(NEW, 0.1, 0.95), "lower=0.1 is not among"),
+        (lambda fit: fit.spread(NEW, 10, 0.95), "lower must lie strictly"),
         (lambda fit: fit.prediction_interval(NEW, 0.75, 0.25), "lower must be below"),
         (lambda fit: fit.centile(NEW[["x"]]), "Unknown column 'y'"),
         (lambda fit: fit.centile(NEW, ci_prob=95), "ci_prob"),
@@ -174,6 +174,6 @@ def test_mistakes_are_named(fit, call, message):
         call(fit)
 
 
-def test_one_quantile_is_not_enough(data):
+def test_one_quantile_is_not_enough_without_a_law(data):
     with pytest.raises(ValueError, match="at least two quantiles"):
-        bqr.Model("y ~ x", data).fit().centile(NEW)
+        bqr.Model("y ~ x", data, calibrate=False).fit().centile(NEW)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from bqr._data.variables import Frame
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import chunks, row_norms
-from bqr._posterior.law import Law
+from bqr._posterior.law import Bend, Law
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, Draws, GaussianWeights, Weights, bridge_normals
 from bqr._terms.bases import TermCovariance
@@ -21,8 +22,6 @@ from bqr._terms.terms import Beyond
 DEFAULT_DRAWS = 1000
 _MOST_DRAWN_VALUES = 250_000_000
 _CELLS = 2**20
-_FAR_SHARE = 0.5
-"""A row is flagged when the data leave this share of a term's prior variance unexplained."""
 
 
 def check_drawn_values(count: int) -> None:
@@ -45,26 +44,56 @@ class Bands(NamedTuple):
 
 
 class RowMap(NamedTuple):
-    """The linear map from one τ's weights to some rows, and the variance that it leaves out."""
+    """The linear map from one curve's weights to some rows, and the variance that it leaves out.
+
+    That does not count the variance between the new groups of the terms that are `averaged`.
+    """
 
     features: Features
     beyond: dict[int, Beyond]
     columns: list[slice]
     covariances: list[TermCovariance]
+    averaged: tuple[int, ...]
 
     def apply(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector of weights, or a matrix with one in each column."""
         values = self.features.dot(weights)
-        for term, (rows, features, _) in self.beyond.items():
-            if features is not None:
-                values[rows] += features @ weights[self.columns[term]]
+        for term, beyond in self.beyond.items():
+            if beyond.features is not None:
+                values[beyond.rows] += beyond.features @ weights[self.columns[term]]
         return values
+
+    def is_averaged(self, term: int) -> np.ndarray:
+        """Mark a term's `beyond` rows that stand for all groups. No weight reaches them."""
+        beyond = self.beyond[term]
+        if term not in self.averaged or beyond.features is None:
+            return np.full(len(beyond.rows), term in self.averaged)
+        return np.all(beyond.features == 0, axis=1)
+
+    def term_variance(self, term: int, *, between: bool = False) -> np.ndarray:
+        """Return a term's part of `remainder`, or of `between_groups`, at its `beyond` rows."""
+        variance = self.beyond[term].share * self.covariances[term].variance
+        return variance * (self.is_averaged(term) == between)
 
     def remainder(self) -> np.ndarray:
         """Return each row's variance that the weights do not carry."""
+        return self._summed(between=False)
+
+    def between_groups(self) -> np.ndarray:
+        """Return the variance between the groups that each row stands for."""
+        return self._summed(between=True)
+
+    def far(self) -> np.ndarray:
+        """Mark the rows of which the data say little."""
+        far = np.zeros(len(self.features), dtype=bool)
+        for term, beyond in self.beyond.items():
+            far[beyond.rows] |= beyond.far & ~self.is_averaged(term)
+        return far
+
+    def _summed(self, *, between: bool) -> np.ndarray:
         variance = np.zeros(len(self.features))
-        for term, (rows, _, share) in self.beyond.items():
-            variance[rows] += share * self.covariances[term].variance
+        for term, beyond in self.beyond.items():
+            variance[beyond.rows] += self.term_variance(term, between=between)
         return variance
 
     def variance(self, weights: Gaussian) -> np.ndarray:
@@ -82,6 +111,9 @@ class Posterior:
     A curve is centre + scale·(X u + remainder), where the remainder is the part of each term that
     its weights leave open: between or past the points of a basis, and in a new group.
     The paper's model has no `law`, and neither has a file of version 1.
+
+    In the `averaged` terms a new group stands for the whole population. The curves here are then
+    those of its central group, and `forecast` mixes over the rest.
     """
 
     design: Design
@@ -95,18 +127,40 @@ class Posterior:
     seed: int
     law: Law | None = None
     support: Support = field(default_factory=Support)
+    averaged: tuple[int, ...] = ()
 
     def row_maps(self, frame: Frame, rows: int) -> Iterator[RowMap]:
         """Yield the map of each τ."""
-        terms = self.design.terms
         features = self.design.features(frame, rows, training=False)
-        needed = list(range(len(terms)))
-        for covariances in self.covariances:
-            beyond = {
-                j: b for j in needed if (b := terms[j].beyond(frame, covariances[j])) is not None
-            }
-            needed = list(beyond)
-            yield RowMap(features, beyond, self.design.columns, covariances)
+        return self.maps_of(frame, features, self.covariances)
+
+    def maps_of(
+        self, frame: Frame, features: Features, curves: list[list[TermCovariance]]
+    ) -> Iterator[RowMap]:
+        """Yield the map of each of some curves, given their terms' covariances."""
+        needed = dict(enumerate(self.design.terms))
+        for covariances in curves:
+            # The skew leaves out some terms, which then have no variance.
+            asked = [j for j in needed if covariances[j].variance]
+            found = {j: needed[j].beyond(frame, covariances[j]) for j in asked}
+            beyond = {j: b for j, b in found.items() if b is not None}
+            needed = {j: term for j, term in needed.items() if j in beyond or j not in asked}
+            yield RowMap(features, beyond, self.design.columns, covariances, self.averaged)
+
+    def positions(self, levels: np.ndarray) -> np.ndarray | None:
+        """Find ascending levels among the fitted curves, if those are all that is asked for."""
+        found = np.flatnonzero(np.isin(self.taus, levels))
+        return found if len(found) == len(levels) and not self.averaged else None
+
+    def extrapolated(self, frame: Frame, rows: int) -> np.ndarray:
+        """Flag rows as `bands` does."""
+        flags = np.zeros(rows, dtype=bool)
+        for part in chunks(rows, self.design.dense_size, _CELLS):
+            piece = take(frame, part)
+            flags[part] = self._outside(piece)
+            for row_map in self.row_maps(piece, part.stop - part.start):
+                flags[part] |= row_map.far()
+        return flags
 
     def means(self, frame: Frame, rows: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield blocks of rows, and their curves with shape (τ, rows), without the bands."""
@@ -122,21 +176,28 @@ class Posterior:
         """Summarise the curves, a block of rows at a time."""
         mean, sd, lower, upper = np.empty((4, len(self.taus), rows))
         extrapolated = np.zeros(rows, dtype=bool)
+        bent = {k: np.empty((2, rows)) for k in self._bends}
         for part in chunks(rows, self._row_cost, _CELLS):
             piece = take(frame, part)
-            for term in self.design.terms:
-                extrapolated[part] |= term.outside(piece)
+            extrapolated[part] = self._outside(piece)
             for k, row_map in enumerate(self.row_maps(piece, part.stop - part.start)):
                 summary = self._summarise(k, row_map, probability)
                 mean[k, part], sd[k, part], lower[k, part], upper[k, part] = summary
-                for far_rows, _, share in row_map.beyond.values():
-                    extrapolated[part][far_rows[share > _FAR_SHARE]] = True
+                extrapolated[part] |= row_map.far()
+                if bend := self._bends.get(k):
+                    along = self.weights.covariance_with(k, bend.direction)
+                    bent[k][:, part] = row_map.apply(np.column_stack([bend.shape, along])).T
         if simultaneous and rows:
             half_width = sd * self._critical_values(frame, mean, sd, probability)[:, None]
             lower, upper = (
                 np.minimum(lower, mean - half_width),
                 np.maximum(upper, mean + half_width),
             )
+        for k, (height, covariance) in bent.items():
+            # Bend each end as at the likeliest w that gives it.
+            for end, keep in ((lower[k], np.minimum), (upper[k], np.maximum)):
+                scores = (end - mean[k]) * covariance / sd[k] ** 2
+                keep(end + height * self._bends[k].at(scores), mean[k], out=end)
         if self.noncrossing:
             _uncross(mean, sd, lower, upper)
         for values in (mean, lower, upper):
@@ -151,6 +212,15 @@ class Posterior:
 
     def draw_jointly(self, rng: np.random.Generator, count: int | None = None) -> Draws:
         """Draw the weights together with stage 1's normals."""
+        weights, normals = self.draw_unbent(rng, count)
+        if self._bends and normals is not None:
+            weights = weights.copy()
+            for k, bend in self._bends.items():
+                weights[:, :, k] += bend.at(normals @ bend.direction)[..., None] * bend.shape
+        return Draws(weights, normals)
+
+    def draw_unbent(self, rng: np.random.Generator, count: int | None = None) -> Draws:
+        """Draw as if far quantiles had no `Bend`."""
         if isinstance(self.weights, DrawnWeights):
             return self.weights.draw(rng, count)
         return self.weights.draw(rng, count or DEFAULT_DRAWS)
@@ -160,7 +230,7 @@ class Posterior:
     ) -> np.ndarray:
         """Return whole curves for drawn weights, with shape (chain, draw, τ, rows)."""
         check_drawn_values(rows * weights[..., 0].size)
-        values = self._raw_draws(frame, rows, weights, rng)
+        values = self.raw_draws(frame, rows, weights, rng)
         if self.noncrossing:
             values.sort(axis=2)
         values *= self.scale
@@ -171,6 +241,16 @@ class Posterior:
     def remainder_taus(self) -> np.ndarray:
         """The levels with a remainder of their own. Calibrated curves all share stage 1's."""
         return self.taus[:1] if self.calibrated else self.taus
+
+    @cached_property
+    def _bends(self) -> dict[int, Bend]:
+        if self.law is None:
+            return {}
+        bends = map(self.law.bend, self.taus, self.weights.means)
+        return {k: bend for k, bend in enumerate(bends) if bend}
+
+    def _outside(self, frame: Frame) -> np.ndarray | bool:
+        return reduce(np.logical_or, (term.outside(frame) for term in self.design.terms))
 
     @property
     def _row_cost(self) -> int:
@@ -203,18 +283,19 @@ class Posterior:
         """Return, for each τ, the quantile of max over rows of |f − mean|/sd."""
         rng = np.random.default_rng(self.seed)
         count = 4 * DEFAULT_DRAWS if isinstance(self.weights, GaussianWeights) else None
-        weights = self.draw_weights(rng, count)
+        weights = self.draw_unbent(rng, count).weights
         largest = np.zeros(weights.shape[:3])
         for part in chunks(mean.shape[1], largest.size, 8 * _CELLS):
-            values = self._raw_draws(take(frame, part), part.stop - part.start, weights, rng)
-            largest = np.maximum(
-                largest, (np.abs(values - mean[:, part]) / sd[:, part]).max(axis=3)
-            )
+            values = self.raw_draws(take(frame, part), part.stop - part.start, weights, rng)
+            # A slope is exactly zero where no term reads its input.
+            errors = np.abs(values - mean[:, part]) / np.where(sd[:, part], sd[:, part], np.inf)
+            largest = np.maximum(largest, errors.max(axis=3))
         return np.quantile(largest, probability, axis=(0, 1))
 
-    def _raw_draws(
+    def raw_draws(
         self, frame: Frame, rows: int, weights: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
+        """Do as `draws` does, but leave the curves standardised and unsorted."""
         shape = weights.shape[:2]
         flat = weights.reshape(-1, *weights.shape[2:])
         values = np.empty((len(flat), len(self.taus), rows))
@@ -224,8 +305,7 @@ class Posterior:
             for j, beyond in row_map.beyond.items():
                 if j not in noise:
                     noise[j] = self._remainder_noise(j, take(frame, beyond.rows), len(flat), rng)
-                sd = np.sqrt(beyond.share * row_map.covariances[j].variance)
-                values[:, k, beyond.rows] += sd * noise[j][k]
+                values[:, k, beyond.rows] += np.sqrt(row_map.term_variance(j)) * noise[j][k]
         return values.reshape(*shape, len(self.taus), rows)
 
     def _remainder_noise(

@@ -97,6 +97,11 @@ class GaussianWeights:
             draws += errors
         return Draws(draws, shared)
 
+    def covariance_with(self, k: int, direction: np.ndarray) -> np.ndarray:
+        """Return the covariance of one τ's weights with direction·z."""
+        assert self.inherited is not None
+        return self.inherited[k].root @ direction
+
     def covariance(self) -> np.ndarray:
         """Return the covariance of dense weights, with shape (τ, weights, τ, weights)."""
         chain, roots = _chained(self.taus, np.eye(len(self.taus))), np.array(self._aligned_roots)
@@ -152,6 +157,11 @@ class DrawnWeights:
     def means(self) -> np.ndarray:
         """The posterior means, with shape (τ, weights)."""
         return self.draws.mean(axis=(0, 1))
+
+    def covariance_with(self, k: int, direction: np.ndarray) -> np.ndarray:
+        """Return the covariance of one τ's weights with direction·z."""
+        scores = self.normals @ direction
+        return np.tensordot(scores - scores.mean(), self.draws[:, :, k], 2) / scores.size
 
     def draw(self, rng: np.random.Generator, count: int | None) -> Draws:
         """Return the draws, thinned evenly to about `count` in all if that is given."""

@@ -1,26 +1,32 @@
 """Each term on its own: centred effects, and coefficients in the user's units."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from bqr._data.variables import as_table
+from bqr._data.variables import as_table, column
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import row_norms
-from bqr._posterior.posterior import Posterior
+from bqr._posterior.posterior import Posterior, check_drawn_values
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
+from bqr._reports.differences import warn_if_not_joint
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
+    check_count,
     check_probability,
+    labelled,
     predict,
     summarise_draws,
 )
 from bqr._terms.effects import LinearMap, coefficient_map, effect_names, isolated
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
@@ -51,6 +57,9 @@ def effects(
         name: effect(posterior, means, name)
         for name in (effect_names(posterior.design) if term is None else [term])
     }
+    for part in parts.values():
+        for factor in part.design.groupings:
+            column(table, factor.name)  # An effect has no value for the population.
     tables = [predict(part, table, ci_prob, False) for part in parts.values()]
     results = {"term": np.repeat(list(parts), len(tables[0]))}
     for name in ("tau", *INTERVAL, "extrapolated"):
@@ -77,16 +86,33 @@ def coefficients(posterior: Posterior, means: np.ndarray, ci_prob: float) -> pd.
     return pd.DataFrame(table | dict(zip(INTERVAL, figures.reshape(4, -1), strict=True)))
 
 
+def coefficient_draws(
+    posterior: Posterior, means: np.ndarray, draws: int | None, seed: int
+) -> "xr.DataArray":
+    """Draw the coefficients jointly, labelled (chain, draw, tau, term)."""
+    if draws is not None:
+        check_count(draws, "draws")
+        check_drawn_values(draws * posterior.weights.means.size)
+    warn_if_not_joint(posterior, "Differences between levels in these draws vary too much")
+    labels, to_raw = coefficient_map(posterior.design, means)
+    weights = posterior.draw_unbent(np.random.default_rng(seed), draws).weights
+    values = posterior.scale * _mapped_draws(weights, to_raw)
+    values[..., 0] += posterior.centre
+    last = {"tau": posterior.taus, "term": labels}
+    return labelled(values, ["chain", "draw"], last, "coefficient")
+
+
+def _mapped_draws(draws: np.ndarray, linear: LinearMap) -> np.ndarray:
+    return linear(draws.reshape(-1, draws.shape[3]).T).T.reshape(*draws.shape[:3], -1)
+
+
 def _mapped(weights: Weights, linear: LinearMap, *, pooled: bool = False) -> Weights:
     """Apply a linear map to each τ's posterior.
 
     `pooled` says that the pooled weights pass through it unchanged. Otherwise it ignores them.
     """
     if isinstance(weights, DrawnWeights):
-        draws = weights.draws
-        return DrawnWeights(
-            linear(draws.reshape(-1, draws.shape[3]).T).T.reshape(*draws.shape[:3], -1)
-        )
+        return DrawnWeights(_mapped_draws(weights.draws, linear))
     mapped = [
         Gaussian(linear(q.mean), linear(q.root), q.pooled_sd if pooled else q.pooled_sd[:0])
         for q in weights.marginals

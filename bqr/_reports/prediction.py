@@ -1,19 +1,134 @@
 """Predictions as labelled tables and arrays."""
 
+from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bqr._data.variables import as_table, column, raw
-from bqr._errors import listing
-from bqr._posterior.posterior import Posterior
+from bqr._data.rows import Rows
+from bqr._data.transform import Transform
+from bqr._data.variables import Frame, as_table, column, numbers, raw
+from bqr._errors import listing, unknown
+from bqr._maths.pinball import ascending_levels
+from bqr._posterior import levels as any_levels
+from bqr._posterior.forecast import Forecast, Sample
+from bqr._posterior.posterior import Posterior, check_drawn_values
+from bqr._terms.design import Design
 
 if TYPE_CHECKING:
     import xarray as xr
 
 INTERVAL = ("mean", "sd", "lower", "upper")
+AS_FITTED = Transform()
+
+
+class Curves(NamedTuple):
+    """Each field but `taus` has the shape (τ, rows). `beyond` flags what `Support` excludes."""
+
+    taus: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    extrapolated: np.ndarray
+    beyond: np.ndarray
+
+    def restored(self, complete: np.ndarray) -> "Curves":
+        """Put back the rows that had a missing input."""
+        fills = [np.nan] * len(INTERVAL) + [False, False]
+        return Curves(self.taus, *map(restore_rows, self[1:], [complete] * len(fills), fills))
+
+
+def require_law(posterior: Posterior, what: str) -> None:
+    """Refuse what needs the distribution of y, if the fit has none."""
+    if posterior.law is None:
+        raise ValueError(
+            f"{what} needs the whole distribution of y, which "
+            + (
+                "a file of an earlier release does not hold. Fit the model again."
+                if posterior.calibrated
+                else "the paper's model does not have. Fit with calibrate=True."
+            )
+        )
+
+
+def transform_for(design: Design, rows: Rows | None, scale: Any) -> Transform:
+    """Read ``scale=``. The training rows, if they are kept, check that the inverse is right."""
+    if scale not in ("formula", "response"):
+        raise unknown("value of scale", scale, ["formula", "response"])
+    if scale == "formula":
+        return AS_FITTED
+    transform = Transform.of(design.response.factor.expression)
+    if rows and transform.steps:
+        given = numbers(column(rows.table, transform.column), transform.column, finite=False)
+        given = given[np.isfinite(given) & np.isfinite(transform.apply(given))]
+        back = transform.undo(transform.apply(given))
+        if not np.allclose(back, given, 1e-6, 1e-6 * np.abs(given).max(initial=0)):
+            raise ValueError(
+                f"scale='response' cannot undo {transform.expression.text}, because "
+                f"{transform.column!r} has negative values. Leave scale= out."
+            )
+    return transform
+
+
+def has_column(table: pd.DataFrame, name: str) -> bool:
+    """Say whether `column` would find a name."""
+    return name in table.columns or name in {*map(str, table.columns), *table.index.names}
+
+
+def read(posterior: Posterior, table: pd.DataFrame) -> tuple[Posterior, Frame, np.ndarray]:
+    """Do as `Design.read` does, and average the posterior over each grouping with no column."""
+    design = posterior.design
+    absent = {f for f in design.groupings if not has_column(table, f.name)}
+    if not absent:
+        return posterior, *design.read(table)
+    names = listing(sorted(factor.name for factor in absent))
+    require_law(posterior, f"With no column {names}, the quantile is the population's. That")
+    given = {f: variable for f, variable in design.variables.items() if f not in absent}
+    frame, complete = replace(design, variables=given).read(table)
+    for factor in absent:
+        frame[factor] = len(design.variables[factor].levels) + np.arange(complete.sum())
+    averaged = tuple(j for j, term in enumerate(design.terms) if absent & set(term.factors))
+    return replace(posterior, averaged=averaged), frame, complete
+
+
+def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> np.ndarray:
+    """Read ``quantiles=`` as ascending levels of the curves: by default, the fitted ones."""
+    if quantiles is None:
+        return posterior.taus
+    levels = transform.levels(ascending_levels(quantiles))
+    nearest = posterior.taus[np.abs(levels[:, None] - posterior.taus).argmin(axis=1)]
+    fitted = np.abs(levels - nearest) <= 1e-9 * np.minimum(nearest, 1 - nearest)
+    if not fitted.all():
+        asked, known = (transform.levels(taus) for taus in (levels[~fitted], posterior.taus))
+        among = f"is not among the fitted quantiles, {listing(known.round(9).tolist())}"
+        require_law(posterior, f"{asked[0]:g} {among}. Another level")
+    return np.unique(np.where(fitted, nearest, levels))
+
+
+def curves(
+    posterior: Posterior,
+    frame: Frame,
+    rows: int,
+    ci_prob: float,
+    simultaneous: bool,
+    quantiles: Any = None,
+    transform: Transform = AS_FITTED,
+) -> Curves:
+    """Summarise the curves, on the scale that is asked for."""
+    probability, levels = check_probability(ci_prob), find_levels(posterior, quantiles, transform)
+    *figures, flags = any_levels.bands(posterior, frame, rows, levels, probability, simultaneous)
+    mean, sd, lower, upper = figures
+    beyond = posterior.support.excludes(levels, mean)
+    if transform.steps:
+        with np.errstate(invalid="ignore"):
+            sd = np.abs(transform.quantiles(mean + sd) - transform.quantiles(mean - sd)) / 2
+        mean, lower, upper = map(transform.quantiles, (mean, lower, upper))
+    if transform.falls:
+        lower, upper, beyond = upper, lower, beyond[::-1]
+    return Curves(transform.levels(levels), mean, sd, lower, upper, flags | beyond, beyond)
 
 
 def check_probability(value: Any, name: str = "ci_prob") -> float:
@@ -72,6 +187,8 @@ def beside_inputs(
     rows = np.tile(np.arange(len(table)), blocks)
     inputs = {}
     for name in posterior.design.input_columns:
+        if not has_column(table, name):
+            continue
         label = name
         while label in results or label in inputs:
             label += "_"
@@ -79,32 +196,68 @@ def beside_inputs(
     return pd.DataFrame(inputs | results, index=table.index.take(rows), copy=False)
 
 
-def predict(posterior: Posterior, new: Any, ci_prob: float, simultaneous: bool) -> pd.DataFrame:
-    """Tabulate the curves: a block of rows for each τ."""
-    probability, table = check_probability(ci_prob), as_table(new)
-    frame, complete = posterior.design.read(table)
-    bands = posterior.bands(frame, int(complete.sum()), probability, simultaneous)
-    results = {"tau": np.repeat(posterior.taus, len(table))}
-    for name in INTERVAL:
-        results[name] = restore_rows(getattr(bands, name), complete).ravel()
-    flags = restore_rows(bands.extrapolated, complete, False)
-    results["extrapolated"] = np.tile(flags, len(posterior.taus))
-    return beside_inputs(posterior, table, results, len(posterior.taus))
+def tabulate(posterior: Posterior, table: pd.DataFrame, found: Curves) -> pd.DataFrame:
+    """Lay out curves beside their inputs: a block of rows for each τ."""
+    results = {name: getattr(found, name).ravel() for name in (*INTERVAL, "extrapolated")}
+    taus = np.repeat(found.taus, len(table))
+    return beside_inputs(posterior, table, {"tau": taus} | results, len(found.taus))
 
 
-def predict_draws(posterior: Posterior, new: Any, draws: int | None, seed: int) -> "xr.DataArray":
+def predict(
+    posterior: Posterior,
+    new: Any,
+    ci_prob: float,
+    simultaneous: bool,
+    quantiles: Any = None,
+    transform: Transform = AS_FITTED,
+) -> pd.DataFrame:
+    """Tabulate the curves."""
+    table = as_table(new)
+    posterior, frame, complete = read(posterior, table)
+    found = curves(
+        posterior, frame, int(complete.sum()), ci_prob, simultaneous, quantiles, transform
+    )
+    return tabulate(posterior, table, found.restored(complete))
+
+
+def predict_draws(
+    posterior: Posterior,
+    new: Any,
+    draws: int | None,
+    seed: int,
+    quantiles: Any = None,
+    transform: Transform = AS_FITTED,
+) -> "xr.DataArray":
     """Draw whole curves, labelled (chain, draw, tau, obs)."""
-    import xarray as xr
-
     if draws is not None:
         check_count(draws, "draws")
     table, rng = as_table(new), np.random.default_rng(seed)
-    frame, complete = posterior.design.read(table)
-    values = posterior.draws(frame, int(complete.sum()), posterior.draw_weights(rng, draws), rng)
-    coords = {
-        "chain": np.arange(values.shape[0]),
-        "draw": np.arange(values.shape[1]),
-        "tau": posterior.taus,
-        "obs": table.index.to_flat_index().to_numpy(),
-    }
-    return xr.DataArray(restore_rows(values, complete), coords, list(coords), name="f")
+    posterior, frame, complete = read(posterior, table)
+    rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
+    drawn = posterior.draw_jointly(rng, draws)
+    if quantiles is None and not posterior.averaged:
+        values = np.moveaxis(posterior.draws(frame, rows, drawn.weights, rng), 2, 0)
+    else:
+        sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
+        # The warp holds several arrays of this size at once.
+        check_drawn_values(rows * len(sample.weights) * (8 * len(levels) + len(posterior.taus)))
+        values = Forecast(posterior, frame, rows).quantile_draws(levels, sample, rng)
+        values = values.swapaxes(1, 2).reshape(len(levels), *drawn.weights.shape[:2], rows)
+    values = restore_rows(np.moveaxis(transform.quantiles(values), 0, 2), complete)
+    last = {"tau": transform.levels(levels), "obs": labels_of(table)}
+    return labelled(values, ["chain", "draw"], last, "f")
+
+
+def labels_of(table: pd.DataFrame) -> np.ndarray:
+    """Return the rows' labels, as a coordinate."""
+    return table.index.to_flat_index().to_numpy()
+
+
+def labelled(
+    values: np.ndarray, numbered: list[str], last: dict[str, Any], name: str
+) -> "xr.DataArray":
+    """Label an array, whose first dimensions are only numbered."""
+    import xarray as xr
+
+    coords = dict(zip(numbered, map(np.arange, values.shape), strict=False)) | last
+    return xr.DataArray(values, coords, list(coords), name=name)

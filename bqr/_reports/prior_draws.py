@@ -28,9 +28,8 @@ def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int
         # Calibrated quantiles are all built on one curve; the paper's each have their own.
         drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
         weights, covariances = zip(*drawn * (taus // len(drawn)), strict=True)
-        one = replace(
-            template, weights=DrawnWeights(np.array([[weights]])), covariances=list(covariances)
-        )
+        held = DrawnWeights(np.array([[weights]]))
+        one = replace(template, weights=held, covariances=list(covariances), law=None)
         curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
     coords = {dim: curves[0][dim] for dim in curves[0].dims} | {"draw": np.arange(draws)}
     return xr.DataArray(np.concatenate(curves, axis=1), coords, curves[0].dims, name="f")

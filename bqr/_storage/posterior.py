@@ -95,17 +95,11 @@ def _read_law(node: Node) -> Law:
 
 
 def _write_covariances(curves: list[list[TermCovariance]]) -> list[list[Node]]:
-    return [
-        [{"amplitudes": a.tolist(), "lengthscales": scales.tolist()} for a, scales in terms]
-        for terms in curves
-    ]
+    return [[covariance.to_json() for covariance in terms] for terms in curves]
 
 
 def _read_covariances(curves: list[list[Node]]) -> list[list[TermCovariance]]:
-    return [
-        [TermCovariance(np.array(c["amplitudes"]), np.array(c["lengthscales"])) for c in terms]
-        for terms in curves
-    ]
+    return [list(map(TermCovariance.from_json, terms)) for terms in curves]
 
 
 def write_record(record: Record) -> Node:

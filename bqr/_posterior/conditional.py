@@ -1,0 +1,57 @@
+"""The distribution of y given x: stage 1's law, warped so as to pass through the fitted quantiles.
+
+Between two fitted quantiles, y is linear in stage 1's noise e. Past the outer ones its slope is
+s(x), so the tails are stage 1's. A level is given as its logit, which keeps both tails precise.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from bqr._models.noise_stack import NoiseStack
+
+_LEAST_GAP = 1e-100
+
+
+def logit_of_score(z: np.ndarray) -> np.ndarray:
+    """Return logit Φ(z)."""
+    return special.log_ndtr(z) - special.log_ndtr(-z)
+
+
+def score_of_logit(logits: np.ndarray) -> np.ndarray:
+    """Undo `logit_of_score`, from the nearer tail so that it stays finite."""
+    return -np.sign(logits) * special.ndtri_exp(special.log_expit(-np.abs(logits)))
+
+
+class Conditional(NamedTuple):
+    """`s` and `k` have the shape (rows, draws), and `fitted` ascends along (τ, rows, draws)."""
+
+    fitted_logits: np.ndarray
+    fitted: np.ndarray
+    s: np.ndarray
+    k: np.ndarray
+    noises: NoiseStack
+
+    def quantiles(self, logits: np.ndarray) -> np.ndarray:
+        """Return (levels, rows, draws), for levels of shape (levels, rows or 1)."""
+        passed = np.searchsorted(self.fitted_logits, logits, "right")[..., None]
+        e_start, y_start, slope = self._segments(passed)
+        e = self.noises.unwarp(self.noises.invert(logits[..., None]), self.k)
+        return y_start + slope * (e - e_start)
+
+    def logits(self, y: np.ndarray) -> np.ndarray:
+        """Return logit P(Y ≤ y) as (rows, draws), for a finite y in each row."""
+        passed = (self.fitted <= y[:, None]).sum(axis=0)
+        e_start, y_start, slope = self._segments(passed)
+        return self.noises.logits(e_start + (y[:, None] - y_start) / slope, self.k)
+
+    def _segments(self, passed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return e and y at a fitted end of each segment of the warp, and its slope."""
+        rows, draws = np.ogrid[: len(self.s), : self.s.shape[1]]
+        ends = np.maximum(passed - 1, 0), np.minimum(passed, len(self.fitted) - 1)
+        warped = self.noises.invert(self.fitted_logits[:, None])
+        e_low, e_high = (self.noises.unwarp(warped[end, draws], self.k) for end in ends)
+        y_low, y_high = (self.fitted[end, rows, draws] for end in ends)
+        inner = (y_high - y_low) / np.maximum(e_high - e_low, _LEAST_GAP)
+        return e_low, y_low, np.where(ends[0] == ends[1], self.s, inner)

@@ -1,0 +1,96 @@
+"""Quantiles at any level, or over a population of groups, with bands from draws."""
+
+import numpy as np
+from scipy.special import ndtr
+
+from bqr._data.variables import Frame
+from bqr._posterior.forecast import Sample, forecasts
+from bqr._posterior.posterior import DEFAULT_DRAWS, Bands, Posterior
+
+_DRAWS = 2 * DEFAULT_DRAWS
+
+
+def means(posterior: Posterior, frame: Frame, rows: int, levels: np.ndarray) -> np.ndarray:
+    """Return the curves at ascending levels, with shape (levels, rows)."""
+    values = np.empty((len(levels), rows))
+    for part, forecast in forecasts(posterior, frame, rows, 8 * len(levels)):
+        values[:, part] = forecast.quantiles(levels)
+    return values
+
+
+def bands(
+    posterior: Posterior,
+    frame: Frame,
+    rows: int,
+    levels: np.ndarray,
+    probability: float,
+    simultaneous: bool,
+) -> Bands:
+    """Summarise the curves at ascending levels. A fitted level is as in `Posterior.bands`.
+
+    A far tail's draws may have no variance, so `sd` is half the width of their central 68%.
+    """
+    if (found := posterior.positions(levels)) is not None:
+        *figures, flags = posterior.bands(frame, rows, probability, simultaneous)
+        if len(found) < len(posterior.taus):
+            figures = [figure[found] for figure in figures]
+        return Bands._make([*figures, flags])
+    if posterior.averaged:
+        figures = list(_from_draws(posterior, frame, rows, levels, probability, simultaneous))
+        return Bands._make([*figures, posterior.extrapolated(frame, rows)])
+
+    taus, after = posterior.taus, np.searchsorted(posterior.taus, levels)
+    sides = np.array([np.maximum(after - 1, 0), np.minimum(after, len(taus) - 1)])
+    every = np.union1d(levels, taus[sides])
+    drawn = _from_draws(posterior, frame, rows, every, probability, simultaneous)
+    *fitted, flags = posterior.bands(frame, rows, probability, simultaneous)
+    own, (low, high) = drawn[:, np.searchsorted(every, levels)], np.searchsorted(every, taus[sides])
+    # Take out the draws' error at the fitted levels on each side, so that the bands join theirs.
+    gaps = drawn[:, high] - drawn[:, low]
+    share = np.divide(own - drawn[:, low], gaps, out=np.zeros(gaps.shape), where=gaps > 0)
+    share[1] = share[0]
+    exact = np.array(fitted) if posterior.noncrossing else _ascending(np.array(fitted))
+    own += (1 - share) * (exact[:, sides[0]] - drawn[:, low])
+    own += share * (exact[:, sides[1]] - drawn[:, high])
+    given, position = np.nonzero(levels[:, None] == taus)
+    own[:, given] = np.array(fitted)[:, position]
+    mean, sd, lower, upper = own
+    return Bands(mean, np.abs(sd), np.minimum(lower, mean), np.maximum(upper, mean), flags)
+
+
+def _ascending(figures: np.ndarray) -> np.ndarray:
+    figures[[0, 2, 3]] = np.sort(figures[[0, 2, 3]], axis=1)
+    return figures
+
+
+def _from_draws(
+    posterior: Posterior,
+    frame: Frame,
+    rows: int,
+    levels: np.ndarray,
+    probability: float,
+    simultaneous: bool,
+) -> np.ndarray:
+    """Stack the mean, sd, lower and upper."""
+    sample, figures = Sample.of(posterior, _DRAWS), np.empty((4, len(levels), rows))
+    width, (mean, sd, lower, upper) = (
+        len(sample.weights) * (len(levels) + len(posterior.taus)),
+        figures,
+    )
+    shares = [0.5 - probability / 2, 0.5 + probability / 2, *ndtr([-1, 1])]
+    for part, forecast in forecasts(posterior, frame, rows, width):
+        ends = np.quantile(np.sort(forecast.quantile_draws(levels, sample)), shares, axis=-1)
+        mean[:, part], sd[:, part] = forecast.quantiles(levels), (ends[3] - ends[2]) / 2
+        lower[:, part] = np.minimum(ends[0], mean[:, part])
+        upper[:, part] = np.maximum(ends[1], mean[:, part])
+    if simultaneous:
+        # Stretch each side of the band until it holds its half of the misses of whole curves.
+        rng, sides = np.random.default_rng(posterior.seed), figures[2:] - mean
+        largest = np.ones((2, len(levels), len(sample.weights)))
+        for part, forecast in forecasts(posterior, frame, rows, width // 8):
+            errors = forecast.quantile_draws(levels, sample, rng) - mean[:, part, None]
+            side = sides[:, :, part, None]
+            largest = np.maximum(largest, (errors / np.where(side, side, np.inf)).max(axis=2))
+        figures[2:] = mean + sides * np.quantile(largest, shares[1], axis=2, keepdims=True)
+        figures[2:].sort(axis=1)
+    return figures

@@ -1,0 +1,136 @@
+"""Differences between quantiles: at two inputs, or at two levels."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqr._data.transform import Transform
+from bqr._data.variables import as_table
+from bqr._errors import listing, warn
+from bqr._maths.linalg import chunks
+from bqr._posterior.forecast import Forecast, Sample, affordable, forecasts
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.weights import DrawnWeights
+from bqr._reports.prediction import (
+    INTERVAL,
+    beside_inputs,
+    check_probability,
+    find_levels,
+    read,
+    restore_rows,
+    summarise_draws,
+)
+from bqr._terms.design import take
+
+_CELLS = 2**22
+_MOST_PAIRS = 200
+"""So few pairs are drawn together that the covariance of their remainder is factored exactly."""
+
+
+def spread(
+    posterior: Posterior, new: Any, lower: Any, upper: Any, ci_prob: float, transform: Transform
+) -> pd.DataFrame:
+    """Tabulate the distance between two quantile curves."""
+    pair, table = find_pair(posterior, lower, upper, transform, "A spread"), as_table(new)
+    probability = check_probability(ci_prob)
+    posterior, frame, complete = read(posterior, table)
+    warn_if_not_joint(posterior, "The interval of a spread is too wide")
+    flags = posterior.extrapolated(frame, int(complete.sum()))
+    sample, figures = Sample.of(posterior, 4 * DEFAULT_DRAWS), np.empty((4, len(flags)))
+    for part, block in forecasts(posterior, frame, len(flags), sample.weights[..., 0].size):
+        low, high = transform.quantiles(block.quantile_draws(pair, sample))
+        figures[:, part] = summarise_draws((high - low).T, probability)
+        means = block.quantiles(pair)
+        centre_on(np.diff(transform.quantiles(means), axis=0)[0], figures[:, part])
+        flags[part] |= posterior.support.excludes(pair, means).any(axis=0)
+    results = dict(zip(INTERVAL, restore_rows(figures, complete), strict=True))
+    results["extrapolated"] = restore_rows(flags, complete, False)
+    return beside_inputs(posterior, table, results)
+
+
+def contrast(
+    posterior: Posterior, a: Any, b: Any, ci_prob: float, transform: Transform
+) -> pd.DataFrame:
+    """Tabulate f(a) − f(b), in a block of pairs for each τ."""
+    probability, (first, second) = check_probability(ci_prob), _paired(as_table(a), as_table(b))
+    pairs, taus = len(first), posterior.taus
+    # Read as one table, so that a new group has the same code on both sides, and only then.
+    sides = [beside_inputs(posterior, table, {}) for table in (first, second)]
+    if lacking := sorted(set(sides[0]) ^ set(sides[1])):
+        raise ValueError(f"Only one of a and b has the column {listing(lacking)}. Give it to both.")
+    posterior, frame, found = read(posterior, pd.concat(sides, ignore_index=True))
+    complete = found[:pairs] & found[pairs:]
+    positions = (np.cumsum(found) - 1).reshape(2, pairs)[:, complete]
+
+    rng = np.random.default_rng(posterior.seed)
+    drawn = posterior.draw_jointly(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
+    sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
+    figures = np.empty((4, len(taus), complete.sum()))
+    flags, cost = np.empty(figures.shape[1:], dtype=bool), 2 * sample.weights[..., 0].size
+    for part in chunks(complete.sum(), cost, min(_CELLS, _MOST_PAIRS * cost)):
+        piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
+        block = Forecast(posterior, piece, 2 * count)
+        draws = transform.quantiles(block.quantile_draws(taus, sample, rng))
+        gaps = np.moveaxis(draws[:, :count] - draws[:, count:], 2, 0)
+        figures[..., part], means = summarise_draws(gaps, probability), block.quantiles(taus)
+        centre_on(np.subtract(*np.hsplit(transform.quantiles(means), 2)), figures[..., part])
+        far = posterior.extrapolated(piece, 2 * count) | posterior.support.excludes(taus, means)
+        flags[:, part] = (far[:, :count] | far[:, count:])[:: -1 if transform.falls else 1]
+
+    rows = np.tile(np.arange(pairs), len(taus))
+    results = {
+        f"{name}_{side}": table[name].array.take(rows)
+        for name in sides[0]
+        for side, table in zip("ab", sides, strict=True)
+    }
+    results["tau"] = np.repeat(transform.levels(taus), pairs)
+    results |= dict(zip(INTERVAL, restore_rows(figures, complete).reshape(4, -1), strict=True))
+    results["extrapolated"] = restore_rows(flags, complete, False).ravel()
+    return pd.DataFrame(results, index=first.index.take(rows))
+
+
+def find_pair(
+    posterior: Posterior, lower: Any, upper: Any, transform: Transform, what: str
+) -> np.ndarray:
+    """Read two levels, which by default are the outer fitted ones."""
+    fitted = transform.levels(posterior.taus)
+    if len(fitted) < 2 and lower is None and upper is None:
+        remedy = "Fit" if posterior.law is None else "Give lower= and upper=, or fit"
+        raise ValueError(
+            f"{what} needs at least two quantiles, and this fit has one. {remedy} several, such "
+            f"as quantiles=[0.05, 0.25, 0.5, 0.75, 0.95]."
+        )
+    low, high = fitted[0] if lower is None else lower, fitted[-1] if upper is None else upper
+    low, high = check_probability(low, "lower"), check_probability(high, "upper")
+    if low >= high - 1e-9:
+        raise ValueError(f"lower must be below upper; got {low:g} and {high:g}.")
+    return find_levels(posterior, [low, high], transform)
+
+
+def warn_if_not_joint(posterior: Posterior, consequence: str) -> None:
+    """Warn that a sampler draws each level's own part on its own."""
+    if isinstance(posterior.weights, DrawnWeights) and len(posterior.taus) > 1:
+        warn(
+            f"{consequence}: this method draws each quantile independently, not jointly across τ. "
+            f"Use method='collapsed_vb', whose draws are joint."
+        )
+
+
+def centre_on(mean: np.ndarray, figures: np.ndarray) -> None:
+    """Put in a mean that agrees exactly with `predict`, and keep it inside the interval."""
+    figures[0] = mean
+    figures[2], figures[3] = np.minimum(figures[2], mean), np.maximum(figures[3], mean)
+
+
+def _paired(a: pd.DataFrame, b: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Repeat a single row to match the other side. The pairs take the index of the first."""
+    if len(a) == len(b):
+        return a, b
+    if len(b) == 1:
+        return a, b.iloc[np.zeros(len(a), dtype=int)]
+    if len(a) == 1:
+        return a.iloc[np.zeros(len(b), dtype=int)], b
+    raise ValueError(
+        f"a has {len(a)} rows and b has {len(b)}. Give them the same number, or one a single row."
+    )

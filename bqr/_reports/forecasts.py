@@ -1,0 +1,214 @@
+"""Statements about y itself: intervals, centiles, exceedances and simulations."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, log_expit, ndtr, ndtri
+
+from bqr._data.censoring import stand_in
+from bqr._data.plausibility import warn_of_other_units
+from bqr._data.transform import Transform
+from bqr._data.variables import Frame, as_table
+from bqr._errors import warn
+from bqr._posterior import forecast, levels
+from bqr._posterior.conditional import score_of_logit
+from bqr._posterior.forecast import Forecast, Sample, forecasts
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._reports.differences import centre_on, find_pair, warn_if_not_joint
+from bqr._reports.prediction import (
+    AS_FITTED,
+    INTERVAL,
+    beside_inputs,
+    check_count,
+    check_probability,
+    labelled,
+    labels_of,
+    read,
+    require_law,
+    restore_rows,
+    summarise_draws,
+)
+from bqr._terms.design import take
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_TAIL_CHORD = 0.5
+"""The least span of normal scores from which the slope beyond the outer quantiles is taken."""
+
+
+def prediction_interval(
+    posterior: Posterior, new: Any, lower: Any, upper: Any, transform: Transform
+) -> pd.DataFrame:
+    """Tabulate a pair of quantiles, between which y falls with the probability upper − lower."""
+    pair = find_pair(posterior, lower, upper, transform, "A prediction interval")
+    table = as_table(new)
+    posterior, frame, complete = read(posterior, table)
+    rows = int(complete.sum())
+    ends = np.sort(levels.means(of_y(posterior, frame), frame, rows, pair), axis=0)
+    flags = posterior.extrapolated(frame, rows) | posterior.support.excludes(pair, ends).any(axis=0)
+    ends = restore_rows(transform.quantiles(ends), complete)
+    results = {
+        "lower": ends[0],
+        "upper": ends[1],
+        "probability": np.full(len(table), round(pair[1] - pair[0], 12)),
+        "extrapolated": restore_rows(flags, complete, False),
+    }
+    return beside_inputs(posterior, table, results)
+
+
+def centile(posterior: Posterior, rows: Any, ci_prob: float) -> pd.DataFrame:
+    """Tabulate P(Y ≤ y | x) for each row's own y."""
+    table, design = as_table(rows), posterior.design
+    bounds = design.read_response(table)
+    results = _probabilities(posterior, table, bounds, ci_prob, above=False)
+    if design.formula.censoring:
+        results["censored"] = bounds[0] < bounds[1]
+    label = design.response.factor.name
+    y = {label + "_" * (label in results): stand_in(bounds)}
+    return beside_inputs(posterior, table, y | results)
+
+
+def exceedance(
+    posterior: Posterior, new: Any, threshold: Any, ci_prob: float, transform: Transform
+) -> pd.DataFrame:
+    """Tabulate P(Y > threshold | x)."""
+    table = as_table(new)
+    if isinstance(threshold, pd.Series) and not threshold.index.equals(table.index):
+        raise ValueError("The threshold's index differs from the rows'. Align them first.")
+    try:
+        given = np.broadcast_to(np.asarray(threshold, dtype=float), len(table)).copy()
+    except (TypeError, ValueError):
+        given = np.array([np.inf])
+    if threshold is None or np.isinf(given).any():
+        raise ValueError(
+            f"threshold must be a finite number, or one for each of the {len(table)} rows."
+        )
+    y = transform.apply(given)
+    if (outside := ~np.isclose(transform.undo(y), given, equal_nan=True) | np.isinf(y)).any():
+        raise ValueError(
+            f"The threshold {given[outside][0]:g} is outside the range in which "
+            f"{transform.expression.text} can be undone. Give a value that y can take."
+        )
+    results = _probabilities(posterior, table, np.array([y, y]), ci_prob, above=not transform.falls)
+    del results["z"]
+    if not transform.steps:
+        response = posterior.design.response.factor.expression
+        warn_of_other_units(response, y, posterior.centre, posterior.scale)
+    return beside_inputs(posterior, table, {"threshold": given} | results)
+
+
+def simulate(
+    posterior: Posterior, new: Any, draws: int, seed: int, transform: Transform = AS_FITTED
+) -> "xr.DataArray":
+    """Draw new values of y, labelled (draw, obs)."""
+    require_law(posterior, "Simulating y")
+    check_count(draws, "draws")
+    table = as_table(new)
+    check_drawn_values(draws * len(table))
+    posterior, frame, complete = read(posterior, table)
+    # A stream of its own, or y would echo data that were simulated under the same seed.
+    rng = np.random.default_rng([seed, 2])
+    values = forecast.simulate(of_y(posterior, frame), frame, int(complete.sum()), draws, rng)
+    values = restore_rows(transform.undo(values), complete)
+    return labelled(values, ["draw"], {"obs": labels_of(table)}, "y")
+
+
+def of_y(posterior: Posterior, frame: Frame) -> Posterior:
+    """Take each new group as one that is drawn from the population."""
+    design = posterior.design
+    if posterior.law is not None:
+        grouped = [j for j, term in enumerate(design.terms) if term.takes_new_levels]
+        new = [j for j in grouped if design.terms[j].beyond(frame, posterior.covariances[0][j])]
+        return replace(posterior, averaged=tuple(new)) if new else posterior
+    if any((frame[f] >= len(design.variables[f].levels)).any() for f in design.groupings):
+        warn(
+            "This fit has no distribution of y to mix over groups, so a new group is taken to be "
+            "the central one, and y will vary more than is stated. Fit again with calibrate=True."
+        )
+    return posterior
+
+
+def logits_between(posterior: Posterior, frame: Frame, bounds: np.ndarray) -> np.ndarray:
+    """Return logit F at both ends of each row's y, for a fit with a law."""
+    logits = np.empty(bounds.shape)
+    for part, block in forecasts(posterior, frame, bounds.shape[1], 16):
+        logits[:, part] = [block.logits(end) for end in bounds[:, part]]
+    return logits
+
+
+def part_way(ends: np.ndarray, share: Any) -> np.ndarray:
+    """Return the logit of the probability that lies a share of the way between two logits."""
+    low, high = np.log1p(-share), np.log(share)
+    below, above = (
+        np.logaddexp(low + log_expit(sign * ends[0]), high + log_expit(sign * ends[1]))
+        for sign in (1, -1)
+    )
+    return below - above
+
+
+def normal_scores(quantiles: np.ndarray, taus: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return Φ⁻¹(P(Y ≤ y)), from ascending quantiles of shape (..., rows, τ).
+
+    The score is linear in y between quantiles, which is exact for normal noise. Beyond the outer
+    quantiles it follows a chord to an inner one, since close neighbours give a noisy slope.
+    """
+    z, last = ndtri(taus), len(taus) - 1
+    inner_low = min(int(np.searchsorted(z, z[0] + _TAIL_CHORD)), last)
+    inner_high = max(int(np.searchsorted(z, z[-1] - _TAIL_CHORD)) - 1, 0)
+    passed = (quantiles <= y[:, None]).sum(axis=-1)
+    start = np.array([0, *range(last), inner_high])[passed]
+    stop = np.array([inner_low, *range(1, last + 1), last])[passed]
+    low, high = (np.take_along_axis(quantiles, k[..., None], -1)[..., 0] for k in (start, stop))
+    return z[start] + (z[stop] - z[start]) * (y - low) / np.maximum(high - low, 1e-100)
+
+
+def _probabilities(
+    posterior: Posterior, table: pd.DataFrame, bounds: np.ndarray, ci_prob: float, *, above: bool
+) -> dict[str, np.ndarray]:
+    """Tabulate the level of each y in (low, high]. In an interval that level is uniform."""
+    probability, sign = check_probability(ci_prob), -1 if above else 1
+    if posterior.law is None:
+        find_pair(posterior, None, None, AS_FITTED, "A centile or an exceedance")
+    posterior, frame, found = read(posterior, table)
+    complete = found & ~np.isnan(bounds).any(axis=0)
+    frame, bounds = take(frame, complete[found]), bounds[:, complete]
+    warn_if_not_joint(posterior, "The interval of this probability is only approximate")
+    mixed, rows, sample = (
+        of_y(posterior, frame),
+        bounds.shape[1],
+        Sample.of(posterior, DEFAULT_DRAWS),
+    )
+    count, censored = len(sample.weights), bounds[0] < bounds[1]
+    figures, spread = np.empty((4, rows)), (np.arange(count) + 0.5) / count
+    for part, block in forecasts(mixed, frame, rows, count * (4 + len(posterior.taus))):
+        draws = _probability_draws(block, bounds[0, part], sample, sign)
+        if censored[part].any():
+            draws += spread * (_probability_draws(block, bounds[1, part], sample, sign) - draws)
+        figures[:, part] = summarise_draws(draws.T, probability)
+    if posterior.law is None:
+        z = ndtri(np.clip(figures[0], np.finfo(float).tiny, 1 - np.finfo(float).epsneg))
+        centre_on(figures[0], figures)
+    else:
+        logits = sign * part_way(logits_between(mixed, frame, bounds), 0.5)
+        z = score_of_logit(logits)
+        centre_on(expit(logits), figures)
+    outer = levels.means(mixed, frame, rows, np.unique(posterior.taus[[0, -1]]))
+    beyond = (bounds[1] < outer.min(axis=0)) | (bounds[0] > outer.max(axis=0))
+    flags = posterior.extrapolated(frame, rows)
+    flags |= (bounds[1] < posterior.support.low) | (bounds[0] > posterior.support.high)
+    return dict(zip(INTERVAL, restore_rows(figures, complete), strict=True)) | {
+        "beyond": restore_rows(beyond, complete, False),
+        "extrapolated": restore_rows(flags, complete, False),
+        "z": restore_rows(z, complete),
+    }
+
+
+def _probability_draws(block: Forecast, y: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
+    if block.posterior.law is not None:
+        return expit(sign * block.logit_draws(y, sample))
+    taus = block.posterior.taus
+    quantiles = np.sort(block.quantile_draws(taus, sample).T)
+    return ndtr(sign * normal_scores(quantiles, taus, y)).T
