@@ -104,6 +104,10 @@ def differences(function, at, h=1e-3):
         "gp(a, period=6.3) + gp(b, lengthscale=3)",
         "gp(a, by=h) + b",
         "b * gp(a)",
+        "(a + b + I(a * b) | h)",
+        "a + (a | g)",
+        "(gp(a) | h)",
+        "(gp(a, lengthscale=2) | h)",
         "gp(a, amplitude=1) + (1 | h) + (1 | g)",
     ],
 )

@@ -11,7 +11,8 @@ PACKAGE = Path(bqr.__file__).parent
 
 
 def test_only_the_terms_know_their_kinds():
-    kinds = {kind.__name__ for kind in (*Term.__subclasses__(), *TermSpec.__args__)}
+    terms = [kind for base in Term.__subclasses__() for kind in (base, *base.__subclasses__())]
+    kinds = {kind.__name__ for kind in (*terms, *TermSpec.__args__)}
     assert {"GPTerm", "GroupTerm", "LinearTerm", "GPSpec"} <= kinds
     found = [
         f"{file.relative_to(PACKAGE)}:{node.lineno}"

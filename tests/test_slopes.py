@@ -32,6 +32,7 @@ def slopes_of(fit, column="x"):
         "gp(x, period=19) + x:g",
         "gp(x, I(z * x), basis=30)",
         "gp(x, by=g)",
+        "x + (z + gp(log(x)) | g)",
         "z * gp(x) + sqrt(x):gp(z)",
         "x:gp(log(x))",
         "x:log(x):z + I(z / x - 2**(x / 9)) + I(-(x - 20)**3 / 7) + I(z**sqrt(x))",

@@ -1,7 +1,7 @@
 """The feature matrix X, stored densely or sparsely behind one interface."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -92,27 +92,29 @@ class SparseFeatures(Features):
 
     For a spline, S holds the four B-splines that are not zero at a row, and M turns values at the
     knots into B-spline coefficients. A pooled part is the last entry of each row, with value 1.
+    `sparse_mixing` is M again, if it is so large and empty that this multiplies faster.
     """
 
     columns: np.ndarray
     values: np.ndarray
     mixing: np.ndarray
     size: int
+    sparse_mixing: sparse.csr_array | None = None
 
     def __len__(self) -> int:
         return len(self.values)
 
     def take(self, rows: np.ndarray | slice) -> "SparseFeatures":
         """Select rows."""
-        return SparseFeatures(self.columns[rows], self.values[rows], self.mixing, self.size)
+        return replace(self, columns=self.columns[rows], values=self.values[rows])
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Return X·weights."""
-        return self._matrix @ self._mix(self.mixing, weights)
+        return self._matrix @ self._mix(self._mixer, weights)
 
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X."""
-        return self._mix(self.mixing.T, self._matrix.T @ values.T).T
+        return self._mix(self._mixer.T, self._matrix.T @ values.T).T
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
@@ -126,11 +128,11 @@ class SparseFeatures(Features):
         for product in in_threads(block, chunks(len(self), self.values.shape[1])):
             total += product
         columns, pooled = total[:, :p].toarray(), total.diagonal()[p:]
-        return Gram(self._mix(self.mixing.T, columns) @ self.mixing, pooled)
+        return Gram(self._mix(self._mixer.T, columns) @ self._mixer, pooled)
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
-        root = np.ascontiguousarray(self._mix(self.mixing, weights.root))
+        root = np.ascontiguousarray(self._mix(self._mixer, weights.root))
         variance = np.empty(len(self))
 
         def fill(rows: slice) -> None:
@@ -149,8 +151,12 @@ class SparseFeatures(Features):
         sums = np.bincount(cells.ravel(), self.values.ravel(), len(self) * self.size)
         matrix = sums.reshape(-1, self.size).astype(float, copy=False)
         p = len(self.mixing)
-        matrix[:, :p] = matrix[:, :p] @ self.mixing
+        matrix[:, :p] = matrix[:, :p] @ self._mixer
         return matrix
+
+    @property
+    def _mixer(self) -> np.ndarray | sparse.csr_array:
+        return self.mixing if self.sparse_mixing is None else self.sparse_mixing
 
     @cached_property
     def _matrix(self) -> sparse.csr_array:
@@ -163,6 +169,6 @@ class SparseFeatures(Features):
         return sparse.csr_array((values.ravel(), self.columns.ravel(), starts), (rows, self.size))
 
     @staticmethod
-    def _mix(mixing: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        p = len(mixing)
+    def _mix(mixing: np.ndarray | sparse.sparray, weights: np.ndarray) -> np.ndarray:
+        p = mixing.shape[0]
         return np.concatenate([mixing @ weights[:p], weights[p:]])

@@ -24,11 +24,13 @@ _LEAST_HOLE = 0.1
 class TermCovariance(NamedTuple):
     """A fitted term's covariance, Σ amplitude²·k(gap/lengthscale), used where the basis ends.
 
-    The shapes are (parts,) and (parts, lengthscales).
+    The shapes are (parts,) and (parts, lengthscales). The parts of a group's line have no
+    lengthscale: each lies along a column of `axes`, among its height and slopes.
     """
 
     amplitudes: np.ndarray
     lengthscales: np.ndarray
+    axes: np.ndarray = np.empty(0)
 
     @property
     def variance(self) -> float:
@@ -102,11 +104,16 @@ class Kriging:
             total += 2 * v * w * (shares @ self.geometry.paired(a, b, self.covariance.lengthscales))
         return total
 
-    def remainder_root(self, stencil: Stencil) -> tuple[np.ndarray, np.ndarray]:
-        """Factor the correlation of what is left out as R Rᵀ + diag(sd²), whatever its rank."""
+    def remainder_root(
+        self, stencil: Stencil, *, given: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Factor the correlation of what is left out as R Rᵀ + diag(sd²), whatever its rank.
+
+        If u is not `given`, the whole GP is left out.
+        """
         largest = np.maximum(np.abs(stencil.weights).max(axis=0), 1e-300)
         stencil = stencil._replace(weights=stencil.weights / largest)
-        white = stencil.apply(self.whiten)
+        white = stencil.apply(self.whiten) * given
         sd = np.sqrt(np.maximum(self.prior_share(stencil) - row_norms(white), 1e-15))
 
         def column(row: int) -> np.ndarray:

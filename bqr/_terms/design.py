@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
@@ -17,20 +18,21 @@ from bqr._maths.linalg import block_diagonal, chunks, generalised_inverse
 from bqr._terms.bases import TermCovariance
 from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
 from bqr._terms.gp_term import GPTerm, bind_gp
+from bqr._terms.groups import GroupCurves, GroupLines, GroupTerm, bind_groups
 from bqr._terms.prior import Prior
-from bqr._terms.terms import WIDE_SD, GroupTerm, Hyperpriors, LinearTerm, Term
+from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take
 
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 _MOST_UNPOOLED_GROUPS = 50
 _DENSE_CELLS = 1_000_000
+_WIDE = 200
+"""From this many weights, it pays to skip the zeros of a matrix."""
 _COLLINEAR = 0.1
 """An eigenvalue of the linear features' correlation below which their own priors are too tight."""
-_LINE_LENGTHSCALE = 2.0
-"""Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
-_HEIGHT_LENGTHSCALE = 1e3
-"""So long that the height of a coefficient stays as it is past the data."""
-_KINDS: dict[str, type[Term]] = {term.kind: term for term in (LinearTerm, GroupTerm, GPTerm)}
+_KINDS: dict[str, type[Term]] = {
+    term.kind: term for term in (LinearTerm, GPTerm, GroupTerm, GroupLines, GroupCurves)
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Design:
     def groupings(self) -> set[Factor]:
         """The factors that can take a new level, since every term that reads them can."""
         closed = {f for term in self.terms if not term.takes_new_levels for f in term.factors}
-        return set(self.variables) - closed
+        return {f for f, variable in self.variables.items() if variable.levels} - closed
 
     @cached_property
     def is_linear(self) -> bool:
@@ -146,8 +148,9 @@ class Design:
                     piece, part.stop - part.start, training=training
                 )
                 columns[part, entries] = local + weights.start
-        features = SparseFeatures(columns, values, self._mixing, self.size)
-        compact = rows * self.size <= _DENSE_CELLS or 4 * self.width > self.size > 50
+        features = SparseFeatures(columns, values, self._mixing, self.size, self._sparse_mixing)
+        small = rows * self.size <= _DENSE_CELLS and self.size <= max(_WIDE, 20 * self.width)
+        compact = small or 4 * self.width > self.size > 50
         if compact and self.size == self.dense_size:
             return DenseFeatures(features.to_dense())
         return features
@@ -164,22 +167,7 @@ class Design:
 
     def covariances(self, curves: list[tuple[Prior, np.ndarray, float]]) -> list[TermCovariance]:
         """Return each term's covariance in a sum of curves, each a prior, its θ and a factor."""
-        covariances = []
-        for term in self.terms:
-            amplitudes, lengthscales = [], []
-            for prior, theta, factor in curves:
-                own = prior.values(theta, term.name, "lengthscale")
-                for amplitude in prior.values(theta, term.name, "amplitude"):
-                    amplitudes.append(factor * amplitude)
-                    lengthscales.append(own)
-                for height in prior.values(theta, term.name, "height"):
-                    amplitudes.append(factor * height)
-                    lengthscales.append([_HEIGHT_LENGTHSCALE] * len(own))
-                for slope in prior.values(theta, term.name, "trend"):
-                    amplitudes.append(factor * slope * _LINE_LENGTHSCALE)
-                    lengthscales.append([_LINE_LENGTHSCALE] * len(own))
-            covariances.append(TermCovariance(np.array(amplitudes), np.array(lengthscales)))
-        return covariances
+        return [term.covariance(curves) for term in self.terms]
 
     def to_json(self) -> dict[str, Any]:
         """Describe the terms as bound, so that no later parser or basis can alter a saved fit."""
@@ -209,11 +197,12 @@ class Design:
         `basis_size` gives a GP's new size, from its size and its number of inputs. A term that
         still has more than `most_weights` is left out.
         """
-        terms, lifts = [], []
+        terms: list[Any] = []
+        lifts = []
         for term, columns in zip(self.terms, self.columns, strict=True):
             coarse, lift = term.coarsened(basis_size)
-            kept = coarse.size <= most_weights
-            terms += [coarse] * kept
+            if kept := coarse is not None and coarse.size <= most_weights:
+                terms.append(coarse)
             if columns.start < self.dense_size:
                 lift = np.eye(term.size) if lift is None else lift
                 lifts.append(lift if kept else lift[:, :0])
@@ -243,10 +232,10 @@ class Design:
                 mixing[columns, columns] = term.mixing
         return mixing
 
-
-def take(frame: Frame, rows: np.ndarray | slice) -> Frame:
-    """Select rows of a frame."""
-    return {factor: values[rows] for factor, values in frame.items()}
+    @cached_property
+    def _sparse_mixing(self) -> sparse.csr_array | None:
+        is_sparse = self.dense_size > _WIDE and np.mean(self._mixing != 0) < 0.05
+        return sparse.csr_array(self._mixing) if is_sparse else None
 
 
 def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
@@ -266,9 +255,9 @@ def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
                 bound.add(key)
                 yield LinearTerm.bind(spec, variables, frame, counts, present)
         elif isinstance(spec, GroupSpec):
-            yield GroupTerm.bind(spec, variables, counts)
+            yield from bind_groups(spec, variables, frame, counts)
         else:
-            name = _gp_name(spec)
+            name = spec.name
             names[name] += 1
             name += f" #{names[name]}" if names[name] > 1 else ""
             has_margin = any(
@@ -278,12 +267,3 @@ def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
                 for other in formula.terms
             )
             yield from bind_gp(spec, name, variables, frame, counts, has_margin)
-
-
-def _gp_name(spec: GPSpec) -> str:
-    parts = [factor.name for factor in spec.inputs]
-    if spec.period is not None:
-        parts.append(f"period={spec.period}")
-    if spec.by:
-        parts.append(f"by={spec.by.name}")
-    return ":".join([*(factor.name for factor in spec.multipliers), f"gp({', '.join(parts)})"])

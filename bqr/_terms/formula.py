@@ -33,12 +33,6 @@ class LinearSpec(NamedTuple):
     factors: tuple[Factor, ...]
 
 
-class GroupSpec(NamedTuple):
-    """``(1 | g)``."""
-
-    factors: tuple[Factor]
-
-
 class GPSpec(NamedTuple):
     """``gp(...)``, with its options in the user's units, times any `multipliers`."""
 
@@ -57,6 +51,29 @@ class GPSpec(NamedTuple):
         """Every factor that the term reads."""
         return self.inputs + ((self.by,) if self.by else ()) + self.multipliers
 
+    @property
+    def name(self) -> str:
+        """The name that users see."""
+        parts = [factor.name for factor in self.inputs]
+        if self.period is not None:
+            parts.append(f"period={self.period}")
+        if self.by:
+            parts.append(f"by={self.by.name}")
+        return ":".join([*(factor.name for factor in self.multipliers), f"gp({', '.join(parts)})"])
+
+
+class GroupSpec(NamedTuple):
+    """``(... | g)``: for each group a height, some slopes, and perhaps a curve."""
+
+    grouping: tuple[Factor, ...]
+    slopes: tuple[Factor, ...] = ()
+    curve: GPSpec | None = None
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """Every factor that the term reads."""
+        return self.slopes + (self.curve.inputs if self.curve else ()) + self.grouping
+
 
 TermSpec = LinearSpec | GroupSpec | GPSpec
 
@@ -74,6 +91,8 @@ class Formula(NamedTuple):
         """Each factor that the terms read, and whether one of them needs it to be a number."""
         curves = [term for term in self.terms if isinstance(term, GPSpec)]
         numeric = {factor for term in curves for factor in term.inputs + term.multipliers}
+        groups = [term for term in self.terms if isinstance(term, GroupSpec)]
+        numeric |= {f for term in groups for f in term.factors if f not in term.grouping}
         return {factor: factor in numeric for term in self.terms for factor in term.factors}
 
 
@@ -95,9 +114,15 @@ def parse(text: str) -> Formula:
         ) from None
     except (RecursionError, MemoryError):
         raise parser.error(f"It is nested too deeply, or has over {MOST_TERMS:,} terms.") from None
-    unique: dict[Any, TermSpec] = {}
+    unique: dict[Any, Any] = {}
     for term in [LinearSpec(()), *terms]:
-        unique.setdefault(frozenset(term.factors) if isinstance(term, LinearSpec) else term, term)
+        if isinstance(term, GroupSpec):
+            key = "|", frozenset(term.grouping)
+            unique[key] = parser.merged(unique.get(key, term), term)
+        else:
+            unique.setdefault(
+                frozenset(term.factors) if isinstance(term, LinearSpec) else term, term
+            )
     for term in terms:
         # A coefficient that varies includes its own constant part.
         if isinstance(term, GPSpec) and term.multipliers:
@@ -168,13 +193,8 @@ class _Parser:
                 return first + second + self.products(first, second)
             case ast.BinOp(left, ast.Pow(), ast.UnaryOp(ast.UAdd(), right)):
                 return self.products(self.terms(left), self.terms(right))
-            case ast.BinOp(ast.Constant(1), ast.BitOr(), ast.Name() as group):
-                return [GroupSpec((Factor(self.expression(group), True),))]
-            case ast.BinOp(op=ast.BitOr()):
-                raise self.error(
-                    "A group term is (1 | g), in brackets, with one column. Slopes cannot be "
-                    "pooled. For nested groups, make a column that joins their labels."
-                )
+            case ast.BinOp(left, ast.BitOr(), right):
+                return [*(self.group(left, grouping) for grouping in self.groupings(right))]
             case ast.BinOp():
                 raise self.error("Put arithmetic inside I(), as in I(x**2).")
             case ast.Call(ast.Name(name)) if self.names[name] == "gp":
@@ -182,6 +202,41 @@ class _Parser:
                 # Each level needs its own height, so that its curve can be centred.
                 return [LinearSpec((spec.by,)), spec] if spec.by else [spec]
         return [LinearSpec((self.factor(node),))]
+
+    def groupings(self, node: ast.expr) -> list[tuple[Factor, ...]]:
+        match node:
+            case ast.Name():
+                return [(Factor(self.expression(node), True),)]
+            case ast.BinOp(left, ast.Div(), right):
+                outer, inner = self.groupings(left), self.groupings(right)
+                return outer + [tuple(dict.fromkeys(outer[-1] + part)) for part in inner]
+            case ast.BinOp(left, ast.Pow(), ast.UnaryOp(ast.UAdd(), right)):
+                return [tuple(dict.fromkeys(self.groupings(left)[-1] + self.groupings(right)[-1]))]
+        raise self.error(
+            "A group term is in brackets, and names its columns: (1 | g), (x | g) or "
+            "(1 | school/room)."
+        )
+
+    def group(self, node: ast.expr, grouping: tuple[Factor, ...]) -> GroupSpec:
+        spec = GroupSpec(grouping)
+        for term in self.terms(node):
+            match term:
+                case LinearSpec([Factor(_, False) as x]):
+                    spec = self.merged(spec, GroupSpec(grouping, (x,)))
+                case GPSpec(inputs=[_], by=None, multipliers=()):
+                    spec = self.merged(spec, GroupSpec(grouping, (), term))
+                case _:
+                    raise self.error(
+                        "A group can have slopes in numbers, and a plain gp() of one input, as in "
+                        "(z + gp(x) | g). For a product write I(a * b), and for a category "
+                        "(1 | g/category)."
+                    )
+        return spec
+
+    def merged(self, a: GroupSpec, b: GroupSpec) -> GroupSpec:
+        if a.curve and b.curve and a.curve != b.curve:
+            raise self.error("The groups of one column can have only one gp(). Leave one out.")
+        return GroupSpec(a.grouping, tuple(dict.fromkeys(a.slopes + b.slopes)), a.curve or b.curve)
 
     def products(self, left: list[TermSpec], right: list[TermSpec]) -> list[TermSpec]:
         self.check_count(len(left) * len(right))

@@ -41,8 +41,12 @@ _SPAN_IN_SDS = 12**0.5
 """Inputs are scaled so that a uniform one spans 1."""
 _STEP = 1e-4
 """Of a central difference, in standardised units. A variance divides rounding by its square."""
-_FAR_SHARE = 0.5
+FAR_SHARE = 0.5
 """A row is far when the data leave this share of the prior variance unexplained."""
+_LINE_LENGTHSCALE = 2.0
+"""Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
+_HEIGHT_LENGTHSCALE = 1e3
+"""So long that the height of a coefficient stays as it is past the data."""
 _CONSTANT = LogDensity.log_normal(1.0, 1.5)
 
 
@@ -135,14 +139,14 @@ class GPTerm(Term):
         difference = multiplier * speed / (2 * _STEP)
         return Stencil(np.array([x + step, x - step]), mean + np.array([difference, -difference]))
 
-    def differentiated(self, rates: Rates) -> Term:
+    def differentiated(self, rates: Rates) -> "GPTerm":
         """Refuse a curve that has no slope."""
         if self.basis.geometry.kernel == "matern12" and set(self.smooth_inputs) & set(rates):
             raise ValueError(
                 f"{self.family} has kernel='matern12', whose curves are too rough to have a "
                 f"slope. Fit it with a smoother kernel, such as the default."
             )
-        return super().differentiated(rates)
+        return replace(self, rates=rates)
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the basis functions at the rows that the basis serves, and zeros elsewhere."""
@@ -150,7 +154,7 @@ class GPTerm(Term):
             return self.basis.local(self.inputs(frame))
         stencil, served = self.stencil(frame), np.arange(rows)[self.rows(frame)]
         if not training:
-            covered = self._covers(stencil)
+            covered = self.covers(stencil)
             stencil, served = stencil.take(covered), served[covered]
         columns, values = np.zeros((rows, self.width), dtype=np.int32), np.zeros((rows, self.width))
         for node, (x, weights) in enumerate(zip(*stencil, strict=True) if served.size else ()):
@@ -162,7 +166,7 @@ class GPTerm(Term):
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Krige the rows that the basis does not cover."""
         stencil = self.stencil(frame)
-        uncovered = np.flatnonzero(~self._covers(stencil))
+        uncovered = np.flatnonzero(~self.covers(stencil))
         if not uncovered.size:
             return None
         rows, stencil = self.rows(frame), stencil.take(uncovered)
@@ -171,7 +175,7 @@ class GPTerm(Term):
         features, share = kriging(stencil)
         is_plain = self.rates is None and not self.multipliers
         left = share if is_plain else kriging(Stencil.at(stencil.points[0]))[1]
-        return Beyond(rows, features, share, left > _FAR_SHARE)
+        return Beyond(rows, features, share, left > FAR_SHARE)
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -180,8 +184,8 @@ class GPTerm(Term):
         root, own_sd = self.basis.kriging(covariance).remainder_root(self.stencil(frame))
         return normals(root.shape[1]) @ root.T + own_sd * normals(len(own_sd))
 
-    def _covers(self, stencil: Stencil) -> np.ndarray:
-        """Decide by a row's centre, since a difference across two rules would not be a slope."""
+    def covers(self, stencil: Stencil) -> np.ndarray:
+        """Say which rows the basis serves, by their centres: a difference must keep to one rule."""
         return self.basis.covers(stencil.points.mean(axis=0))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
@@ -235,6 +239,21 @@ class GPTerm(Term):
                 hyperpriors.hyperparameter(self.name, "height", default, "", unit)
             )
             prior.components.append(Scaled(columns, first, np.ones((self.size, self.size))))
+
+    def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
+        """Return its covariance in a sum of curves, each a prior, its θ and a factor."""
+        amplitudes, lengthscales = [], []
+        for prior, theta, factor in curves:
+            own = prior.values(theta, self.name, "lengthscale")
+            for kind, multiple, lengthscale in [
+                ("amplitude", 1.0, own),
+                ("trend", _LINE_LENGTHSCALE, [_LINE_LENGTHSCALE] * len(own)),
+                ("height", 1.0, [_HEIGHT_LENGTHSCALE] * len(own)),
+            ]:
+                for amplitude in prior.values(theta, self.name, kind):
+                    amplitudes.append(factor * amplitude * multiple)
+                    lengthscales.append(lengthscale)
+        return TermCovariance(np.array(amplitudes), np.array(lengthscales))
 
     def lengthscale_units(self) -> list[tuple[str, float]]:
         """Name each lengthscale's input, and give the size of its standardised unit."""
@@ -329,7 +348,7 @@ def bind_gp(
     levels: tuple[str, ...] = ("",)
     if spec.by:
         levels = variables[spec.by].levels
-        check_levels_are_groups(spec.by, levels, counts, MOST_CURVES)
+        check_levels_are_groups(spec.by.name, levels, counts, MOST_CURVES)
     for level, label in enumerate(levels):
         rows = np.flatnonzero(frame[spec.by] == level) if spec.by else slice(None)
         distinct = distinct_rows(x[rows])

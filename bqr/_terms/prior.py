@@ -1,12 +1,13 @@
 """The prior covariance K(θ) of a design's weights: a sum of components, each on some columns.
 
-θ holds the logarithm of every amplitude and lengthscale, in standardised units.
+θ holds the logarithm of every amplitude, lengthscale and correlation odds, in standardised units.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +86,58 @@ class Stationary(NamedTuple):
         return xp.exp(2 * theta[self.first]) * (KERNELS[self.kernel].value(r, xp) + jitter)
 
 
+class Correlated(NamedTuple):
+    """The covariance of `size` numbers, from θ: their log sds, then a log odds for each pair.
+
+    The odds are (1 + r)/(1 − r), for the correlation r of a pair given the numbers before both.
+    Any such odds give a covariance.
+    """
+
+    size: int
+
+    def matrix(self, theta: Any, xp: Any = np) -> Any:
+        """Return the covariance, in NumPy or PyTensor, by way of its Cholesky factor."""
+        unit = np.eye(self.size)
+        left, root = [xp.exp(theta[i]) for i in range(self.size)], 0 * unit
+        for entry, (j, i) in enumerate(combinations(range(self.size), 2), self.size):
+            root = root + left[i] * xp.tanh(theta[entry] / 2) * np.outer(unit[i], unit[j])
+            left[i] = left[i] / xp.cosh(theta[entry] / 2)
+        root = root + xp.stack(left) * unit
+        return root @ root.T * (1 + JITTER * unit)
+
+    def derivatives(self, theta: np.ndarray) -> np.ndarray:
+        """Differentiate by complex steps, which are exact to rounding."""
+        steps = 1e-30j * np.eye(self.size * (self.size + 1) // 2)
+        return np.array([self.matrix(theta[: len(step)] + step).imag for step in steps]) * 1e30
+
+
+class Repeated(NamedTuple):
+    """The component I ⊗ part, for independent groups. The part reads θ from entry `first` on."""
+
+    columns: slice
+    first: int
+    part: "Component | Correlated"
+    groups: int
+
+    def matrix(self, theta: Any, xp: Any = np) -> Any:
+        """Return the component, in NumPy or PyTensor."""
+        size = self.columns.stop - self.columns.start
+        blocks = np.eye(self.groups)[:, None, :, None]
+        return (blocks * self.part.matrix(theta[self.first :], xp)[:, None, :]).reshape(
+            (size, size)
+        )
+
+    def derivatives(self, theta: np.ndarray) -> np.ndarray:
+        """Return the derivative in each of the part's entries."""
+        own, each = self.part.derivatives(theta[self.first :]), np.arange(self.groups)
+        blocks = np.zeros((len(own), self.groups, own.shape[1], self.groups, own.shape[1]))
+        blocks[:, each, :, each] = own
+        return blocks.reshape(len(own), self.groups * own.shape[1], -1)
+
+
+Component = Scaled | Stationary | Repeated
+
+
 @lru_cache(maxsize=8)
 def _jitter(size: int) -> np.ndarray:
     return JITTER * np.eye(size)
@@ -110,12 +163,11 @@ class Prior:
     """
 
     fixed: np.ndarray
-    components: list[Scaled | Stationary] = field(default_factory=list)
+    components: list[Component] = field(default_factory=list)
     hyperparameters: list[Hyperparameter] = field(default_factory=list)
     pooled: int | np.ndarray | None = None
     groups: list[tuple[slice, int]] = field(default_factory=list)
     inflation: np.ndarray | None = None
-    blocks: Sequence[slice] = (slice(None),)
 
     @classmethod
     def side_by_side(cls, priors: "list[Prior]", groups: int) -> "Prior":
@@ -135,11 +187,6 @@ class Prior:
         for columns, entry in priors[0].groups:
             is_pooled = columns.start >= len(priors[0].fixed)
             joint.groups.append((slice(start, start + groups) if is_pooled else columns, entry))
-        if start > 2 * _SMALLEST_BLOCK:
-            filled = joint.fixed != 0
-            for part in joint.components:
-                filled[part.columns, part.columns] = True
-            joint.blocks = _diagonal_blocks(filled)
         return joint
 
     def reweighted(self, theta: np.ndarray, squares: np.ndarray) -> "Prior":
@@ -165,6 +212,27 @@ class Prior:
         """Append entries to θ, and return the position of the first."""
         self.hyperparameters.extend(hyperparameters)
         return len(self.hyperparameters) - len(hyperparameters)
+
+    def include(self, weights: np.ndarray) -> None:
+        """Add one curve, with a standard normal coefficient. Groups stay independent of it."""
+        weights = weights[: len(self.fixed)].copy()
+        for part in self.components:
+            if isinstance(part, Repeated):
+                weights[part.columns] = 0
+        self.fixed += np.outer(weights, weights)
+
+    @cached_property
+    def blocks(self) -> Sequence[slice]:
+        """The diagonal blocks outside which K is zero."""
+        if len(self.fixed) <= 2 * _SMALLEST_BLOCK:
+            return (slice(None),)
+        filled = self.fixed != 0
+        for part in self.components:
+            block = filled[part.columns, part.columns]
+            groups = part.groups if isinstance(part, Repeated) else 1
+            owner = np.arange(len(block)) * groups // len(block)
+            block |= owner[:, None] == owner
+        return _diagonal_blocks(filled)
 
     @cached_property
     def start(self) -> np.ndarray:

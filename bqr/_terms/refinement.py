@@ -11,10 +11,13 @@ from bqr._maths.linalg import thin
 from bqr._terms.bases import InducingBasis, distinct_rows
 from bqr._terms.design import Design
 from bqr._terms.gp_term import GPTerm
+from bqr._terms.groups import GroupCurves
 from bqr._terms.prior import Prior
+from bqr._terms.terms import Term
 
 LARGEST_BASIS = 500
 _GROWTH = 1.6
+_ROWS_A_POINT = 3
 _PROBES = 100
 _MOST_BINS = 8192
 _WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 4.3, 1.5
@@ -52,6 +55,7 @@ class Refiner:
         self.rows = rows
         self.short: list[str] = []
         terms = [term for term in design.terms if isinstance(term, GPTerm)]
+        terms += [term.curve for term in design.terms if isinstance(term, GroupCurves)]
         self._distinct = {term.name: distinct_rows(term.inputs(rows.frame)) for term in terms}
 
     def refine(
@@ -62,6 +66,8 @@ class Refiner:
         for term in design.terms:
             if isinstance(term, GPTerm) and term.basis.kind != "exact":
                 better = self._swap(better, term, self._improve(term, fits, move_anchors))
+            elif isinstance(term, GroupCurves):
+                better = self._swap(better, term, self._improve_groups(term, fits[0]))
         return None if better is design else better
 
     def patterns(self, design: Design, scores: np.ndarray) -> dict[str, Pattern]:
@@ -89,7 +95,7 @@ class Refiner:
                 design = self._swap(design, term, larger)
         return design
 
-    def _swap(self, design: Design, old: GPTerm, new: GPTerm) -> Design:
+    def _swap(self, design: Design, old: Term, new: Term) -> Design:
         if new is old:
             return design
         larger = replace(design, terms=tuple(new if term is old else term for term in design.terms))
@@ -98,7 +104,9 @@ class Refiner:
             return design
         return larger
 
-    def _improve(self, term: GPTerm, fits: list[Fitted], move_anchor: bool) -> GPTerm:
+    def _improve(
+        self, term: GPTerm, fits: list[Fitted], move_anchor: bool, largest: int = LARGEST_BASIS
+    ) -> GPTerm:
         distinct, size = self._distinct[term.name], term.size
         anchor = np.array(fits[0].prior.values(fits[0].theta, term.name, "lengthscale"))
         several = isinstance(term.basis, InducingBasis)
@@ -108,15 +116,23 @@ class Refiner:
             elif _differ(term.basis.anchor, anchor):
                 term = term.resized(distinct, size, anchor)
         while term.basis.kind != "exact" and any(self._too_coarse(term, fit) for fit in fits):
-            if size >= LARGEST_BASIS or not term.automatic:
+            if size >= largest or not term.automatic:
                 self.short.append(term.name)
                 break
-            size = min(int(size * _GROWTH), LARGEST_BASIS)
+            size = min(int(size * _GROWTH), largest)
             term = term.resized(distinct, size, anchor)
             # Several inputs' lengthscales are learnt more cheaply before the basis grows again.
             if several:
                 break
         return term
+
+    def _improve_groups(self, term: GroupCurves, fit: Fitted) -> GroupCurves:
+        """Enlarge only while rows outnumber points well: finer detail cannot be told from noise."""
+        resolved = int(self.rows.total / term.groups / _ROWS_A_POINT)
+        if term.curve.size >= resolved:
+            return term
+        curve = self._improve(term.curve, [fit], False, min(term.largest_basis, resolved))
+        return term if curve is term.curve else replace(term, curve=curve)
 
     def _too_coarse(self, term: GPTerm, fit: Fitted) -> bool:
         """Compare Σ λ·(variance that the basis leaves out) with Σ λ·(posterior variance)."""

@@ -1,9 +1,9 @@
-"""What every term does, and the two terms that are not GPs: linear terms and groups."""
+"""What every term does, and the linear terms."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +13,7 @@ from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
 from bqr._terms.bases import TermCovariance
-from bqr._terms.formula import GroupSpec, LinearSpec
+from bqr._terms.formula import LinearSpec
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
 
 MOST_LEVELS = 1000
@@ -78,9 +78,6 @@ class Beyond:
     features: np.ndarray | None
     share: np.ndarray
     far: np.ndarray
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.rows, self.features, self.share))
 
 
 Rates = Mapping[Factor, Factor | float]
@@ -168,9 +165,20 @@ class Term(ABC):
         """The matrix that turns weights into coefficients of the `local` features."""
         return np.eye(self.size)
 
-    def coarsened(self, basis_size: Callable[[int, int], int]) -> "tuple[Term, np.ndarray | None]":
-        """Return the term on a smaller basis, if it has one, and the map to these weights."""
+    def coarsened(
+        self, basis_size: Callable[[int, int], int]
+    ) -> "tuple[Term | None, np.ndarray | None]":
+        """Return what a smoother curve keeps of it, and the map from those weights to these."""
         return self, None
+
+    def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
+        """Return its covariance in a sum of curves, each a prior, its θ and a factor."""
+        amplitudes = [
+            factor * amplitude
+            for prior, theta, factor in curves
+            for amplitude in prior.values(theta, self.name, "amplitude")
+        ]
+        return TermCovariance(np.array(amplitudes), np.empty((len(amplitudes), 0)))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say which rows lie outside the range of the training data."""
@@ -296,7 +304,7 @@ class LinearTerm(Term):
             has_margin = frozenset(names) - {factor.name} in present
             if variables[factor].kind == "category":
                 levels = variables[factor].levels
-                check_levels_are_groups(factor, levels, counts, MOST_LEVELS)
+                check_levels_are_groups(factor.name, levels, counts, MOST_LEVELS)
                 categories.append(Category(factor, levels, int(has_margin)))
             else:
                 number = Number.learn(factor, frame[factor], counts)
@@ -364,79 +372,16 @@ class LinearTerm(Term):
         return cls(node["name"], numbers, tuple(Category(v.factor, v.levels, k) for v, k in used))
 
 
-@dataclass(frozen=True)
-class GroupTerm(Term):
-    """Partially pooled intercepts. A new group has no weight, and keeps its prior variance."""
-
-    factor: Factor
-    levels: tuple[str, ...]
-    kind = "group"
-    takes_new_levels = True
-
-    @classmethod
-    def bind(
-        cls, spec: GroupSpec, variables: Mapping[Factor, Variable], counts: np.ndarray
-    ) -> "GroupTerm":
-        """Bind the term."""
-        (factor,) = spec.factors
-        levels = variables[factor].levels
-        check_levels_are_groups(factor, levels, counts, math.inf)
-        return cls(f"(1 | {factor.name})", factor, levels)
-
-    @property
-    def size(self) -> int:
-        """One weight for each group."""
-        return len(self.levels)
-
-    @property
-    def factors(self) -> tuple[Factor, ...]:
-        """The grouping."""
-        return (self.factor,)
-
-    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Put a 1 in the column of the row's group."""
-        codes = frame[self.factor][:, None]
-        return np.minimum(codes, self.size - 1), (codes < self.size) * float(self.rates is None)
-
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
-        """Make the weights independent, with a learnt sd."""
-        default = hyperpriors.coefficient or hyperpriors.amplitude
-        first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
-        prior.groups.append((columns, first))
-        if columns.start >= len(prior.fixed):
-            prior.pooled = first
-        else:
-            prior.components.append(Scaled(columns, first, np.eye(self.size)))
-
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
-        """Leave all of a new group's variance unexplained."""
-        rows = np.flatnonzero(frame[self.factor] >= self.size)
-        share = np.full(len(rows), float(self.rates is None))
-        return Beyond(rows, None, share, share > 0) if rows.size else None
-
-    def draw_remainder(
-        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
-    ) -> np.ndarray:
-        """Draw one value for each new group."""
-        groups, codes = np.unique(frame[self.factor], return_inverse=True)
-        return normals(len(groups))[..., codes]
-
-    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe its grouping."""
-        return {"variable": positions[self.factor]}
-
-    @classmethod
-    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupTerm":
-        """Undo `to_json`."""
-        group = variables[node["variable"]]
-        return cls(node["name"], group.factor, group.levels)
+def take(frame: Frame, rows: np.ndarray | slice) -> Frame:
+    """Select rows of a frame."""
+    return {factor: values[rows] for factor, values in frame.items()}
 
 
 def check_levels_are_groups(
-    factor: Factor, levels: tuple[str, ...], counts: np.ndarray, most: float
+    name: str, levels: tuple[str, ...], counts: np.ndarray, most: float
 ) -> None:
     """Refuse a category with one level, with more than `most`, or that names single rows."""
-    name, rows = factor.name, max(counts.sum(), len(counts))
+    rows = max(counts.sum(), len(counts))
     if len(levels) < 2:
         raise ValueError(
             f"{name!r} is constant (always {levels[0]!r}), so it cannot explain anything. "

@@ -1,0 +1,420 @@
+"""The terms that give each group a height, a line or a curve, drawn from one population.
+
+A new group has no weights, and keeps its prior variance.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bqr._data.expressions import Factor
+from bqr._data.variables import Frame, Variable
+from bqr._maths.distributions import LogDensity
+from bqr._maths.linalg import row_norms
+from bqr._terms.bases import TermCovariance, distinct_rows
+from bqr._terms.formula import GroupSpec
+from bqr._terms.gp_term import FAR_SHARE, GPTerm, bind_gp
+from bqr._terms.prior import Correlated, Prior, Repeated, Scaled
+from bqr._terms.terms import Beyond, Hyperpriors, Number, Rates, Term, check_levels_are_groups, take
+
+MOST_GROUP_WEIGHTS = 1800
+"""For the lines and curves of one grouping. The time of a fit goes as the cube of their number."""
+_AMPLE_WEIGHTS = 1200
+"""Past this many, the groups' curves get no more than the fewest points."""
+_FEWEST_POINTS = 4
+_ODDS = "correlation odds"
+_CORRELATION_ODDS = LogDensity.log_normal(1.0, 2.0)
+"""Close to a uniform prior on a correlation."""
+
+
+class Grouping(NamedTuple):
+    """The groups are the `cells` of some categories that occur, each a row of codes."""
+
+    factors: tuple[Factor, ...]
+    cells: np.ndarray
+
+    @classmethod
+    def learn(
+        cls,
+        factors: tuple[Factor, ...],
+        variables: Mapping[Factor, Variable],
+        frame: Frame,
+        counts: np.ndarray,
+    ) -> "Grouping":
+        """Find the groups, refusing a single one, or one for each row."""
+        if len(factors) == 1:
+            levels = variables[factors[0]].levels
+            cells = np.arange(len(levels))[:, None]
+        else:
+            cells = np.unique(np.stack([frame[factor] for factor in factors], axis=1), axis=0)
+            names = [np.array(variables[f].levels)[cells[:, j]] for j, f in enumerate(factors)]
+            levels = tuple(map(":".join, zip(*names, strict=True)))
+        grouping = cls(factors, cells)
+        check_levels_are_groups(grouping.name, levels, counts, math.inf)
+        return grouping
+
+    @property
+    def name(self) -> str:
+        """Its spelling in a formula."""
+        return ":".join(factor.name for factor in self.factors)
+
+    def codes(self, frame: Frame) -> np.ndarray:
+        """Number each row's group. New groups follow the known ones."""
+        if len(self.factors) == 1:
+            return frame[self.factors[0]]
+        asked = np.stack([frame[factor] for factor in self.factors], axis=1)
+        found = np.unique(np.vstack([self.cells, asked]), axis=0, return_inverse=True)[1].ravel()
+        known = len(self.cells)
+        recode = known + np.arange(found.max() + 1)
+        recode[found[:known]] = np.arange(known)
+        return recode[found[known:]]
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe it for a saved fit."""
+        if len(self.factors) == 1:
+            return {"variable": positions[self.factors[0]]}
+        return {"variables": [positions[factor] for factor in self.factors], "cells": self.cells}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "Grouping":
+        """Undo `to_json`."""
+        if "cells" in node:
+            return cls(tuple(variables[j].factor for j in node["variables"]), node["cells"])
+        group = variables[node["variable"]]
+        return cls((group.factor,), np.arange(len(group.levels))[:, None])
+
+
+@dataclass(frozen=True)
+class Grouped(Term):
+    """A term in which each group has the same features, and a run of weights of its own."""
+
+    grouping: Grouping
+    takes_new_levels = True
+
+    @property
+    def groups(self) -> int:
+        """The number of known groups."""
+        return len(self.grouping.cells)
+
+    def placed(
+        self, frame: Frame, columns: np.ndarray, values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Move one group's features to the weights of each row's own."""
+        codes = self.grouping.codes(frame)[:, None]
+        starts = np.minimum(codes, self.groups - 1) * (self.size // self.groups)
+        return starts + columns, values * (codes < self.groups)
+
+    def new_rows(self, frame: Frame) -> np.ndarray:
+        """Find the rows of new groups."""
+        return np.flatnonzero(self.grouping.codes(frame) >= self.groups)
+
+
+@dataclass(frozen=True)
+class GroupTerm(Grouped):
+    """``(1 | g)``: heights."""
+
+    kind = "group"
+
+    @property
+    def size(self) -> int:
+        """One weight for each group."""
+        return self.groups
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The grouping."""
+        return self.grouping.factors
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put a 1 in the column of the row's group."""
+        return self.placed(frame, np.zeros(1, np.int32), np.full(1, float(self.rates is None)))
+
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+        """Make the weights independent, with a learnt sd."""
+        default = hyperpriors.coefficient or hyperpriors.amplitude
+        first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
+        prior.groups.append((columns, first))
+        if columns.start >= len(prior.fixed):
+            prior.pooled = first
+        else:
+            prior.components.append(Scaled(columns, first, np.eye(self.size)))
+
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+        """Leave all of a new group's variance unexplained."""
+        rows = self.new_rows(frame)
+        share = np.full(len(rows), float(self.rates is None))
+        return Beyond(rows, None, share, share > 0) if rows.size else None
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw one value for each new group."""
+        groups, codes = np.unique(self.grouping.codes(frame), return_inverse=True)
+        return normals(len(groups))[..., codes]
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its grouping."""
+        return self.grouping.to_json(positions)
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupTerm":
+        """Undo `to_json`."""
+        return cls(node["name"], Grouping.from_json(node, variables))
+
+
+@dataclass(frozen=True)
+class GroupLines(Grouped):
+    """``(x | g)``: a height and some slopes, jointly normal with a learnt covariance."""
+
+    family: str
+    numbers: tuple[Number, ...]
+    kind = "group lines"
+
+    @property
+    def size(self) -> int:
+        """A height and the slopes, for each group in turn."""
+        return self.groups * self.width
+
+    @property
+    def width(self) -> int:
+        """The height and the slopes."""
+        return 1 + len(self.numbers)
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The numbers, then the grouping."""
+        return tuple(number.factor for number in self.numbers) + self.grouping.factors
+
+    @property
+    def effect_name(self) -> str:
+        """The name that it shares with any curves of its groups."""
+        return self.family
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put 1 and the numbers in the columns of the row's group."""
+        return self.placed(frame, np.arange(self.width), self._features(frame))
+
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+        """Give all groups one covariance. A curve that learns no lengthscale has no correlation."""
+        default, learn = (
+            hyperpriors.coefficient or hyperpriors.amplitude,
+            hyperpriors.learn_lengthscales,
+        )
+        scale, names = hyperpriors.response_scale, ["1", *(n.factor.name for n in self.numbers)]
+        entries = [hyperpriors.hyperparameter(self.name, "amplitude", default)] + [
+            hyperpriors.hyperparameter(self.name, "amplitude", default, name, scale / n.spread)
+            for name, n in zip(names[1:], self.numbers, strict=True)
+        ]
+        for pair in combinations(names, 2):
+            label = ", ".join(pair) if len(names) > 2 else ""
+            odds = hyperpriors.hyperparameter(self.name, _ODDS, _CORRELATION_ODDS, label, 1.0)
+            entries.append(odds._replace(free=learn))
+        part = Correlated(self.width)
+        prior.components.append(Repeated(columns, prior.declare(*entries), part, self.groups))
+
+    def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
+        """Return the sum of the curves' covariances of one group's weights."""
+        total = np.zeros((self.width, self.width))
+        for prior, theta, factor in curves:
+            if sds := prior.values(theta, self.name, "amplitude"):
+                size, own = len(sds), np.log(sds + prior.values(theta, self.name, _ODDS))
+                total[:size, :size] += factor**2 * Correlated(size).matrix(own)
+        values, vectors = np.linalg.eigh(total)
+        return TermCovariance(np.sqrt(np.abs(values)), np.empty((self.width, 0)), vectors)
+
+    def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[Term, np.ndarray]:
+        """Keep the heights. A group has too few rows to show a slope in its spread."""
+        return replace(self, numbers=()), np.eye(self.size)[:, :: self.width]
+
+    def outside(self, frame: Frame) -> np.ndarray | bool:
+        """Say where a number is outside its range."""
+        return np.any([number.outside(frame) for number in self.numbers], axis=0)
+
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+        """Leave all of a new group's variance unexplained."""
+        rows = self.new_rows(frame)
+        if not rows.size:
+            return None
+        share = row_norms(self._root(take(frame, rows), covariance)) / covariance.variance
+        return Beyond(rows, None, share, np.ones(len(rows), dtype=bool))
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw one line for each new group."""
+        groups, codes = np.unique(self.grouping.codes(frame), return_inverse=True)
+        root = self._root(frame, covariance)
+        root /= np.sqrt(row_norms(root) + 1e-300)[:, None]
+        return np.sum([normals(len(groups))[..., codes] * column for column in root.T], axis=0)
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its grouping and its numbers."""
+        numbers = [number.to_json(positions) for number in self.numbers]
+        return self.grouping.to_json(positions) | {"family": self.family, "numbers": numbers}
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupLines":
+        """Undo `to_json`."""
+        numbers = tuple(Number.from_json(entry, variables) for entry in node["numbers"])
+        return cls(node["name"], Grouping.from_json(node, variables), node["family"], numbers)
+
+    def _features(self, frame: Frame) -> np.ndarray:
+        ones = np.ones(len(frame[self.grouping.factors[0]]))
+        if self.rates is None:
+            return np.column_stack([ones, *(n.standardise(frame) for n in self.numbers)])
+        return np.column_stack([0 * ones, *(n.slope(frame, self.rates) for n in self.numbers)])
+
+    def _root(self, frame: Frame, covariance: TermCovariance) -> np.ndarray:
+        return self._features(frame) @ covariance.axes * covariance.amplitudes
+
+
+@dataclass(frozen=True)
+class GroupCurves(Grouped):
+    """What ``(gp(x) | g)`` adds to the groups' lines: for each, a draw of one GP, the `curve`."""
+
+    curve: GPTerm
+    kind = "group curves"
+
+    @property
+    def size(self) -> int:
+        """The weights of the curve, for each group in turn."""
+        return self.groups * self.curve.size
+
+    @property
+    def width(self) -> int:
+        """The width of the curve."""
+        return self.curve.width
+
+    @property
+    def mixing(self) -> np.ndarray:
+        """The mixing of the curve, for each group."""
+        return np.kron(np.eye(self.groups), self.curve.mixing)
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The input, then the grouping."""
+        return self.curve.factors + self.grouping.factors
+
+    @property
+    def effect_name(self) -> str:
+        """The name that it shares with the lines of its groups."""
+        return self.curve.family
+
+    @property
+    def fixed_hyperparameters(self) -> list[str]:
+        """Those of the curve."""
+        return self.curve.fixed_hyperparameters
+
+    @property
+    def basis_description(self) -> str:
+        """The basis of one group."""
+        return f"{self.curve.basis_description} for each group"
+
+    @property
+    def largest_basis(self) -> int:
+        """The most points that an automatic basis may have."""
+        return max(_AMPLE_WEIGHTS // self.groups, _FEWEST_POINTS)
+
+    def differentiated(self, rates: Rates) -> Term:
+        """Return the slope of each group's curve."""
+        return replace(self, curve=self.curve.differentiated(rates))
+
+    def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Put the curve's features in the columns of the row's group."""
+        return self.placed(frame, *self.curve.local(frame, rows, training=training))
+
+    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+        """Give all groups the curve's prior."""
+        one = Prior(np.empty((0, 0)))
+        self.curve.add_prior(one, slice(0, self.curve.size), replace(hyperpriors, trend=None))
+        (part,), first = one.components, prior.declare(*one.hyperparameters)
+        prior.components.append(Repeated(columns, first, part, self.groups))
+
+    def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
+        """Return that of one group's curve."""
+        return self.curve.covariance(curves)
+
+    def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[None, np.ndarray]:
+        """Leave it out. A group has too few rows to show a curve in its spread."""
+        return None, np.empty((self.size, 0))
+
+    def outside(self, frame: Frame) -> np.ndarray | bool:
+        """Say where the input is outside its range."""
+        return np.any([n.outside(frame) for n in self.curve.numbers if not self.curve.period], 0)
+
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+        """Krige a known group where the basis ends, and leave a new group's curve unexplained."""
+        codes, stencil = self.grouping.codes(frame), self.curve.stencil(frame)
+        rows = np.flatnonzero((codes >= self.groups) | ~self.curve.covers(stencil))
+        if not rows.size:
+            return None
+        codes, stencil = codes[rows], stencil.take(rows)
+        known = np.flatnonzero(codes < self.groups)
+        kriging, features = self.curve.basis.kriging(covariance), None
+        share, far = np.maximum(kriging.prior_share(stencil), 0), codes >= self.groups
+        if known.size:
+            blocks = np.zeros((len(rows), self.groups, self.curve.size))
+            blocks[known, codes[known]], left = kriging(stencil.take(known))
+            features, far[known] = blocks.reshape(len(rows), -1), left > FAR_SHARE * share[known]
+            share[known] = left
+        return Beyond(rows, features, share, far)
+
+    def draw_remainder(
+        self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Draw each group's GP on its own, given its weights if it has any."""
+        codes, stencil = self.grouping.codes(frame), self.curve.stencil(frame)
+        noise = normals(len(codes))
+        kriging = self.curve.basis.kriging(covariance)
+        for code in np.flatnonzero(np.bincount(codes) > 1).tolist():
+            rows = np.flatnonzero(codes == code)
+            root, own_sd = kriging.remainder_root(stencil.take(rows), given=code < self.groups)
+            noise[..., rows] = normals(root.shape[1]) @ root.T + own_sd * noise[..., rows]
+        return noise
+
+    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
+        """Describe its grouping and its curve."""
+        return self.grouping.to_json(positions) | self.curve.to_json(positions)
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupCurves":
+        """Undo `to_json`."""
+        curve = GPTerm.from_json(node, variables)
+        return cls(node["name"], Grouping.from_json(node, variables), curve)
+
+
+def bind_groups(
+    spec: GroupSpec, variables: Mapping[Factor, Variable], frame: Frame, counts: np.ndarray
+) -> Iterator[Term]:
+    """Bind all that the formula says of one grouping."""
+    grouping = Grouping.learn(spec.grouping, variables, frame, counts)
+    groups, curve = len(grouping.cells), spec.curve
+    written = [factor.name for factor in spec.slopes] + ([curve.name] if curve else [])
+    family = f"({' + '.join(written) or 1} | {grouping.name})"
+    # As a gp() holds a straight line, a group's curve holds that group's line.
+    straight = dict.fromkeys(spec.slopes + (curve.inputs if curve and not curve.period else ()))
+    numbers = tuple(Number.learn(factor, frame[factor], counts) for factor in straight)
+    name = f"({' + '.join(factor.name for factor in straight) or 1} | {grouping.name})"
+    if not written:
+        yield GroupTerm(name, grouping)
+        return
+    terms: list[Term] = [GroupLines(name, grouping, family, numbers)]
+    if curve:
+        (one,) = bind_gp(curve, family, variables, frame, counts, has_margin=False)
+        curves = GroupCurves(family, grouping, one)
+        if one.automatic:
+            size = min(max(2 + 1.5 * (counts.sum() / groups) ** 0.5, _FEWEST_POINTS), one.size)
+            size = min(int(size), curves.largest_basis)
+            one = one.resized(distinct_rows(one.inputs(frame)), size, np.ones(1))
+        terms.append(replace(curves, curve=one))
+    if (weights := sum(term.size for term in terms)) > MOST_GROUP_WEIGHTS:
+        raise ValueError(
+            f"{family} needs {weights:,} weights for its {groups:,} groups, and the limit is "
+            f"{MOST_GROUP_WEIGHTS:,}. Use (1 | {grouping.name}), which pools any number, or "
+            f"cluster= for the quantiles of the population."
+        )
+    yield from terms
