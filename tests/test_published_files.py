@@ -55,6 +55,9 @@ SAME = {
     "units with a gap": "day,level\n,rods\n" + ROWS,
     "units with a dash": "day,level\n-,m3 s-1\n" + ROWS,
     "dashes for units": "day,level\n,-\n" + ROWS,
+    "a title as wide as the table": "Central England\n" + CLEAN.replace(",", " "),
+    "headings above the names": "Details,Values\n" + CLEAN,
+    "names and units behind a bare #": "#day level\n#UTC m\n" + SPACED,
     "short row of units": PROSE + "day level\n   rods\n" + SPACED,
     "units with spaces": PROSE + "day level\nyyyy-mm-dd deg C\n" + SPACED,
     "two rows of units": '"logger","7","v2"\n"day","level"\n"TS","mm"\n"","Avg"\n' + ROWS,
@@ -110,6 +113,7 @@ def test_an_unfamiliar_row_of_units_is_named(read):
     ("content", "expected"),
     [
         ("g,y\n#a7,1\n# b,2\n#3,3\n", {"g": ["#a7", "# b", "#3"], "y": [1, 2, 3]}),
+        ("g\nm\nNA\nNA\nb\nNA\nNA\nc\n", {"g": ["m", np.nan, np.nan, "b", np.nan, np.nan, "c"]}),
         ("#,y\n1,2\n3,4\n", {"#": [1, 3], "y": [2, 4]}),
         ("#id,g\n1,a\n3,b\n", {"#id": [1, 3], "g": ["a", "b"]}),
         ("x,y\n#N/A,1\n3,4\n", {"x": [np.nan, 3], "y": [1, 4]}),
@@ -130,8 +134,9 @@ def test_data_is_not_taken_for_comments_or_units(read, content, expected):
         "# one gauge on the river\n" + ROWS,
         "# one gauge on the river\n" * 300 + SPACED,
         "Gauge 12\n" + ROWS,
+        "# River record.\n" + SPACED,
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_with_no_names_asks_for_them(read, content):
     with pytest.raises(ValueError, match="names="):
@@ -270,6 +275,27 @@ def test_limits_are_never_called_missing(read, cells):
     with pytest.raises(ValueError, match=r"censored=\['y'\].*censored\(y, y_status\)") as error:
         read("g,y\n" + "".join(f"a,{cell}\n" for cell in cells.split()))
     assert "missing=" not in str(error.value)
+
+
+@pytest.mark.parametrize("cell", ["ND", "<LOD", "12.5 E", "Ice"])
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_first_or_last_row_of_data_is_not_taken_for_a_note(read, cell, at):
+    rows = ["1.5,a", "2.5,a", "3.5,a"]
+    rows.insert(at, f"{cell},a")
+    for top, options in [("y,g\n", {}), ("", {"names": ["y", "g"]})]:
+        with pytest.raises(ValueError, match=f"'{cell}' in data row {at + 1}"):
+            read(top + "\n".join(rows), **options)
+
+
+def test_years_as_names_below_titles(read):
+    table = read(
+        '"Source","Bank",\n\n"Land","1960","1961",\n"A","1.5","2",\n"B","3","4",\n"C","5","6",\n'
+    )
+    assert table.to_dict("list") == {
+        "Land": ["A", "B", "C"],
+        "1960": [1.5, 3, 5],
+        "1961": [2, 4, 6],
+    }
 
 
 def test_ranges_stay_labels(read):

@@ -6,7 +6,16 @@ from itertools import takewhile
 from statistics import mode
 
 from bqr._data.files.options import WHITE_SPACE, Options
-from bqr._data.files.spellings import COMMENT, are_units, is_entry, is_gap, is_value, plain
+from bqr._data.files.spellings import (
+    COMMENT,
+    MISSING,
+    are_units,
+    is_entry,
+    is_gap,
+    is_unread,
+    is_value,
+    plain,
+)
 from bqr._errors import listing, warn
 
 Rows = list[list[str]]
@@ -17,9 +26,10 @@ SAMPLE_ROWS = 100
 ONE_COLUMN = "\x1f"
 # In order of trust: commas also occur inside the numbers of files that use the others.
 _SEPARATORS = ("\t", ";", "|", ",")
-_FORMAT = re.compile(r"\d*[sdn]")  # The USGS gives each column's width and type, as in 14n.
+_FORMAT = re.compile(r"\d+[sdn]")  # The USGS gives each column's width and type, as in 14n.
 _RULE = re.compile(r"[-=_+|:#]{3,}")
-_PROSE = re.compile(r" (the|of|is|are|for|by|with|and|from) |[,:] ")
+_PROSE = re.compile(r" (the|of|is|are|for|by|with|and|from) |[,:] |\w{3}\.$")
+_CALENDAR = {"date", "datetime", "time", "day", "year"}
 _MOST_COLUMNS_IN_A_TITLE = 2
 
 
@@ -72,22 +82,18 @@ class Layout:
 
     def __init__(self, rows: Rows, skipped: int, options: Options, *, spaced: bool = False) -> None:
         self._rows, self._skipped, self._spaced = rows, skipped, spaced
-        self._missing = set(map(plain, options.missing))
+        self._text, self._missing = options.text, set(map(plain, options.missing))
         self._comments = _comments([row[0] if row else "" for row in rows])
         self._filled = [i for i, row in enumerate(rows) if any(row) and i not in self._comments]
         if not self._filled:
             raise ValueError("The file is empty, apart from comments and separators.")
-        body = _sample([rows[i] for i in self._filled])
+        self._body = body = _sample([rows[i] for i in self._filled])
         self._width = mode(map(len, body))
         self._columns = [
             [cell for row in body if (cell := _cell(row, j))] for j in range(max(map(len, body)))
         ]
         self._used = [j for j, cells in enumerate(self._columns) if 2 * len(cells) > len(body)]
-        self.valued = [
-            j
-            for j in self._used
-            if 2 * sum(map(is_entry, self._columns[j])) > len(self._columns[j])
-        ]
+        self.valued = [j for j in self._used if _mostly_entries(self._columns[j])]
 
         pinned = options.skip_rows is not None
         at = self._filled[0] if pinned else self._find_header()
@@ -114,17 +120,20 @@ class Layout:
 
     def count_notes(self, last: Rows) -> int:
         """Count the rows that end a table with notes, such as its source, and warn of them."""
+        valued = [j for j in self.valued if _cell(self.names, j) not in self._text]
+        if not valued:
+            return 0
 
         def is_note(row: list[str]) -> bool:
-            first = _cell(row, self.valued[0])
+            first, words = _cell(row, valued[0]), self._words(row)
             if self._spaced and len(row) != len(self.names):
-                return not is_entry(row[0]) and not is_entry(first)
-            sentence = " " in first and first[0].isalpha() and first in self._words(row)
-            prose = bool(self._words(row)) and (sentence or not self._entries(row))
-            return prose and (self.valued[0] == self._used[0] or len(row) != len(self.names))
+                return not (is_entry(row[0]) or is_entry(first) or is_unread(first))
+            if not words or any(map(is_unread, words)):
+                return False
+            sentence = " " in first and first in words and valued[0] == self._used[0]
+            alone = sum(map(bool, row)) == 1 < len(self.names)
+            return sentence or (not self._entries(row) and (alone or len(words) > 1))
 
-        if not self.valued:
-            return 0
         notes = list(takewhile(lambda row: not any(row) or is_note(row), reversed(last)))
         said = [" ".join(row).strip() for row in reversed(notes) if any(row)]
         if said := [note for note in said if not re.match(COMMENT, note)]:
@@ -143,8 +152,8 @@ class Layout:
     def _recurs(self, row: list[str]) -> bool:
         """Tell whether a word of the row is found further down its column, as no name is."""
         return any(
-            cell and not is_entry(cell) and not is_gap(cell) and cell == _cell(other, j)
-            for other in _sample([self._rows[i] for i in self._filled])
+            cell == _cell(other, j) and not is_entry(cell) and not is_gap(cell)
+            for other in self._body
             if other is not row
             for j, cell in enumerate(row)
         )
@@ -173,26 +182,37 @@ class Layout:
             # Of equal, adjacent rows of words the first is taken, so that units never become names.
             above = rows[i - 1]
             follows = header is not None and i - 1 in wide and len(above) in (len(row), self._width)
-            title = (
-                self._spaced and _PROSE.search(" ".join(above)) and not are_units(self._words(row))
-            )
-            if (title or not follows) and not any(is_value(_cell(row, j)) for j in self.valued):
+            titled = not follows or (self._is_title(above, row) and not are_units(self._words(row)))
+            if titled and not any(is_value(_cell(row, j)) for j in self.valued):
                 header = i
         if header is not None:
             return header
-        if wide and not self.valued:
+        # Names that are years, as the World Bank's are, look like data but for their place.
+        if wide and (not self.valued or (wide[0] > 0 and not any(rows[wide[0] - 1]))):
             return wide[0]
         return next((i for i in self._filled if sum(map(bool, rows[i])) > 1), self._filled[0])
 
+    def _is_title(self, above: list[str], row: list[str]) -> bool:
+        """Tell whether the upper of two equal rows of words is a title, and the lower the names."""
+        dated = [bool(_CALENDAR & set(map(plain, cells))) for cells in (above, row)]
+        return dated == [False, True] or (self._spaced and bool(_PROSE.search(" ".join(above))))
+
+    def _is_heading(self, row: list[str]) -> bool:
+        """Tell whether the row has words where values belong, and no sign of being data."""
+        if self.valued and _is_rule(row):
+            return True
+        words = self._words(row)
+        return bool(words) and not (
+            self._entries(row) or any(map(is_unread, words)) or self._recurs(row)
+        )
+
     def _first_data(self, pinned: int | None) -> int:
         """Find the first row of data without the help of a row of names."""
-        if pinned is not None and (self._entries(self._rows[pinned]) or not self.valued):
+        if pinned is not None and not self._is_heading(self._rows[pinned]):
             return pinned
         rows = [self._rows[i] for i in self._filled]
         at = next((k for k, r in enumerate(rows) if self._entries(r) and not self._words(r)), 0)
-        while at and len(row := rows[at - 1]) == len(rows[at]) and not _is_rule(row):
-            if self._words(row) and not (any(map(is_value, row)) or self._recurs(row)):
-                break
+        while at and len(rows[at - 1]) == len(rows[at]) and not self._is_heading(rows[at - 1]):
             at -= 1
         return self._filled[at]
 
@@ -205,8 +225,11 @@ class Layout:
             row = row[1:] if self._spaced and row[0] == "#" else row
             if not max(self._used, default=0) < len(row) <= len(self._columns):
                 break
-            names = row
-            if not are_units(row):
+            if self._spaced and _PROSE.search(" ".join(row)):
+                break
+            # Where units stand behind a # too, it is no part of the first name.
+            names = [row[0].removeprefix("#"), *row[1:]] if names else row
+            if not are_units([cell.lstrip("#") for cell in row]):
                 break
         return names
 
@@ -215,18 +238,17 @@ class Layout:
         start = header + 1
         for i in self._filled[self._filled.index(header) + 1 : -1]:
             row = self._rows[i]
-            if not (_is_rule(row) or all(map(_FORMAT.fullmatch, row))) or not self.valued:
-                words = self._words(row)
-                if not words or self._entries(row) or self._recurs(row):
+            # With one column, a title above a name looks the same as a name above a unit.
+            if not self._is_heading(row) or (self._width == 1 and row[0].isalpha()):
+                break
+            words, sparse = self._words(row), not all(_cell(row, j) for j in self.valued)
+            if not (sparse or are_units(words) or _is_rule(row)):
+                if self._spaced or len(words) <= _MOST_COLUMNS_IN_A_TITLE:
                     break
-                sparse = len(row) < self._width or not all(_cell(row, j) for j in self.valued)
-                if not (are_units(words) or sparse):
-                    if self._spaced or len(words) <= _MOST_COLUMNS_IN_A_TITLE:
-                        break
-                    warn(
-                        f"Line {self._skipped + i + 1} is left out as units: {listing(words)}. If "
-                        f"it holds the column names, pass skip_rows={self._skipped + i}."
-                    )
+                warn(
+                    f"Line {self._skipped + i + 1} is left out as units: {listing(words)}. If it "
+                    f"holds the column names, pass skip_rows={self._skipped + i}."
+                )
             start = i + 1
         return start
 
@@ -241,7 +263,8 @@ def _sample(rows: Rows) -> Rows:
     """Take late rows that hold values, which lie below any titles and above any notes."""
     found = []
     for row in reversed(rows):
-        if 3 * sum(map(is_entry, row)) >= sum(map(bool, row)) > 0:
+        cells = _stated(row)
+        if 3 * sum(map(is_entry, cells)) >= len(cells) > 0:
             found.append(row)
         if len(found) == 2 * SAMPLE_ROWS:
             break
@@ -250,10 +273,22 @@ def _sample(rows: Rows) -> Rows:
     return rows[: max(1, len(rows) // 2)][::-1]
 
 
+def _stated(cells: list[str]) -> list[str]:
+    """Leave out NA and the like, which stand among labels as well as among numbers."""
+    return [cell for cell in cells if cell.lower() not in MISSING]
+
+
+def _mostly_entries(cells: list[str]) -> bool:
+    cells = _stated(cells)
+    return not cells or 2 * sum(map(is_entry, cells)) > len(cells)
+
+
 def _cell(row: list[str], j: int) -> str:
     return row[j] if j < len(row) else ""
 
 
 def _is_rule(row: list[str]) -> bool:
-    """Tell a ruled line, or a dash for each column that has no unit."""
+    """Tell a ruled line, a row of formats, or a dash for each column that has no unit."""
+    if len(row) > 1 and all(map(_FORMAT.fullmatch, row)):
+        return True
     return all(_RULE.fullmatch(cell) or (cell == "-" and len(row) > 1) for cell in row if cell)

@@ -51,7 +51,9 @@ ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)"
 DURATION = r"(?:-?\d+ days?,? \+?)?\d+:\d\d:\d\d(?:\.\d+)?|-?\d+ days?"
 
 _VALUE = re.compile(f"{ANY_NUMBER}|{DATE}(?:{CLOCK}.*)?|{DURATION}|true|false")
+_DIGITS = re.compile(r"-?[0-9]+\.?[0-9]*")  # The commonest value, which is quick to check.
 _QUALIFIED = re.compile(f"{LIMIT}|{ANY_NUMBER} ?{SIGN}")
+_UNREAD = re.compile(rf"{UNSTATED_LIMIT}|{ANY_NUMBER} ?\D{{1,3}}|(?:{FLAG}) ?\d+[.,]\d+")
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\S*[°%‰$€£^]\S*( \w+)?|\w{1,6}(/\w{1,6})+|.*[a-z]-[123]"
     r"|[ymdh]+[-/:.][-/:.ymdhs ]+"
@@ -78,7 +80,12 @@ def is_value(cell: str) -> bool:
 
 def is_entry(cell: str) -> bool:
     """Tell a value, also one written as 12.5* or <0.5, from a word."""
-    return is_value(cell) or bool(_QUALIFIED.fullmatch(plain(cell)))
+    return bool(_DIGITS.fullmatch(cell) or is_value(cell) or _QUALIFIED.fullmatch(plain(cell)))
+
+
+def is_unread(cell: str) -> bool:
+    """Tell a measurement that needs an option, such as 12.5E or ND, from a note."""
+    return bool(_UNREAD.fullmatch(plain(cell)))
 
 
 def is_gap(cell: str) -> bool:
