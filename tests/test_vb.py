@@ -1,5 +1,6 @@
 """Both variational schemes, against dense transcriptions, Monte Carlo and quadrature."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,9 @@ from scipy import optimize, special, stats
 from sklearn.gaussian_process.kernels import Matern
 
 import bqr
+from bqr._engines import collapsed_vb, evidence, stopping, vb
+from bqr._maths.features import SparseFeatures
+from bqr._maths.gaussian import PriorRoot, Sites, update
 
 A0 = B0 = 1e-6
 FIXED = "y ~ gp(x, lengthscale=2, amplitude=1.5, basis='exact')"
@@ -189,16 +193,18 @@ def test_the_bound_matches_a_monte_carlo_estimate(method, tau, unit):
 @pytest.mark.parametrize(
     "formula", [FIXED, "y ~ gp(x)", "y ~ gp(x, kernel='rbf') + (1 | g)", "y ~ gp(x, z, basis=20)"]
 )
-def test_the_bound_never_falls(formula, calibrate, method):
+def test_the_bound_rises_until_it_is_flat(formula, calibrate, method):
     rng = np.random.default_rng(2)
     data = table(150, tied=formula == FIXED).assign(z=rng.normal(size=150), g=np.arange(150) % 55)
-    weights = rng.integers(1, 3, 150)
+    weights = rng.choice([1, 1, 1, 2], 150)
     model = bqr.Model(formula, data, [0.05, 0.6], calibrate=calibrate, weights=weights)
     fit = model.fit(method, progressbar=False)
     assert fit.converged
     for _, bound in fit.bound().groupby("tau")["bound"]:
-        assert np.diff(bound).min() > -1e-8
-        assert bound.iloc[-1] > bound.iloc[0]
+        # A step that loses is never kept, so only a rise that dies away shows that the steps work.
+        gains = np.diff(bound)
+        assert gains.sum() > 0.05
+        assert gains[-1] < (1e-6 if method == "vb" else 0.02)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -260,3 +266,44 @@ def test_collapsed_vb_warns_when_it_is_cut_short():
     with pytest.warns(bqr.ConvergenceWarning, match="max_iterations"):
         fit = fit_paper("y ~ gp(x)", table(100), 0.9, "collapsed_vb", max_iterations=1)
     assert not fit.converged
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("fault", ["sites", "hyperparameters"])
+def test_a_failed_line_search_is_not_convergence(monkeypatch, method, fault):
+    model = bqr.Model("y ~ gp(x)", table(100), 0.9, calibrate=False)
+    assert model.fit(method, max_iterations=200).converged
+    if fault == "sites":
+        towards = Sites.towards
+        monkeypatch.setattr(Sites, "towards", lambda a, b, step: towards(a, b, -0.1 * step))
+    else:
+        monkeypatch.setattr(evidence, "_HALVINGS", 0)
+    with pytest.warns(bqr.ConvergenceWarning):
+        assert not model.fit(method, max_iterations=200).converged
+
+
+@pytest.mark.parametrize("engine", [collapsed_vb, vb])
+@pytest.mark.parametrize("kind", ["noisy", "tied", "line", "constant"])
+def test_a_bound_that_is_flat_to_rounding_is_convergence(engine, kind):
+    x, y = table(40, tied=False).to_numpy().T
+    y = {"noisy": y, "tied": y.round(), "line": 2 * x, "constant": 0 * x + 3}[kind]
+    with warnings.catch_warnings(action="ignore", category=bqr.BqrWarning):
+        model = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, 0.4, calibrate=False)
+    assert engine.fit(model._fitter.prepared.problems[0], tolerance=0).converged
+
+
+def test_the_promised_gain_is_the_divergence_of_a_short_step():
+    rng, step = np.random.default_rng(0), 1e-3
+    columns = np.c_[np.zeros(30), np.ones(30), 2 + np.arange(30) % 4].astype(np.int32)
+    features = SparseFeatures(columns, np.c_[rng.normal(size=(30, 2)), np.ones(30)], np.eye(2), 6)
+    sites, target = (
+        features.sites(rng.exponential(size=30), rng.normal(size=30) / 3) for _ in "ab"
+    )
+    prior = PriorRoot(np.eye(2), 1.0)
+    here, there = sites, sites.towards(target, step)
+    a, b = (np.eye(6) + each.gram.dot(np.eye(6)) for each in (here, there))
+    gap = np.linalg.solve(b, there.shift) - np.linalg.solve(a, here.shift)
+    ratio = np.linalg.solve(a, b)
+    divergence = 0.5 * (np.trace(ratio) - 6 - np.linalg.slogdet(ratio)[1] + gap @ b @ gap)
+    found = stopping.promised_gain(update(prior, sites).posterior, sites, target)
+    assert found == pytest.approx(divergence / step**2, rel=3e-3)

@@ -12,7 +12,8 @@ from scipy.special import ndtr
 from bqr._engines.censored import CensoredRows, Expected
 from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
-from bqr._engines.vb import LEAST_VARIANCE, SHORTEST_STEP, first_sigma
+from bqr._engines.stopping import SHORTEST_STEP, is_top, promised_gain
+from bqr._engines.vb import LEAST_VARIANCE, first_sigma
 from bqr._maths.distributions import InverseGamma, Known
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites, Update, update
@@ -150,7 +151,7 @@ def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.02)
     state = objective.at(sites, theta, f, sigma)
     trace, step, converged = [state.bound], _LONGEST_STEP, False
     while not converged and len(trace) <= max_iterations:
-        target = state.target(problem.features)
+        target, first_try = state.target(problem.features), step
         while True:
             sites = state.sites.towards(target, step)
             f, damping = update(state.f.prior, sites), step / _LONGEST_STEP
@@ -162,11 +163,16 @@ def fit(problem: Problem, *, max_iterations: int = 500, tolerance: float = 0.02)
             step /= 2
         if np.isnan(gain):
             break
-        # If even the shortest step gains nothing, the bound is flat to within rounding.
-        converged = gain < 0 or (gain < tolerance * step and promised < tolerance)
-        if gain >= 0:
-            state, step = trial, min(1.3 * step, _LONGEST_STEP)
-            trace.append(state.bound)
+        if gain < 0:
+            # No step helps. That is the top only if the slope says that little is left to gain.
+            promised += promised_gain(state.f.posterior, state.sites, target)
+            promised += 0.5 * objective.exact_total * state.rate_step**2
+            converged = is_top(problem, state.f.posterior, promised, tolerance)
+            break
+        # A step that was cut back may gain little only because it still overshoots.
+        converged = step == first_try and gain < tolerance * step and promised < tolerance
+        state, step = trial, min(1.3 * step, _LONGEST_STEP)
+        trace.append(state.bound)
     return Estimate(
         state.f.posterior, state.theta, state.sigma, converged, None, np.array(trace), state.sites
     )

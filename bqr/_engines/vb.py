@@ -7,6 +7,7 @@ The paper has no censored rows. A factor q(y, w) apart from q(f) would make one 
 row that was seen, so they enter as in collapsed VB, with y and w integrated out.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,12 @@ from scipy import optimize, special
 from bqr._engines.censored import CensoredRows, Expected
 from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
+from bqr._engines.stopping import SHORTEST_STEP, is_top, promised_gain
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import Gaussian, Sites, Update, update
 
 LEAST_VARIANCE = 1e-14
 """Added to Var f, so that a curve through noiseless data keeps finite updates."""
-SHORTEST_STEP = 1e-4
 
 
 def update_w(tau: float, k: np.ndarray, s: np.ndarray, sigma: InverseGamma | Known) -> HalfGIG:
@@ -179,13 +180,21 @@ def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6
         while True:
             sites = state.sites.towards(target, step)
             f = update(state.f.prior, sites)
-            theta, f, _ = improve(prior, state.theta, f, sites, tolerance, step)
+            theta, f, promised = improve(prior, state.theta, f, sites, tolerance, step)
             trial = field.at(sites, theta, f, sigma)
             gain = trial.bound - state.bound
             if gain >= 0 or step < SHORTEST_STEP or not field.censored:
                 break
             step /= 2
-        state, converged = trial, gain < tolerance * step
+        if not gain > tolerance * step:
+            # The bound also stops rising when an update fails, so ask what was to be gained.
+            promised += promised_gain(state.f.posterior, state.sites, target)
+            converged = math.isfinite(gain) and is_top(
+                problem, state.f.posterior, promised, tolerance
+            )
+        if not gain > 0:
+            break
+        state = trial
         trace.append(state.bound)
     w = field.latents(state)
     return Estimate(

@@ -1,0 +1,35 @@
+"""Telling whether a bound that has stopped rising is at its top, or its updates have failed."""
+
+import numpy as np
+
+from bqr._engines.problem import Problem
+from bqr._maths.gaussian import Gaussian, Gram, Sites, apply_covariance
+from bqr._maths.linalg import row_norms, thin
+
+SHORTEST_STEP = 1e-4
+_UNSEEN_GAIN = 1e-4
+"""Rounding and quadrature can hide this gain. It would move the curve by about 0.01 of its sd."""
+_UNSEEN_MOVE = 1e-4
+"""In sds of y. With next to no noise, rounding stops the bound while the curve has this to go."""
+_PROBES = 200
+
+
+def promised_gain(f: Gaussian, sites: Sites, target: Sites) -> float:
+    """Return half the bound's slope on the way from q(f)'s sites to their target.
+
+    That way is the natural gradient, so the slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in
+    XᵀΛX and δ = (the change in Xᵀη) − Δμ. Here Σ = RRᵀ + D, with D diagonal on the pooled weights.
+    """
+    change = Gram(target.gram.columns - sites.gram.columns, target.gram.pooled - sites.gram.pooled)
+    pull, moved = target.shift - sites.shift - change.dot(f.mean), change.dot(f.root)
+    squares = np.sum((f.root.T @ moved) ** 2) + np.sum((f.pooled_sd**2 * change.pooled) ** 2)
+    squares += 2 * f.pooled_sd**2 @ row_norms(moved[f.dense_size :])
+    return 0.5 * float(pull @ apply_covariance(f, pull) + squares / 2)
+
+
+def is_top(problem: Problem, f: Gaussian, promised: float, tolerance: float) -> bool:
+    """Say whether a promised gain is too small to matter. It moves q(f) by up to √(2·gain) sds."""
+    if promised < max(tolerance, _UNSEEN_GAIN):
+        return True
+    variance = problem.features.take(thin(np.arange(len(problem.y)), _PROBES)).variance(f).mean()
+    return bool(2 * promised * variance < _UNSEEN_MOVE**2)
