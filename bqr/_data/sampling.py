@@ -25,6 +25,16 @@ class Sampling:
     time: np.ndarray | None = None
     names: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_dependent(self) -> bool:
+        """Whether rows may be correlated."""
+        return self.cluster is not None or self.time is not None
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the rows are independent, and were sampled with equal chances."""
+        return self.weights is None and not self.is_dependent
+
     def take(self, rows: np.ndarray | slice) -> "Sampling":
         """Select rows."""
         parts = self.weights, self.cluster, self.time
@@ -62,8 +72,16 @@ class Sampling:
                 f"serial= needs different times, and {self.names['serial']!r} has only one. Give "
                 f"the column that orders the rows."
             )
+        if (
+            self.cluster is not None
+            and len(found) >= frequencies.sum()
+            and len(found) == len(codes)
+        ):
+            settled = replace(settled, cluster=None, time=None)
         if self.weights is None:
             return frequencies, settled
+        if np.ptp(self.weights) == 0:
+            return frequencies, replace(settled, weights=None)
         weights = self.weights / self.weights.max()
         weights *= (frequencies @ weights) / (frequencies @ weights**2)
         return frequencies * weights, replace(settled, weights=weights)

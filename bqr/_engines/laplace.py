@@ -2,7 +2,7 @@
 
 The bound is ⟨log p(y | weights)⟩ − KL(q ‖ prior) + log p(θ). The mean under q is taken over g,
 which keeps s from falling to zero when g can pass through the rows. q's precision is the prior's
-plus the Fisher information.
+plus the Fisher information. Dependent or weighted rows count for less: see `dependence`.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,16 @@ import numpy as np
 
 from bqr._engines.evidence import improve
 from bqr._maths.gaussian import Sites, Update, update
+from bqr._models.dependence import Adjustment, Dependence, Gauge
 from bqr._models.distribution import DistributionModel, Observations
 from bqr._terms.prior import Prior
 
-_MOST_STEPS = 200
+_MOST_STEPS, _MOST_ROUNDS = 200, 4
+_SMALL_CHANGE = 0.12
+"""In the logarithm of a design effect."""
 _SHORTEST_STEP = 1e-4
+_LONGEST_MOVE = 0.5
+"""Of log s, k or γ, where the likelihood is adjusted, and so is no guide far away."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
 _SMALL_MOVE = 0.02
@@ -40,33 +45,74 @@ class Summit(NamedTuple):
     update: Update
     bound: float
     converged: bool
+    dependence: Dependence | None = None
+    adjustment: Adjustment | None = None
 
 
 def climb(
     model: DistributionModel, data: Observations, start: Point, tick: Callable[[], None]
 ) -> Summit:
+    """Climb. If the rows are not a simple sample, measure their dependence and climb in turns.
+
+    Far from the top only one design effect for all weights is safe, since it keeps an objective.
+    It is measured about a flexible curve, since a stiff one leaves waves that pass for dependence.
+    """
+    if data.sampling.is_simple:
+        return _climb(model, data, start, tick, None)
+    gauge = Gauge(model, data)
+    summit, last = _climb(model, data, start, tick, gauge.measure(start.weights, None)), None
+    for _ in range(_MOST_ROUNDS):
+        found = gauge.measure(summit.point.weights, summit.update.posterior)
+        if last and np.abs(np.log(found.effects / last.effects)).max() < _SMALL_CHANGE:
+            break
+        last = gauge.in_full(summit.point.weights, found)
+        summit = _climb(model, data, summit.point, tick, last)
+    return summit
+
+
+def _climb(
+    model: DistributionModel,
+    data: Observations,
+    start: Point,
+    tick: Callable[[], None],
+    dependence: Dependence | None,
+) -> Summit:
     """Step θ and then the weights, until neither promises a gain."""
     prior, (weights, theta, variance) = model.prior, start
     prior = prior.reweighted(theta, weights**2)
     root, converged, damping, last = prior.root(theta), False, 1.0, np.zeros(len(theta))
+    longest, before = 1.0, np.zeros(model.size)
+    shape = slice(model.curves[1].columns.start, model.gamma.stop)
     for _ in range(_MOST_STEPS):
         tick()
         value, gradient = model.log_likelihood(weights, data, variance)
         gram = model.information(weights, data.expanded)
-        sites = Sites(gram, gram.dot(weights) + gradient)
+        adjusted = dependence and dependence.adjust(weights, data, gradient, gram)
+        pull, bend = (adjusted.gradient, adjusted.gram) if adjusted else (gradient, gram)
+        sites = Sites(bend, bend.dot(weights) + pull)
         moved, fitted, promised = improve(prior, theta, update(root, sites), sites, 0.05, damping)
         # The information is not the rows' own curvature, so θ and the weights can chase each other.
         damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
         theta, last = moved, moved - theta
         root, move = fitted.prior, fitted.posterior.mean - weights
         z, dz = root.whiten(weights), root.whiten(move)
-        slope, step = gradient @ move - z @ dz, 1.0
+        slope, step = pull @ move - z @ dz, 1.0
         if slope < _SMALL_MOVE * fitted.degrees_of_freedom() and promised < _SMALL_GAIN:
             converged = True
             break
+        # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
+        share = move @ bend.dot(move) / (move @ gram.dot(move)) if adjusted else 1.0
+        if adjusted:
+            step = longest = (
+                longest / 2
+                if dz @ root.whiten(before) + move @ bend.dot(before) < 0
+                else min(1.3 * longest, 1)
+            )
+            step, before = min(step, _LONGEST_MOVE / np.abs(move[shape]).max()), move
         while step > _SHORTEST_STEP:
             gain = model.log_likelihood(weights + step * move, data, variance, slopes=False)[0]
-            gain -= value + step * dz @ (z + 0.5 * step * dz)
+            gain = share * (gain - value - step * gradient @ move)
+            gain += step * (slope - 0.5 * step * dz @ dz)
             if gain > 0.25 * step * slope:
                 break
             # Go to the top of the parabola with this slope and gain, within limits.
@@ -79,4 +125,13 @@ def climb(
             prior = prior.reweighted(theta, weights**2 + fitted.posterior.variances())
             root = prior.root(theta)
     bound = value - fitted.divergence() + prior.log_hyperprior(theta)
-    return Summit(Point(weights, theta, variance), prior, sites, fitted, bound, converged)
+    return Summit(
+        Point(weights, theta, variance),
+        prior,
+        sites,
+        fitted,
+        bound,
+        converged,
+        dependence,
+        adjusted,
+    )

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import eigh, lapack
 
 _Result = TypeVar("_Result")
 _MOST_THREADS = 4
@@ -42,6 +42,14 @@ def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
     values[values < _ALIASED * values[-1]] = 1
     root = vectors * np.sqrt(np.maximum(1 / values - 1 / below, 0)) / sd[:, None]
     return root @ root.T
+
+
+def regauged(matrix: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return D·matrix·Dᵀ, for the positive D with D·old·Dᵀ = new."""
+    ridge = np.diag(1e-9 * old.diagonal() + 1e-14 * old.diagonal().max())
+    ratios, axes = eigh(new + ridge, old + ridge, check_finite=False)
+    change = (old + ridge) @ axes * np.sqrt(np.maximum(ratios, 0)) @ axes.T
+    return change @ matrix @ change.T
 
 
 def solve_positive(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

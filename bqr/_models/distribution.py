@@ -4,20 +4,22 @@ g, log s and k each have the formula's terms. Its weights are, in order: the den
 curves, the law's γ, and any pooled ones of g and of log s. Units are standardised.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
+from bqr._data.sampling import Sampling
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Gram
 from bqr._maths.linalg import chunks
 from bqr._models import hyperpriors
 from bqr._models.hyperpriors import LOG_SCALE, SKEW
-from bqr._models.noise import CENTRES, SKEWS, Noise, log_density
+from bqr._models.noise import CENTRES, SKEWS, Noise, log_density, log_probability
 from bqr._terms.design import Design
 from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
@@ -30,6 +32,10 @@ _QUADRATURE = np.array([[-(3**0.5)], [0], [3**0.5]]), np.array([1, 4, 1]) / 6
 """Gauss–Hermite quadrature over a standard normal."""
 _MOST_LOG_SCALE, _MOST_SKEW = 30, 5
 """A trial step may go anywhere. These keep its arithmetic finite."""
+_HAIR = 1e-4
+"""An exact row has the scores of an interval of this half-width, in units of s."""
+_EXPECTED_SHARE = 0.3
+"""An exact row keeps this share of its expected information, which steadies the squares."""
 _MOST_SKEW_WEIGHTS = 50
 """A term with more levels than this has too few rows in each to show a skew."""
 
@@ -59,6 +65,7 @@ class Observations:
     sampled: np.ndarray | slice
     expansion: np.ndarray
     rounding: float
+    sampling: Sampling
 
     @cached_property
     def sample(self) -> Block:
@@ -178,11 +185,12 @@ class DistributionModel:
         return g, s, np.minimum(np.maximum(k, -_MOST_SKEW), _MOST_SKEW)
 
     def normal_scores(self, weights: np.ndarray, block: Block) -> np.ndarray:
-        """Return Φ⁻¹(F(y)) for each row."""
-        noise, scores = Noise(weights[self.gamma]), np.empty(len(block.y))
-        for rows, (features, y, *_) in _pieces(block):
+        """Return each row's z = Φ⁻¹(F(y)) and z². For a censored row they are means."""
+        noise, scores = Noise(weights[self.gamma]), np.empty((2, len(block.y)))
+        for rows, (features, y, _, bounds) in _pieces(block):
             g, s, k = self.at(weights, features)
-            scores[rows] = noise.normal_scores((y - g) / s, k)
+            z = noise.normal_scores(((y if bounds is None else bounds) - g) / s, k)
+            scores[:, rows] = (z, z * z) if bounds is None else _normal_moments(z)
         return scores
 
     def log_likelihood(
@@ -198,19 +206,26 @@ class DistributionModel:
         pieces = [(piece, sd[rows]) for rows, piece in _pieces(data.sample)]
         if data.rest is not None:
             pieces += [(piece, data.rounding**0.5) for _, piece in _pieces(data.rest)]
-        for (features, y, counts, _), sd in pieces:
+        for (features, y, counts, bounds), sd in pieces:
             g, s, k = self.at(weights, features)
             nodes, mass = _QUADRATURE if np.any(sd) else _NO_QUADRATURE
-            e = (y - g + nodes * sd) / s
+            g, by_rows = g - nodes * sd, np.empty((3, len(y)))
+            for rows, censored in _kinds(bounds):
+                own, masses = (g[:, rows], s[rows], k[rows]), mass[:, None] * counts[rows]
+                seen = bounds[:, None, rows] if bounds is not None and censored else y[rows]
+                if slopes:
+                    scorer = noise.interval_scores if censored else noise.scores
+                    values, scores, by_gamma = scorer((seen - own[0]) / own[1], own[2], masses)
+                    by_rows[:, rows] = mass @ scores
+                    gradient[self.gamma] += by_gamma
+                elif censored:
+                    values = log_probability(seen, *own, noise.gamma)
+                else:
+                    values = log_density((seen - own[0]) / own[1], own[2], noise.gamma)
+                total += (mass @ values - (0 if censored else np.log(own[1]))) @ counts[rows]
             if slopes:
-                values, scores, by_gamma = noise.scores(e, k, mass[:, None] * counts)
-                scores = mass @ scores * counts
-                scores[0] /= s
-                by_lifted += features.collect(scores)
-                gradient[self.gamma] += by_gamma
-            else:
-                values = log_density(e, k, noise.gamma)
-            total += (mass @ values - np.log(s)) @ counts
+                by_rows[0] /= s
+                by_lifted += features.collect(by_rows * counts)
         p = self.design.dense_size
         for own, curve in zip(by_lifted, self.curves, strict=True):
             gradient[curve.columns] = own[:p] @ curve.lift
@@ -218,16 +233,40 @@ class DistributionModel:
                 gradient[curve.pooled] = own[p:]
         return float(total), gradient
 
-    def information(self, weights: np.ndarray, block: Block) -> Gram:
-        """Return the Fisher information about the weights."""
-        features, _, counts, _ = block
-        _, s, k = self.at(weights, features)
-        table, p = Noise(weights[self.gamma]).information(), self.design.dense_size
+    def information(
+        self,
+        weights: np.ndarray,
+        block: Block,
+        tilt: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> Gram:
+        """Return the Fisher information about the weights. `tilt` is as in `Noise.information`.
+
+        How an exact row might have been censored is unknown. So where there is censoring the rows'
+        own scores are squared, in place of taking a mean under the law.
+        """
+        features, _, counts, bounds = block
+        g, s, k = self.at(weights, features)
+        noise, p = Noise(weights[self.gamma]), self.design.dense_size
+        if bounds is not None:
+            exact = bounds[0] == bounds[1]
+            scores = noise.row_scores((bounds - g) / s + _HAIR * np.outer([-1, 1], exact), k)
+            own = counts * (1 - _EXPECTED_SHARE * exact)
+            counts = counts - own
+        table = noise.information(tilt)
         position = np.interp(k, SKEWS, np.arange(len(SKEWS)))
         used = np.arange(int(position.min()), int(np.ceil(position.max())) + 1)
         # Each row's count is shared between the two nearest skews of the table.
         shares = np.maximum(1 - np.abs(position - used[:, None]), 0) * counts
         per_row = (table.curves[used].reshape(-1, 9).T @ shares).reshape(3, 3, -1)
+        sums = [features.collect(shares / s), *[features.collect(shares)] * 2]
+        crosses = [sums[i].T @ table.cross[used, i] for i in range(3)]
+        of_gamma = counts.sum() * table.gamma
+        if bounds is not None:
+            weighted = scores[3:] * own
+            per_row += scores[:3, None] * scores[:3] * own
+            for cross, score in zip(crosses, [scores[0] / s, *scores[1:3]], strict=True):
+                cross += features.collect(weighted * score).T
+            of_gamma += weighted @ scores[3:].T
         per_row[0] /= s
         per_row[:, 0] /= s
 
@@ -241,14 +280,12 @@ class DistributionModel:
                 columns[a.pooled, b.columns] = right[p:]
             if b.pooled:
                 columns[b.pooled, a.columns] = gram[p:] @ a.lift
-        sums = features.collect(shares)
-        for i, curve in enumerate(self.curves):
-            cross = (sums if i else features.collect(shares / s)).T @ table.cross[used, i]
+        for cross, curve in zip(crosses, self.curves, strict=True):
             columns[curve.columns, self.gamma] = dense = curve.lift.T @ cross[:p]
             columns[self.gamma, curve.columns] = dense.T
             if curve.pooled:
                 columns[curve.pooled, self.gamma] = cross[p:]
-        columns[self.gamma, self.gamma] = counts.sum() * table.gamma
+        columns[self.gamma, self.gamma] = of_gamma
         return Gram(columns, np.concatenate([diagonals[0, 0], diagonals[1, 1]]), diagonals[0, 1])
 
     @property
@@ -259,6 +296,24 @@ class DistributionModel:
 def _pieces(block: Block) -> Iterator[tuple[slice, Block]]:
     parts = list(chunks(len(block.y), 32))
     return ((rows, block.take(rows) if parts[1:] else block) for rows in parts)
+
+
+def _kinds(bounds: np.ndarray | None) -> list[tuple[np.ndarray | slice, bool]]:
+    """Select the exact rows, and the censored ones."""
+    if bounds is None:
+        return [(slice(None), False)]
+    censored = bounds[0] < bounds[1]
+    return [(np.flatnonzero(censored == kind), kind) for kind in (False, True)]
+
+
+def _normal_moments(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return ⟨z⟩ and ⟨z²⟩ of a standard normal between two ends, which may be equal."""
+    ends = np.clip(ends, -7, 7)
+    middle, density = ends.mean(axis=0), np.exp(-0.5 * ends**2) / (2 * np.pi) ** 0.5
+    mass = np.abs(np.diff(ndtr(-np.copysign(1, middle) * ends), axis=0)[0]) + 1e-300
+    first, second = -np.diff([density, ends * density], axis=1)[:, 0] / mass
+    is_wide = ends[1] - ends[0] > 1e-3
+    return np.where(is_wide, first, middle), np.where(is_wide, 1 + second, middle**2)
 
 
 def _skew_basis_size(size: int, inputs: int) -> int:

@@ -6,6 +6,7 @@ h rises through h(0) = 0, so g is the median. Its slope is a quadratic spline wh
 those of a Student t times exp(γ), and is constant past the knots, which makes each tail Pareto.
 """  # noqa: D400
 
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ CENTRES = (KNOTS[1:] + KNOTS[:-1]) / 2
 _PRIOR_DEGREES_OF_FREEDOM = 12
 WILD_SHARE = 1e-6
 """The chance that a row is a mistake, whose t is Cauchy. It bounds what one row can cost."""
+_MOST_LOGIT = 200.0
 SKEWS = np.linspace(-2, 2, 11)
 """The values of k between which the information and the quantiles' slopes are interpolated."""
 
@@ -126,6 +128,24 @@ def log_density(e: Any, k: Any, gamma: Any, xp: Any = np) -> Any:
     return xp.log((law + wild) / warp.cosh_t)
 
 
+def _probability(ends: Any, finite: np.ndarray, k: Any, gamma: Any, xp: Any) -> tuple[Any, ...]:
+    """Return P(low < e ≤ high), with wild rows. Then each end's `Warp` and `_spline`."""
+    warp, sides = Warp.of(ends, k, xp), np.reshape([-1.0, 1.0], (2, *[1] * (finite.ndim - 1)))
+    h, *spline = _spline(gamma, warp.warped, xp)
+    h = xp.where(finite, xp.clip(h, -_MOST_LOGIT, _MOST_LOGIT), sides * _MOST_LOGIT)
+    angle = xp.where(finite, xp.arctan(warp.t), sides * np.pi / 2)
+    # F(b) − F(a) = F(b)·(1 − F(a))·(1 − exp(h(a) − h(b))), which is exact in both tails.
+    law = -xp.expm1(h[0] - h[1]) / ((1 + xp.exp(-h[1])) * (1 + xp.exp(h[0])))
+    total = (1 - WILD_SHARE) * law + WILD_SHARE / np.pi * (angle[1] - angle[0]) + 1e-100
+    return total, warp, h, *spline
+
+
+def log_probability(bounds: np.ndarray, g: Any, s: Any, k: Any, gamma: Any, xp: Any = np) -> Any:
+    """Return log P(low < y ≤ high), in NumPy or PyTensor. `bounds` has a first axis of two."""
+    finite = np.isfinite(bounds)
+    return xp.log(_probability((np.where(finite, bounds, 0) - g) / s, finite, k, gamma, xp)[0])
+
+
 class Information(NamedTuple):
     """One row's Fisher information at each of `SKEWS`, for the curves (g/s, log s, k) and γ."""
 
@@ -149,10 +169,16 @@ class Noise:
     def __init__(self, gamma: np.ndarray) -> None:
         self.gamma, self._slopes = gamma, _STUDENT_SLOPES * np.exp(gamma)
 
+    def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
+        """Return logit F(e). An infinite e stays so."""
+        finite = np.isfinite(e)
+        return np.where(
+            finite, _spline(self.gamma, Warp.of(np.where(finite, e, 0), k).warped)[0], e
+        )
+
     def normal_scores(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
-        """Return Φ⁻¹(F(e)), from the nearer tail so that it stays finite."""
-        h = _spline(self.gamma, Warp.of(e, k).warped)[0]
-        return -np.sign(h) * special.ndtri_exp(special.log_expit(-np.abs(h)))
+        """Return Φ⁻¹(F(e))."""
+        return _normal_score(self.logits(e, k))
 
     def scores(
         self, e: np.ndarray, k: np.ndarray, counts: np.ndarray
@@ -166,29 +192,48 @@ class Noise:
         # ∂/∂(coefficient of uⁿ) = by_h·uⁿ + n·uⁿ⁻¹/(spacing·h′)
         weight = counts * share
         value, rate = weight * by_h, weight / (_SPACING * slope)
-        moments, interval = [], interval.ravel()
-        for power in range(4):
-            moments.append(np.bincount(interval, value.ravel(), _INTERVALS + 2))
-            if power < 3:
-                value, rate = value * u + rate, rate * u
-        by_gamma = self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, _INTERVALS))
         by_curves = warp.scores(by_h * slope + bend / slope, share)
-        return np.log(total / warp.cosh_t), by_curves, by_gamma
+        return np.log(total / warp.cosh_t), by_curves, self._gather(interval, u, value, rate)
 
-    def information(self) -> Information:
-        """Return the variance of the scores, by quadrature over t′."""
-        _, widths, basis, at_zero, per_pull = _grid()
-        h, slope, bend = self._on_grid
-        by_h = -np.tanh(h / 2)
-        odds = np.exp(-np.abs(h))
-        mass = widths * slope * odds / (1 + odds) ** 2
-        mass /= mass.sum()
-        curves = at_zero + per_pull * (by_h * slope + bend / slope)
-        gamma = self._slopes * (by_h[:, None] * basis[0] + basis[1] / slope[:, None])
+    def interval_scores(
+        self, ends: np.ndarray, k: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Do what `scores` does, for log P(low < e ≤ high). `ends` has a first axis of two."""
+        total, by_curves, by_h, interval, u = self._interval_slopes(ends, k)
+        return np.log(total), by_curves, self._gather(interval, u, counts * by_h, 0.0)
+
+    def row_scores(self, ends: np.ndarray, k: np.ndarray) -> np.ndarray:
+        """Return each interval's scores for the curves and then for γ, with shape (23, rows)."""
+        _, by_curves, by_h, interval, u = self._interval_slopes(ends, k)
+        by_gamma = np.einsum(
+            "er,per,perc->cr", by_h, u ** np.arange(4)[:, None, None], _PIECES[:, interval]
+        )
+        return np.vstack([by_curves, by_gamma * self._slopes[:, None]])
+
+    def information(self, tilt: Callable[[np.ndarray], np.ndarray] | None = None) -> Information:
+        """Return the variance of the scores, with the law times a function `tilt` of z."""
+        mass, curves, gamma = self._quadrature
+        if tilt is not None:
+            mass = mass * tilt(_normal_score(self._on_grid[0]))
+            mass /= mass.sum()
         weighted = curves * mass
         return Information(
             weighted @ curves.transpose(0, 2, 1), weighted @ gamma, (gamma.T * mass) @ gamma
         )
+
+    def information_by_kind(self, k: float) -> np.ndarray:
+        """Split the variance of the scores, those of the curves and then of γ, into four parts.
+
+        They are along z, along z² − 1, and the rest of what is odd and what is even in z.
+        """
+        mass, curves, gamma = self._quadrature
+        scores, h = np.hstack([curves[np.abs(SKEWS - k).argmin()].T, gamma]), self._on_grid[0]
+        mirrored, z = scores[np.minimum(np.searchsorted(h, -h), len(h) - 1)], _normal_score(h)
+        series = np.array([z, (z * z - 1) / 2**0.5]) * mass @ scores
+        leading = series[:, :, None] * series[:, None]
+        halves = np.array([scores - mirrored, scores + mirrored]) / 2
+        halves -= np.array([z, (z * z - 1) / 2**0.5])[:, :, None] * series[:, None]
+        return np.concatenate([leading, halves.transpose(0, 2, 1) * mass @ halves])
 
     def invert(self, logits: np.ndarray) -> np.ndarray:
         """Return the t′ at which h takes some values: interpolation, then Newton's method."""
@@ -212,9 +257,52 @@ class Noise:
         """Draw an e for each k. None is wild."""
         return _unwarp(self.invert(rng.logistic(size=k.shape)), k)
 
+    def _gather(
+        self, interval: np.ndarray, u: np.ndarray, value: np.ndarray, rate: Any
+    ) -> np.ndarray:
+        """Sum the slopes in γ of `value`·h + `rate`·dh/du."""
+        moments, interval = [], interval.ravel()
+        for power in range(4):
+            moments.append(np.bincount(interval, value.ravel(), _INTERVALS + 2))
+            if power < 3:
+                value, rate = value * u + rate, rate * u
+        return self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, _INTERVALS))
+
+    def _interval_slopes(self, ends: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return P, the slopes of log P in the curves and in each end's h, and `_locate`'s."""
+        finite = np.isfinite(ends)
+        total, warp, h, slope, _, interval, u = _probability(
+            np.where(finite, ends, 0), finite, k, self.gamma, np
+        )
+        share, odds = finite / total, np.exp(-np.abs(h))
+        share[0] *= -1
+        by_h = share * ((1 - WILD_SHARE) * odds / (1 + odds) ** 2)
+        by_e = (
+            by_h * slope * warp.stretch + share * (WILD_SHARE / np.pi) / warp.root**2
+        ) / warp.cosh_t
+        by_k = by_h * slope * (warp.t * warp.sinh_k - (warp.root - 1) * warp.cosh_k)
+        return total, np.sum([-by_e, -warp.e * by_e, by_k], axis=1), by_h, interval, u
+
+    @cached_property
+    def _quadrature(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mass at each point of `_grid`, and the scores there of the curves and of γ."""
+        _, widths, basis, at_zero, per_pull = _grid()
+        h, slope, bend = self._on_grid
+        by_h = -np.tanh(h / 2)
+        odds = np.exp(-np.abs(h))
+        mass = widths * slope * odds / (1 + odds) ** 2
+        curves = at_zero + per_pull * (by_h * slope + bend / slope)
+        gamma = self._slopes * (by_h[:, None] * basis[0] + basis[1] / slope[:, None])
+        return mass / mass.sum(), curves, gamma
+
     @cached_property
     def _on_grid(self) -> np.ndarray:
         return _grid()[2] @ self._slopes
+
+
+def _normal_score(logit: np.ndarray) -> np.ndarray:
+    """Work from the nearer tail, so that the score stays finite."""
+    return -np.sign(logit) * special.ndtri_exp(special.log_expit(-np.abs(logit)))
 
 
 @cache

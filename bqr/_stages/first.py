@@ -21,7 +21,7 @@ _MOST_ENLARGEMENTS = 12
 class FirstStage(NamedTuple):
     """The fitted distribution model. `posterior` includes the uncertainty of θ.
 
-    `patterns` are those that are left in its residuals.
+    `patterns` are those that are left in its residuals, which as normal scores are `scores`.
     """
 
     model: DistributionModel
@@ -29,6 +29,7 @@ class FirstStage(NamedTuple):
     summit: Summit
     posterior: Gaussian
     patterns: dict[str, Pattern]
+    scores: np.ndarray
 
     @property
     def patterned(self) -> list[str]:
@@ -79,20 +80,18 @@ class Search:
             self.rows.resolution / self.rows.scale,
         )
         rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
-        data = ladder.observations(block, rungs[0], rounding)
+        data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
         while True:
             summit = climb(model, data, point, self.tick)
             larger = self.refiner.refine(model.design, _fitted(model, summit, data))
             point, before = summit.point, data.sample
             if larger is not None and enlargements < _MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
-                data, enlargements = (
-                    ladder.observations(block, rungs[0], rounding),
-                    enlargements + 1,
-                )
+                data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
+                enlargements += 1
                 point = _carried(point, old, before, model, data.sample)
             elif rungs := rungs[1:]:
-                data = ladder.observations(block, True, rounding)
+                data = ladder.observations(block, True, rounding, self.rows.sampling)
                 variance = data.sample.features.variance(model.location(summit.update.posterior))
                 point = point._replace(variance=variance * ladder.first_share)
             else:
@@ -100,8 +99,10 @@ class Search:
         fitted = summit.update.posterior
         more = hyperparameter_root(summit.prior, point.theta, summit.update)
         posterior = fitted._replace(root=np.hstack([fitted.root, more]))
-        left = self.refiner.patterns(model.design, model.normal_scores(point.weights, block))
-        return FirstStage(model, data, summit, posterior, left)
+        scores = model.normal_scores(point.weights, block)[0]
+        # Dependent noise makes waves and peaks of its own.
+        left = {} if data.sampling.is_dependent else self.refiner.patterns(model.design, scores)
+        return FirstStage(model, data, summit, posterior, left, scores)
 
 
 def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> list[Fitted]:

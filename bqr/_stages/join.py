@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, update
-from bqr._maths.linalg import cholesky, invert_lower
 
 _MOST_EXPLAINED = 0.95
 """Stage 1's error can explain no more of U's variance than there is. Under a wrong formula its V
@@ -34,21 +33,34 @@ class Join(NamedTuple):
 
     @classmethod
     def of(
-        cls, guide: Gaussian, prior: PriorRoot, curvature: Gram, variance: Gram, error: Gaussian
+        cls,
+        guide: Gaussian,
+        prior: PriorRoot,
+        curvature: Gram,
+        variance: Gram,
+        error: Gaussian,
+        *,
+        may_cut: bool,
     ) -> "Join":
-        """Find the map that takes the default fit's covariance, the `guide`'s, to the bracket."""
+        """Find the map that takes the default fit's covariance, the `guide`'s, to the bracket.
+
+        V stays whole unless `may_cut`: a quantile beyond censored rows rests on stage 1 alone.
+        """
         p = guide.dense_size
         _, root, pooled_sd = update(prior, Sites(curvature, error.mean)).posterior
         if variance is not curvature:
             excess = root.T @ (variance.dot(root) - curvature.dot(root))
-            lower = cholesky(np.eye(p) + excess)
-            root, explained = root @ lower, invert_lower(lower) @ root.T @ curvature.dot(error.root)
+            ratios, axes = np.linalg.eigh(np.eye(p) + excess)
+            sds, root = np.sqrt(np.maximum(ratios, 1 - _MOST_EXPLAINED)), root @ axes
+            explained = root.T @ curvature.dot(error.root) / sds[:, None]
+            root = root * sds @ axes.T
+            explained = axes @ explained
         else:
             explained = root.T @ curvature.dot(error.root)
         # With Σ + Σ(J − H)Σ = root·rootᵀ, SR = root·explained.
         shares, axes = np.linalg.eigh(explained @ explained.T)
         root, cut = root @ axes, np.sqrt(_MOST_EXPLAINED / np.maximum(shares, _MOST_EXPLAINED)) - 1
-        if cut.any():
+        if may_cut and cut.any():
             error = error._replace(root=error.root + (root * cut) @ (axes.T @ explained))
         root = (root * np.sqrt(1 - np.minimum(shares, _MOST_EXPLAINED))) @ axes.T
 

@@ -7,12 +7,13 @@ line of least pinball loss. A formula that has one gets a single σ, and a sandw
 """
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import log_expit, ndtri
 
 from bqr._engines.problem import Estimate, Problem, Start
 from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, apply_covariance, update
-from bqr._maths.linalg import cholesky, generalised_inverse
+from bqr._maths.intervals import Intervals
+from bqr._maths.linalg import cholesky, generalised_inverse, regauged
 from bqr._models.hyperpriors import departure_hyperpriors
 from bqr._models.noise import SKEWS, Noise, Quantile, log_density
 from bqr._stages.first import FirstStage
@@ -23,6 +24,7 @@ from bqr._terms.prior import Prior
 _PROJECTION_STRENGTH = 100.0
 """The projection treats each row's value as this many times as precise as the row itself."""
 _MOST_LEVERAGE = 0.8
+_LEAST_SEEN = 0.02
 _SKEW_SPACING = 0.5
 _EVEN_DENSITY = 1.02
 _PRIOR_ROWS = 3.0
@@ -36,14 +38,18 @@ class SecondStage:
     """
 
     def __init__(self, first: FirstStage, tied: np.ndarray | bool) -> None:
-        self.model, self.data, self.summit, posterior, _ = first
+        self.model, self.data, self.summit, posterior, *_ = first
         model, whole, (features, _, counts, _) = self.model, self.data.whole, self.data.expanded
         self.total, self.design = whole.counts.sum(), model.design
         self.noise = Noise(posterior.mean[model.gamma])
         self.location = model.lifted(posterior.mean)[0]
         g, self.s, self.k = model.at(posterior.mean, whole.features)
         self.row_sd = np.sqrt(whole.features.variance(model.location(self.summit.update.posterior)))
-        self.y = whole.y if self.design.is_linear else np.where(tied, whole.y, self._inflated(g))
+        self.g, self.y, self.bounds = g, whole.y, whole.bounds
+        if not self.design.is_linear:
+            inflation = np.where(tied, 0, self._inflation() - 1)
+            self.y = whole.y + inflation * (whole.y - g)
+            self.bounds = None if whole.bounds is None else g + (1 + inflation) * (whole.bounds - g)
         self.sample = g[self.data.sampled], self.s[self.data.sampled], self.k[self.data.sampled]
         self.limits = model.location_hyperpriors.amplitude_limits(model.curves[0].prior)
 
@@ -80,22 +86,29 @@ class SecondStage:
         density = q.density / s
         row_error = c**0.5 * counts @ (1 / density) / counts.sum()
         sigma, row_scale = self._sigma(tau, density)
-        gram = features.gram(counts * density / (sigma * row_scale[self.data.sampled]))
+        censored, seen = self._censored(tau, sigma * row_scale)
+        share = 1 / self._design_effect(tau)
+        gram = features.gram(
+            share * counts * seen * density / (sigma * row_scale[self.data.sampled])
+        )
         prior = self._prior(row_error, gram, by_logit / c**0.5)
         # A departure is most often too small to see, so start at the least that the rows can show.
         theta = prior.start.copy()
-        theta[prior.free] = np.minimum(theta[prior.free], np.log(2 * row_error / self.total**0.5))
+        theta[prior.free] = np.minimum(
+            theta[prior.free], np.log(2 * row_error / (share * self.total) ** 0.5)
+        )
         zeros, whole = np.zeros(self.design.size), self.data.whole
         problem = Problem(
             tau=tau,
             features=whole.features,
             y=self.y,
-            counts=whole.counts,
+            counts=whole.counts if share == 1 else share * whole.counts,
             row_scale=row_scale,
             prior_mean=self.location + spread,
             prior=prior,
             sigma=Known(sigma),
             start=Start(theta, Sites(gram, zeros), self.row_sd),
+            censored=censored,
         )
         return problem, Gaussian(zeros, root, pooled_sd)
 
@@ -103,9 +116,12 @@ class SecondStage:
         """Join a problem's default fit to the error of its prior mean."""
         assert isinstance(guide.weights, Gaussian)
         curvature = variance = problem.start.sites.gram
-        if self.design.has_line:
+        if self.design.has_line and problem.censored is None:
             curvature, variance = self._sandwich(problem, problem.prior_mean + guide.weights.mean)
-        return Join.of(guide.weights, problem.prior.root(guide.theta), curvature, variance, error)
+        if self.summit.dependence is not None:
+            variance = self._dependent(problem, variance)
+        prior, may_cut = problem.prior.root(guide.theta), problem.censored is None
+        return Join.of(guide.weights, prior, curvature, variance, error, may_cut=may_cut)
 
     def factors(self, tau: float) -> list[float]:
         """Return how far a unit of g, of log s and of k moves the quantile of a typical row."""
@@ -182,11 +198,69 @@ class SecondStage:
                 prior.hyperparameters[j] = entry._replace(start=start, free=False)
         return prior
 
-    def _inflated(self, g: np.ndarray) -> np.ndarray:
-        """Return y with residuals of their true size: g has taken a share h of their variance."""
+    def _censored(
+        self, tau: float, sigmas: np.ndarray
+    ) -> tuple[Intervals | None, np.ndarray | float]:
+        """Return the censored rows, and the share of each sampled row's information that is seen.
+
+        An interval that holds the quantile m has its ends moved to where the asymmetric Laplace
+        has the levels that stage 1 gives them. Its score is then τ − w, for stage 1's
+        w = P(y < m | interval), and it lacks the information w(1 − w) of a row's τ(1 − τ).
+        """
+        censored = Intervals.among(self.bounds)
+        if censored is None:
+            return None, 1.0
+        rows, ends = censored.rows, np.array(censored[1:])
+        g, s, k = self.g[rows], self.s[rows], self.k[rows]
+        below, above = log_expit(np.multiply.outer([1, -1], self.noise.logits((ends - g) / s, k)))
+        left, right = np.log(tau) - below[0], np.log1p(-tau) - above[1]
+        holds = (left > 0) & (right > 0)
+        moved = sigmas[rows] * np.array([-left / (1 - tau), right / tau])
+        ends = np.where(holds, g + s * self.noise.quantile(tau, k)[0].value + moved, ends)
+        under, over = -tau * np.expm1(-left[holds]), -(1 - tau) * np.expm1(-right[holds])
+        seen = np.ones(len(self.y))
+        seen[rows[holds]] -= under * over / (under + over) ** 2 / (tau * (1 - tau))
+        # One row's share can be negative, so only their mean is kept exactly.
+        mean, seen = np.average(seen, weights=self.data.whole.counts), np.maximum(seen, _LEAST_SEEN)
+        seen *= max(mean, _LEAST_SEEN) / np.average(seen, weights=self.data.whole.counts)
+        return Intervals(rows, *ends), seen[self.data.sampled]
+
+    def _design_effect(self, tau: float) -> float:
+        """Return by how much the pinball loss overstates what the rows say of a level shift."""
+        dependence = self.summit.dependence
+        if dependence is None:
+            return 1.0
+        return dependence.pinball_effect(tau) + dependence.weight_effect(tau) - 1
+
+    def _dependent(self, problem: Problem, variance: Gram) -> Gram:
+        """Return J, from what it is for independent rows with the problem's counts."""
+        dependence, tau = self.summit.dependence, problem.tau
+        assert dependence is not None and isinstance(problem.sigma, Known)
+        if variance.pooled.size:
+            return variance
+        share, own = 1 / self._design_effect(tau), variance.columns
+        if (weights := self.data.sampling.weights) is not None:
+            # J has each row's weight squared, where H has its weight.
+            features, _, counts, _ = self.data.expanded
+            counts = counts / problem.row_scale[self.data.sampled] ** 2
+            ratio = weights[self.data.sampled] * dependence.weight_effect(tau)
+            own = regauged(
+                own, features.gram(counts).columns, features.gram(counts * ratio).columns
+            )
+        own = share * own
+        if dependence.excess is not None:
+            scaled = not self.design.has_line
+            rate = (
+                share * np.mean((self.s if scaled else 1) / problem.row_scale) / problem.sigma.value
+            )
+            own = own + rate**2 * dependence.pinball_excess(tau, scaled=scaled)
+        return Gram(own, variance.pooled)
+
+    def _inflation(self) -> np.ndarray:
+        """Return the factor that restores a residual's size: g took a share h of its variance."""
         information = np.interp(self.k, SKEWS, self.noise.information().curves[:, 0, 0])
         leverage = np.minimum(information * (self.row_sd / self.s) ** 2, _MOST_LEVERAGE)
-        return g + (self.data.whole.y - g) / np.sqrt(1 - leverage)
+        return 1 / np.sqrt(1 - leverage)
 
     def _sandwich(self, problem: Problem, weights: np.ndarray) -> tuple[Gram, Gram]:
         """Return H = Σ pxxᵀ/σ and J = Σ (τ − [y < f])²xxᵀ/σ², at a line that may be wrong.
@@ -208,5 +282,5 @@ class SecondStage:
         modelled = np.exp(log_density((line - g) / s, k, self.noise.gamma)) / s
         density = share * kernel + (1 - share) * modelled
         squares = share * (tau - (y < line)) ** 2 + (1 - share) * tau * (1 - tau)
-        sigma = problem.sigma.value
+        sigma, counts = problem.sigma.value, counts / self._design_effect(tau)
         return features.gram(counts * density / sigma), features.gram(counts * squares / sigma**2)

@@ -5,6 +5,7 @@ They never depend on the order of the rows, and they hold the rows that have lev
 
 import numpy as np
 
+from bqr._data.sampling import Sampling
 from bqr._maths.gaussian import update
 from bqr._models.distribution import Block, Observations
 from bqr._terms.prior import Prior
@@ -44,8 +45,12 @@ class Subsamples:
             self.sample = np.flatnonzero(draw < sizes[1] * chance)
             self.expansion = 1 / np.minimum(sizes[1] * chance[self.sample], 1)
 
-    def observations(self, block: Block, whole: bool, rounding: float) -> Observations:
+    def observations(
+        self, block: Block, whole: bool, rounding: float, sampling: Sampling
+    ) -> Observations:
         """Return all the rows if `whole`, and else the first subsample as if it were all."""
         if whole:
-            return Observations(block, self.sample, self.expansion, rounding)
-        return Observations(block.take(self.first), _ALL, np.ones(1), rounding)
+            return Observations(block, self.sample, self.expansion, rounding, sampling)
+        return Observations(
+            block.take(self.first), _ALL, np.ones(1), rounding, sampling.take(self.first)
+        )

@@ -1,0 +1,181 @@
+"""The working correlation of rows that share a cluster, or lie near each other in time.
+
+Between two different rows it is a sum Σ ρ·shape, with weights ρ ≥ 0 that are fitted by least
+squares to the products of the rows' scores. Every sum over pairs costs one pass along the rows.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+from scipy.optimize import nnls
+
+from bqr._data.sampling import Sampling
+from bqr._maths.linalg import cholesky, chunks, solve_lower
+
+_RANGE_RATIO = 1.7
+_LONGEST_RANGE = 0.1
+"""As a share of a lone series. Slower waves cannot be told from the curve."""
+_MOST_SHAPES = 5
+_LEAST_GAIN = 2.5
+"""The squared z-statistic at which a shape is taken in."""
+_TYPICAL_CORRELATION = 0.1
+"""It sets how little the many pairs of a large cluster count, which all tell the same thing."""
+
+
+class Shape(NamedTuple):
+    """exp(−rate·|time gap|) for two rows of a cluster, times each row's value of some `slopes`."""
+
+    rate: float
+    slopes: tuple[int, ...] = ()
+
+    def times(self, other: "Shape") -> "Shape":
+        """Multiply two shapes."""
+        return Shape(self.rate + other.rate, tuple(sorted(self.slopes + other.slopes)))
+
+
+HEIGHT = Shape(0.0)
+Correlation = dict[Shape, float]
+"""Each shape's ρ."""
+
+
+class Pairs:
+    """Sums over pairs of different rows. Arrays are taken in `order`: by cluster, and then by time.
+
+    `slopes` has a column for each function of the inputs along which a cluster may lean. A row that
+    was seen twice makes a pair with itself.
+    """
+
+    def __init__(self, sampling: Sampling, counts: np.ndarray, slopes: np.ndarray) -> None:
+        keys = [key for key in (sampling.time, sampling.cluster) if key is not None]
+        order = self.order = np.lexsort(keys)
+        sampling, self.counts, self.slopes = sampling.take(order), counts[order], slopes[order]
+        self.frequencies = sampling.frequencies(self.counts)
+        cluster = np.zeros(len(order), int) if sampling.cluster is None else sampling.cluster
+        self._joined = np.diff(cluster, prepend=-1) == 0
+        time = np.zeros(len(order)) if sampling.time is None else sampling.time
+        self._gaps = np.diff(time, prepend=time[0]) * self._joined
+        self._sizes = np.bincount(cluster, self.frequencies)[cluster]
+        self._weights = self.counts / (1 + _TYPICAL_CORRELATION * self._sizes)
+        self._totals: dict[tuple[Shape, bool], float] = {}
+
+        self.shapes = [] if sampling.cluster is None else [HEIGHT]
+        self.shapes += [Shape(0.0, (j,)) for j in range(slopes.shape[1])]
+        if self._gaps.any():
+            shortest = np.median(self._gaps[self._gaps > 0]) / 2
+            spans = np.bincount(cluster, self._gaps)
+            longest = min(_LONGEST_RANGE * spans.sum(), spans.max())
+            count = 1 + max(int(np.log(longest / shortest) / np.log(_RANGE_RATIO)), 0)
+            self.shapes += [Shape(_RANGE_RATIO**-j / shortest) for j in range(count)]
+
+    def products(
+        self, shape: Shape, weights: np.ndarray, blocks: Iterable[tuple[slice, np.ndarray]]
+    ) -> np.ndarray:
+        """Return Σ shape·wᵢwⱼ·vᵢvⱼᵀ, given consecutive blocks of rows and their vectors v.
+
+        The sum over earlier rows obeys sᵢ = decayᵢ·sᵢ₋₁ + wᵢvᵢ, a bidiagonal system.
+        """
+        total, carried = 0.0, 0.0
+        for rows, values in blocks:
+            factor = weights[rows] * self.slopes[rows, shape.slopes].prod(axis=1)
+            decay = self._joined[rows] * np.exp(-np.minimum(shape.rate * self._gaps[rows], 50))
+            band = np.empty((2, len(decay)), order="F")
+            band[1, :-1] = -decay[1:]
+            values = np.multiply(values, factor[:, None], order="F")
+            sums = values.copy(order="F")
+            sums[0] += decay[0] * carried
+            sums = lapack.dtbtrs(band, sums, uplo="L", diag="U", overwrite_b=True)[0]
+            carried = sums[-1].copy()
+            sums -= values * (0.5 + 0.5 / self.frequencies[rows])[:, None]
+            total = total + values.T @ sums
+        return total + np.transpose(total)
+
+    def total(self, shape: Shape, *, for_fitting: bool = False) -> float:
+        """Return Σ shape, with the rows' counts or with their weights in the fit of ρ."""
+        if (shape, for_fitting) not in self._totals:
+            weights = self._weights if for_fitting else self.counts
+            self._totals[shape, for_fitting] = self._diagonal(
+                shape, weights, np.ones((len(weights), 1))
+            )[0]
+        return self._totals[shape, for_fitting]
+
+    def design_effect(self, correlation: Correlation) -> float:
+        """Return the variance of a mean of the rows, as a multiple of that of independent rows."""
+        excess = sum(rho * self.total(shape) for shape, rho in correlation.items())
+        return max(1 + excess / self.counts.sum(), 1.0)
+
+    def overlap(self, a: Correlation, b: Correlation) -> float:
+        """Return the sum of two correlations' product, with the weights of the fit."""
+        return sum(a[s] * b[t] * self.total(s.times(t), for_fitting=True) for s in a for t in b)
+
+    def degrees_of_freedom(self, shape: Shape) -> float:
+        """Count the independent stretches or clusters from which a shape's ρ is learnt."""
+        weights, own = self._weights, self._weights**2 / self.frequencies
+        if shape.rate:
+            return weights.sum() ** 2 / (own.sum() + 2 * self.total(shape, for_fitting=True))
+        shares = np.add.reduceat(weights, np.flatnonzero(~self._joined)) ** 2
+        return shares.sum() ** 2 / (shares @ shares)
+
+    def fit(self, scores: np.ndarray, floor: Correlation) -> Correlation:
+        """Fit what the scores' correlation has above a `floor`, taking in shapes while they help.
+
+        The first column of `scores` has a variance near 1. The others are the error of the fit that
+        gave it. They add to its products, but are no evidence for a shape.
+        """
+        shapes = [s for s in self.shapes if self.overlap({s: 1}, {s: 1}) > self._least_total]
+        products = {s: self._diagonal(s, self._weights, scores) for s in shapes}
+        seen = {s: products[s][0] - self.overlap({s: 1}, floor) for s in shapes}
+        # The error was itself worked out from the correlation, so it may not outweigh the evidence.
+        spread = {s: np.sqrt(self._noise * self.overlap({s: 1}, {s: 1})) for s in shapes}
+        whole = {
+            s: seen[s] + min(products[s][1:].sum(), max(seen[s], 0) + spread[s]) for s in shapes
+        }
+        # Clusters were declared, so their height needs no evidence.
+        chosen = [HEIGHT] if HEIGHT in shapes else []
+        while len(chosen) < _MOST_SHAPES:
+            (fitted, explained), trials = self._least_squares(chosen, seen), []
+            for shape in (s for s in shapes if s not in chosen):
+                # Faster correlation makes the products noisier, by its design effect.
+                faster = [
+                    {s: rho for s, rho in c.items() if s.rate > shape.rate} for c in (floor, fitted)
+                ]
+                noise = self._noise * (sum(map(self.design_effect, faster)) - 1) ** 2
+                if self._least_squares([*chosen, shape], seen)[1] > explained + _LEAST_GAIN * noise:
+                    trials.append(shape)
+            if not trials:
+                break
+            chosen.append(
+                max(trials, key=lambda shape: self._least_squares([*chosen, shape], whole)[1])
+            )
+        return self._least_squares(chosen, whole)[0]
+
+    @cached_property
+    def _noise(self) -> float:
+        """The variance of a sum of products of independent scores, for each unit of `overlap`."""
+        weights = self._weights * self._sizes
+        return 2 * (weights @ (self._weights / self.frequencies) / weights.sum()) ** 2
+
+    @cached_property
+    def _least_total(self) -> float:
+        """A shape with less than this covers no pair, but for rounding."""
+        return 1e-6 * float(self._weights @ self._weights)
+
+    def _least_squares(
+        self, shapes: list[Shape], seen: dict[Shape, float]
+    ) -> tuple[Correlation, float]:
+        """Return ρ ≥ 0, and the sum of squares that it explains."""
+        if not shapes:
+            return {}, 0.0
+        gram = np.array([[self.overlap({a: 1}, {b: 1}) for a in shapes] for b in shapes])
+        right = np.array([seen[shape] for shape in shapes])
+        # A row counted less than once would make the pairs' Gram matrix indefinite.
+        ridge = max(-2 * np.linalg.eigvalsh(gram)[0], 1e-6 * gram.diagonal().min())
+        lower = cholesky(gram + ridge * np.eye(len(gram)))
+        rho = nnls(lower.T, solve_lower(lower, right))[0]
+        return {s: r for s, r in zip(shapes, rho.tolist(), strict=True) if r}, float(rho @ right)
+
+    def _diagonal(self, shape: Shape, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        blocks = ((rows, values[rows]) for rows in chunks(len(values), 8))
+        return self.products(shape, weights, blocks).diagonal()
