@@ -100,8 +100,8 @@ class Search:
         more = hyperparameter_root(summit.prior, point.theta, summit.update)
         posterior = fitted._replace(root=np.hstack([fitted.root, more]))
         scores = model.normal_scores(point.weights, block)[0]
-        # Dependent noise makes waves and peaks of its own.
-        left = {} if data.sampling.is_dependent else self.refiner.patterns(model.design, scores)
+        # Dependent noise and uneven weights make waves and peaks of their own.
+        left = self.refiner.patterns(model.design, scores) if data.sampling.is_simple else {}
         return FirstStage(model, data, summit, posterior, left, scores)
 
 

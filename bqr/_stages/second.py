@@ -186,8 +186,7 @@ class SecondStage:
             # Stage 1 counts for one row, so the fit is that of the pinball loss.
             return Prior(self.total * generalised_inverse(gram.columns))
         prior = self.design.prior(departure_hyperpriors(row_error, self.model.location_hyperpriors))
-        level = level[: self.design.dense_size]
-        prior.fixed += np.outer(level, level)
+        prior.include(level)
         # Given enough rows, a learnt amplitude would outgrow any limit that the user has set.
         for j, entry in enumerate(prior.hyperparameters):
             if (
