@@ -113,7 +113,7 @@ class Fit:
         """Say in words what is wrong with the fit, and what to do.
 
         It checks convergence, ties, outliers, the points beyond extreme quantiles, whether each
-        curve follows the data along each input, the bases, and the method's own bias.
+        curve follows the data along each input and each pair, the bases, and the method's bias.
 
         Returns
         -------
@@ -525,11 +525,9 @@ class Fit:
         pandas.DataFrame
             ``tau``; the bin's middle ``at`` and its number of ``rows``; the shares ``below`` the
             curve and ``tied`` with it; and ``lower_limit`` and ``upper_limit``, the binomial limits
-            of that share for a right curve.
+            of that share for a right curve. They allow for declared clusters, times and weights.
         """
-        return tallies.calibration(
-            self._posterior, self._record.rows, self._table(rows), x, bins, ci_prob
-        )
+        return tallies.calibration(self._binned(rows, x, bins), ci_prob)
 
     def plot(
         self,
@@ -539,6 +537,8 @@ class Fit:
         at: Any = None,
         ci_prob: float = 0.95,
         simultaneous: bool = False,
+        quantiles: Any = None,
+        scale: str = "formula",
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw the data, and the quantile curves with their credible bands.
@@ -558,6 +558,8 @@ class Fit:
             The probability of the bands.
         simultaneous : bool, default False
             Whether a band holds its whole curve at once.
+        quantiles, scale
+            As in `predict`.
         ax : matplotlib.axes.Axes, optional
             By default, a new figure's.
 
@@ -565,7 +567,7 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().curves(x, by, at, ci_prob, bool(simultaneous), ax)
+        return self._painter(quantiles, scale).curves(x, by, at, ci_prob, bool(simultaneous), ax)
 
     def plot_fan(
         self,
@@ -573,13 +575,15 @@ class Fit:
         *,
         at: Any = None,
         regions: Sequence[tuple[float, float]] | None = None,
+        quantiles: Any = None,
+        scale: str = "formula",
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Shade the regions between the quantiles, where y falls, and draw the median.
 
         Parameters
         ----------
-        x, at, ax
+        x, at, quantiles, scale, ax
             As in `plot`.
         regions : sequence of (float, float), optional
             Such as ``[(0.25, 0.75), (0.05, 0.95)]``. The default is that of `bqr.plots.fan_chart`.
@@ -588,10 +592,16 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().fan(x, at, regions, ax)
+        return self._painter(quantiles, scale).fan(x, at, regions, ax)
 
     def plot_quantile_function(
-        self, at: Any = None, *, ci_prob: float = 0.95, ax: "Axes | None" = None
+        self,
+        at: Any = None,
+        *,
+        ci_prob: float = 0.95,
+        quantiles: Any = None,
+        scale: str = "formula",
+        ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw the quantile against τ at chosen inputs, with credible bands.
 
@@ -600,14 +610,70 @@ class Fit:
         at : DataFrame or dict, optional
             At most 7 rows. Inputs left out are held as in `plot`. By default, three values of the
             input that `plot` goes along.
-        ci_prob, ax
+        ci_prob, quantiles, scale, ax
             As in `plot`.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().quantile_function(at, ci_prob, ax)
+        return self._painter(quantiles, scale).quantile_function(at, ci_prob, ax)
+
+    def plot_return_levels(
+        self,
+        at: Any = None,
+        *,
+        per_year: float | None = None,
+        tail: str = "upper",
+        ci_prob: float = 0.95,
+        scale: str = "formula",
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw the level that y passes once in a return period, against that period.
+
+        Parameters
+        ----------
+        at : DataFrame or dict, optional
+            As in `plot_quantile_function`.
+        per_year : float, optional
+            The number of rows in a year. By default, periods are counted in rows.
+        tail : {"upper", "lower"}, default "upper"
+            Whether the extremes are the highest values or the lowest.
+        ci_prob, scale, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter(None, scale).return_levels(at, per_year, tail, ci_prob, ax)
+
+    def plot_derivative(
+        self,
+        x: str | None = None,
+        *,
+        per: Any = 1,
+        by: str | None = None,
+        at: Any = None,
+        ci_prob: float = 0.95,
+        simultaneous: bool = False,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw the curves' slopes along an input, with their credible bands.
+
+        Parameters
+        ----------
+        x, per
+            As in `derivative`.
+        by, at, ci_prob, simultaneous, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        painter, whole = self._painter(), bool(simultaneous)
+        return painter.derivative(self._slopes(x, per), by, at, ci_prob, whole, ax)
 
     def plot_surface(
         self,
@@ -616,6 +682,7 @@ class Fit:
         *,
         tau: float | None = None,
         at: Any = None,
+        scale: str = "formula",
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw a map of one quantile over two inputs. Places far from the data are hatched.
@@ -626,14 +693,14 @@ class Fit:
             The two inputs. By default, the first two of a GP of several inputs.
         tau : float, optional
             A fitted level. By default, the nearest to the median.
-        at, ax
+        at, scale, ax
             As in `plot`.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().surface(x, y, tau, at, ax)
+        return self._painter(None, scale).surface(x, y, tau, at, ax)
 
     def plot_effect(
         self,
@@ -711,10 +778,36 @@ class Fit:
         from bqr import plots
 
         table = self.calibration(rows, x=x, bins=bins, ci_prob=ci_prob)
-        title = f"{self._caption()}\non {'the training' if rows is None else 'the given'} rows"
-        return plots.calibration(
-            table, ci_prob=ci_prob, xlabel=table.attrs["x"], title=title, ax=ax
-        )
+        xlabel, title = table.attrs["x"], self._caption_on(rows)
+        return plots.calibration(table, ci_prob=ci_prob, xlabel=xlabel, title=title, ax=ax)
+
+    def plot_worm(
+        self,
+        rows: Any = None,
+        *,
+        x: str | None = None,
+        bins: int = 4,
+        ci_prob: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw a worm plot, a detrended Q–Q plot of the z-scores, for each range of one column.
+
+        Parameters
+        ----------
+        rows, x, bins, ci_prob
+            As in `calibration`, with at most 7 bins.
+        ax : matplotlib.axes.Axes, optional
+            By default, a new figure's.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            A worm is flat where the fit is right. Its height shows an error in the median, its
+            slope one in the spread, and a bend one in the skew or the tails.
+        """
+        from bqr._reports import worms
+
+        return worms.draw(self._binned(rows, x, bins), ci_prob, self._caption_on(rows), ax)
 
     def plot_bound(self, *, ax: "Axes | None" = None) -> "Axes":
         """Draw a variational fit's lower bound by iteration.
@@ -788,15 +881,19 @@ class Fit:
     def _caption(self) -> str:
         return wording.caption(self._posterior.calibrated, self._record)
 
-    def _painter(self) -> "Painter":
-        from bqr._reports.pictures import Painter
+    def _caption_on(self, rows: Any) -> str:
+        return f"{self._caption()}\non {'the training' if rows is None else 'the given'} rows"
 
-        design = self._posterior.design
+    def _binned(self, rows: Any, x: str | None, bins: int) -> tallies.Binned:
+        return tallies.Binned.read(self._posterior, self._record, self._table(rows), x, bins)
+
+    def _painter(self, quantiles: Any = None, scale: str = "formula") -> "Painter":
+        from bqr._reports.pictures import Painter, response_label
+
+        design, undo = self._posterior.design, self._undo(scale)
         ranges = dict(zip(inputs(design), self._digest.input_ranges, strict=True))
-        response = design.response.factor.name
-        return Painter(
-            Slicer(self._posterior, ranges), self._record.rows, self._caption(), response
-        )
+        slicer = Slicer(self._posterior, ranges, quantiles, undo)
+        return Painter(slicer, self._record.rows, self._caption(), response_label(design, undo))
 
 
 def load(path: str | os.PathLike[str]) -> Fit:

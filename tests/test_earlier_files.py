@@ -66,10 +66,19 @@ def test_every_method_works_or_is_refused_as_in_its_own_release(path):
         refused |= dict.fromkeys(["bound", "plot_bound"], "no lower bound")
     elif method == "collapsed_vb" and has_rows:
         refused["latent"] = "holds no w"
+    if path.parent.name == "version1" or not fit.calibrate:
+        remedy = "Fit the model again" if fit.calibrate else "calibrate=True"
+        refused |= dict.fromkeys(["plot_worm", "plot_return_levels", "simulate"], remedy)
     if "odd name" not in formula and " k " not in formula:
         refused["plot_surface"] = "two different inputs"
-    for name in ["predict", "bound", "latent", *(n for n in dir(fit) if n.startswith("plot"))]:
-        arguments = [TABLE] if name == "plot_calibration" else []
+    for name in [
+        "predict",
+        "bound",
+        "latent",
+        "simulate",
+        *(n for n in dir(fit) if n.startswith("plot")),
+    ]:
+        arguments = [TABLE] if name in ("plot_calibration", "plot_worm", "simulate") else []
         if name in refused:
             with pytest.raises(ValueError, match=refused[name]):
                 getattr(fit, name)(*arguments)

@@ -28,7 +28,7 @@ _INVERSES: dict[str, Callable[[Any], Any]] = {
 
 
 class Transform(NamedTuple):
-    """The map from a `column` to the curves' scale. With no `steps`, it changes nothing."""
+    """The map from a column to the curves' scale. With no `steps`, it changes nothing."""
 
     expression: Expression = Expression("")
     steps: tuple[_Step, ...] = ()
@@ -37,11 +37,6 @@ class Transform(NamedTuple):
     def of(cls, response: Expression) -> "Transform":
         """Find the inverse of a response, or refuse one that has none."""
         return cls(response, tuple(_steps(response, response)))
-
-    @property
-    def column(self) -> str:
-        """The name of the column."""
-        return self.expression.columns()[0]
 
     @property
     def falls(self) -> bool:

@@ -4,6 +4,7 @@ Between two fitted quantiles, y is linear in stage 1's noise e. Past the outer o
 s(x), so the tails are stage 1's. A level is given as its logit, which keeps both tails precise.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class Conditional(NamedTuple):
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Return (levels, rows, draws), for levels of shape (levels, rows or 1)."""
+        if logits.shape[1] == 1 and self.s.shape[1] > 1:
+            return self._shared_quantiles(logits[:, 0])
         passed = np.searchsorted(self.fitted_logits, logits, "right")[..., None]
         e_start, y_start, slope = self._segments(passed)
         e = self.noises.unwarp(self.noises.invert(logits[..., None]), self.k)
@@ -45,6 +48,23 @@ class Conditional(NamedTuple):
         passed = (self.fitted <= y[:, None]).sum(axis=0)
         e_start, y_start, slope = self._segments(passed)
         return self.noises.logits(e_start + (y[:, None] - y_start) / slope, self.k)
+
+    def _shared_quantiles(self, logits: np.ndarray) -> np.ndarray:
+        """Do as `quantiles` does, several times faster, for levels that all rows share."""
+        e = cache(lambda logit: self.noises.unwarp(self.noises.invert(logit), self.k))
+        values, knots = np.empty((len(logits), *self.s.shape)), self.fitted_logits
+        for value, logit, passed in zip(
+            values, logits, knots.searchsorted(logits, "right"), strict=True
+        ):
+            low = max(passed - 1, 0)
+            value[:] = self.fitted[low]
+            if logit != knots[low]:
+                slope = self.s
+                if 0 < passed < len(knots):
+                    gap = np.maximum(e(knots[passed]) - e(knots[low]), _LEAST_GAP)
+                    slope = (self.fitted[passed] - value) / gap
+                value += slope * (e(logit) - e(knots[low]))
+        return values
 
     def _segments(self, passed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return e and y at a fitted end of each segment of the warp, and its slope."""

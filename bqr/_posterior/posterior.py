@@ -162,16 +162,6 @@ class Posterior:
                 flags[part] |= row_map.far()
         return flags
 
-    def means(self, frame: Frame, rows: int) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield blocks of rows, and their curves with shape (τ, rows), without the bands."""
-        means = self.weights.means
-        for part in chunks(rows, self.design.dense_size + len(means), 2 * _CELLS):
-            maps = self.row_maps(take(frame, part), part.stop - part.start)
-            values = np.array([row_map.apply(u) for row_map, u in zip(maps, means, strict=True)])
-            if self.noncrossing:
-                values.sort(axis=0)
-            yield part, self.centre + self.scale * values
-
     def bands(self, frame: Frame, rows: int, probability: float, simultaneous: bool) -> Bands:
         """Summarise the curves, a block of rows at a time."""
         mean, sd, lower, upper = np.empty((4, len(self.taus), rows))

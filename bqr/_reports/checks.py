@@ -2,14 +2,22 @@
 
 import numpy as np
 
+from bqr._data.expressions import quote
+from bqr._data.rows import Rows
 from bqr._errors import ConvergenceWarning, listing, warn
+from bqr._maths.linalg import thin
+from bqr._posterior import levels
 from bqr._posterior.digest import total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import convergence, response
-from bqr._reports.findings import Findings
+from bqr._reports.findings import Findings, at_levels
 from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
+from bqr._terms.design import take
+
+_CLEARLY_NEGATIVE = 0.02
+"""In sds of y. The curve must also be below zero by its own sd."""
 
 
 def warn_if_bad(posterior: Posterior, record: Record) -> None:
@@ -30,6 +38,7 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
         found += misses(posterior, record.rows)
     else:
         checked.append("The fit was saved without its rows, so it was not checked against them.")
+    found += _hidden_quantiles(posterior, record)
     if record.short_bases:
         found.append(
             f"The basis of {listing(record.short_bases)} is too coarse, so fine detail is lost and "
@@ -38,6 +47,21 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     if is_mean_field(record):
         found.append(MEAN_FIELD)
     return Findings(found, checked)
+
+
+def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
+    rows, taus = record.rows, posterior.taus
+    if rows is None or rows.bounds is None:
+        return []
+    curves = _curves(posterior, rows, record, list(range(len(taus))))
+    hidden = posterior.support._replace(least_tail=0.0).excludes(taus, curves)
+    if not hidden.any():
+        return []
+    return [
+        f"At {at_levels(taus[hidden.any(axis=1)])} the quantile lies beyond all follow-up or under "
+        f"every limit in up to {hidden.mean(axis=1).max():.0%} of the rows, so there it rests on "
+        f"the model alone. Report only the rows that predict does not flag as extrapolated."
+    ]
 
 
 def _patterns(record: Record) -> list[str]:
@@ -55,18 +79,44 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
     rows = record.rows
     if rows is None:
         return []
-    found = response.heavy_ties(rows)
+    found = response.heavy_ties(rows) + _negative_quantiles(posterior, rows, record)
     if posterior.calibrated:
         return found
     # An outlier weighs most at one of the two outer quantiles.
     outer = sorted({0, len(posterior.taus) - 1})
-    if record.problems:
-        means, features = posterior.weights.means, record.problems[0].features
-        fitted = posterior.centre + posterior.scale * features.dot(means[outer].T).T
-    else:
-        blocks = posterior.means(rows.frame, len(rows.y))
-        fitted = np.hstack([values[outer] for _, values in blocks])
-    for tau, curve in zip(posterior.taus[outer], fitted, strict=True):
-        if outliers := response.gross_outliers(rows.y - curve, tau, rows):
+    for tau, curve in zip(
+        posterior.taus[outer], _curves(posterior, rows, record, outer), strict=True
+    ):
+        nearest = rows.y if rows.bounds is None else np.clip(curve, *rows.bounds)
+        if outliers := response.gross_outliers(nearest - curve, tau, rows):
             return found + outliers
     return found
+
+
+def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int]) -> np.ndarray:
+    """Return some curves at the training rows, from the fit's own features if it has them."""
+    if record.problems:
+        means, features = posterior.weights.means, record.problems[0].features
+        return posterior.centre + posterior.scale * features.dot(means[chosen].T).T
+    return levels.means(posterior, rows.frame, len(rows.y), posterior.taus[chosen])
+
+
+def _negative_quantiles(posterior: Posterior, rows: Rows, record: Record) -> list[str]:
+    """Find a curve that is clearly below zero, for a y that never is."""
+    response = rows.response.factor
+    if response.expression.operation or rows.y.min() < 0:
+        return []
+    (curve,) = _curves(posterior, rows, record, [0])
+    negative = np.flatnonzero(curve < -_CLEARLY_NEGATIVE * posterior.scale)
+    if not negative.size:
+        return []
+    some = thin(negative[np.argsort(curve[negative])], 100)
+    bands = posterior.bands(take(rows.frame, some), len(some), 0.5, False)
+    if (bands.mean + bands.sd).min() >= 0:
+        return []
+    name = quote(response.name)
+    return [
+        f"{response.name!r} is never negative, but its {posterior.taus[0]:g} quantile falls to "
+        f"{curve.min():.3g}. Fit {'log' if rows.y.min() > 0 else 'sqrt'}({name}) in its place, and "
+        f"get the curves back with scale='response'."
+    ]

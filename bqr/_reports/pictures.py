@@ -1,6 +1,7 @@
 """From a fit to the arrays and tables that `bqr.plots` draws."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,22 @@ from scipy.spatial import KDTree
 
 from bqr import plots
 from bqr._data.rows import Rows
+from bqr._data.transform import Transform
 from bqr._data.variables import Variable
 from bqr._errors import listing, unknown
 from bqr._reports import effects
-from bqr._reports.prediction import level_to_plot
+from bqr._reports.findings import at_levels
+from bqr._reports.prediction import Curves, level_to_plot, require_law
 from bqr._reports.slices import Slicer, Values, describe_values, find_input
-from bqr._terms.effects import effect_names
-from bqr.plots._style import COLOURS
+from bqr._reports.slopes import Slopes
+from bqr._terms.design import Design
+from bqr._terms.effects import effect_names, per_unit
+from bqr.plots._distribution import ReturnLevels, return_levels
+from bqr.plots._style import COLOURS, GREY
 
 _MAP_SIZE = 80
 _FARTHEST = 0.15
+_RECORDS = 10
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,12 @@ class Painter:
         split = self._split(by, along, at)
         varied = self._mesh(*((v, self.slicer.grid(v)) for v in (along, split) if v))
         held = self.slicer.held(varied, at)
-        bands, taus = self.slicer.bands(varied | held, ci_prob, whole), self.slicer.posterior.taus
+        bands = self.slicer.bands(varied | held, ci_prob, whole)
+        taus = bands.taus
         rows = np.tile(np.arange(bands.mean.shape[1]), len(taus))
         table = pd.DataFrame({n: getattr(bands, n).ravel() for n in ("mean", "lower", "upper")})
         table["tau"] = np.repeat(taus, bands.mean.shape[1])
+        table["extrapolated"] = bands.beyond.ravel()
         table["x"] = along.restore(varied[along][rows]) if along else "all rows"
         points = None if self.is_effect else self._points(along, held)
         if split:
@@ -72,47 +81,77 @@ class Painter:
         along = find_input(self.slicer.posterior.design, x)
         varied = {along: self.slicer.grid(along)} if along else {}
         held = self.slicer.held(varied, at)
+        bands = self.slicer.bands(varied | held)
         ax = plots.fan_chart(
             along.restore(varied[along]) if along else ["all rows"],
-            self.slicer.bands(varied | held).mean.T,
-            self.slicer.posterior.taus,
+            bands.mean.T,
+            bands.taus,
             regions=regions,
             points=self._points(along, held),
             xlabel=_name(along),
             ylabel=self.ylabel,
-            title=self._title(held),
+            title=self._title(held) + _beyond_note(bands),
             ax=ax,
         )
         return self._scaled(ax, along)
 
     def quantile_function(self, at: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw the quantile against τ at some inputs."""
-        varied, first = self.slicer.read(at), find_input(self.slicer.posterior.design, None)
-        if first and not varied:
-            if at is not None:
-                names = listing(self.slicer.posterior.design.input_columns)
-                raise ValueError(f"at= holds none of the model's inputs. Give some of {names}.")
-            varied = {first: self.slicer.examples(first, len(COLOURS))}
+        varied = self._examples(at)
         held = self.slicer.held(varied)
         bands = self.slicer.bands(varied | held, ci_prob)
-        labels = [
-            describe_values({v: values[i] for v, values in varied.items()}) or "all rows"
-            for i in range(bands.mean.shape[1])
-        ]
         return plots.quantile_function(
             bands.mean.T,
-            self.slicer.posterior.taus,
-            labels=labels,
+            bands.taus,
+            labels=_labels(varied),
             bands=(bands.lower.T, bands.upper.T),
             ci_prob=ci_prob,
             ylabel=self.ylabel,
-            title=self._title(held),
+            title=self._title(held) + _beyond_note(bands),
             ax=ax,
         )
 
+    def return_levels(self, at: Any, per_year: Any, tail: str, ci_prob: float, ax: Any) -> Axes:
+        """Draw the quantile that one row in so many exceeds, out to ten times the record."""
+        posterior, varied = self.slicer.posterior, self._examples(at)
+        require_law(posterior, "A return level")
+        if tail not in ("upper", "lower"):
+            raise unknown("tail", tail, ["upper", "lower"])
+        if per_year is not None and not (
+            isinstance(per_year, Real) and 0 < float(per_year) < np.inf
+        ):
+            raise ValueError(f"per_year must be a positive number of rows; got {per_year!r}.")
+        if len(labels := _labels(varied)) > len(COLOURS):
+            raise ValueError(
+                f"at= has {len(labels)} rows, and the limit is {len(COLOURS)}. Choose a few."
+            )
+        longest = max(_RECORDS / posterior.support.least_tail, 1000)
+        periods, held = np.geomspace(2, longest, 60), self.slicer.held(varied)
+        levels = 1 - 1 / periods if tail == "upper" else 1 / periods
+        bands = replace(self.slicer, quantiles=levels).bands(varied | held, ci_prob)
+        fields = [
+            f[:: 1 if tail == "upper" else -1].T
+            for f in (bands.mean, bands.lower, bands.upper, bands.beyond)
+        ]
+        curves = dict(zip(labels, map(ReturnLevels, *fields), strict=True))
+        points, rate = None, float(per_year or 1)
+        # Rows with inputs, or with censoring, are not one sample of the curve that is drawn.
+        if self.rows and self.rows.bounds is None and not self.slicer.ranges:
+            y = self.slicer.transform.undo(self.rows.y)
+            order = np.argsort(-y if tail == "upper" else y)
+            counts = self.rows.counts[order]
+            seen = self.rows.total / (np.cumsum(counts) - counts / 2)
+            shown = np.flatnonzero(seen >= 2)
+            shown = np.union1d(shown[:500], shown[:: 1 + len(shown) // 500])
+            points = seen[shown] / rate, y[order][shown]
+        xlabel = f"return period ({'rows' if per_year is None else 'years'})"
+        texts = xlabel, f"{tail} return level of {self.ylabel}", self._title(held)
+        return return_levels(periods / rate, curves, points, ci_prob, texts, ax)
+
     def surface(self, x: Any, y: Any, tau: Any, at: Any, ax: Any) -> Axes:
         """Draw one curve over two inputs: by default those of a two-input GP."""
-        design, taus = self.slicer.posterior.design, self.slicer.posterior.taus
+        design = self.slicer.posterior.design
+        taus = self.slicer.transform.levels(self.slicer.posterior.taus)
         k = level_to_plot(taus, tau)
         joint = [f for t in design.terms if t.smooth_inputs[1:] for f in t.factors]
         names = [name for f in joint for name in f.expression.columns()] + design.input_columns
@@ -126,7 +165,7 @@ class Painter:
         held = self.slicer.held(varied, at)
         bands = self.slicer.bands(varied | held)
         # A new group, or a held input beyond its range, flags every place.
-        far = bands.extrapolated & ~bands.extrapolated.all()
+        far = bands.extrapolated[k] & ~bands.extrapolated[k].all() | np.isnan(bands.mean[k])
         seen = None
         if self.rows:
             observed = {v: self._observed(v, held) for v in (across, up)}
@@ -141,7 +180,7 @@ class Painter:
             xlabel=_name(across),
             ylabel=_name(up),
             zlabel=f"{self.ylabel} at τ = {taus[k]:g}",
-            title=self._title(held),
+            title=self._title(held) + _beyond_note(bands, [k]),
             ax=ax,
         )
         if self.slicer.is_logged(up):
@@ -157,12 +196,27 @@ class Painter:
             gps = [t.effect_name for t in posterior.design.terms if t.smooth_inputs]
             names = effect_names(posterior.design)
             term = (gps or names[1:] or names)[0]
-        slicer = self.slicer.within(effects.effect(posterior, means, term))
-        ylabel = f"effect of {term}\non {self.ylabel}"
+        part = effects.effect(posterior, means, term)
+        design, factor, per = per_unit(part.design)
+        slicer = self.slicer.within(replace(part, design=design, scale=part.scale * factor))
+        ylabel = f"{f'coefficient of {per}' if per else f'effect of {term}'}\non {self.ylabel}"
         painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau)
         if x is None and sum(not variable.levels for variable in slicer.ranges) > 1:
             return painter.surface(None, None, tau, at, ax)
         return painter.curves(x, None, at, ci_prob, False, ax)
+
+    def derivative(
+        self, slopes: Slopes, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any
+    ) -> Axes:
+        """Draw the slopes along their own input."""
+        ylabel = f"change in {self.ylabel}\nper {slopes.unit} of {slopes.x}"
+        painter = replace(
+            self, slicer=replace(self.slicer, slopes=slopes), ylabel=ylabel, rows=None
+        )
+        ax = painter.curves(slopes.x, by, at, ci_prob, whole, ax)
+        if np.prod(ax.get_ylim()) < 0:
+            ax.axhline(0, color=GREY, linewidth=0.8)
+        return ax
 
     def coefficients(self, table: pd.DataFrame, terms: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw chosen coefficients: by default the first few, without the intercept."""
@@ -178,6 +232,16 @@ class Painter:
         return plots.coefficients(
             table[table["term"].isin(terms)], ci_prob=ci_prob, title=title, ax=ax
         )
+
+    def _examples(self, at: Any) -> dict[Variable, np.ndarray]:
+        """Read a few rows of inputs: by default three values of the first."""
+        varied, first = self.slicer.read(at), find_input(self.slicer.posterior.design, None)
+        if first and not varied:
+            if at is not None:
+                names = listing(self.slicer.posterior.design.input_columns)
+                raise ValueError(f"at= holds none of the model's inputs. Give some of {names}.")
+            return {first: self.slicer.examples(first, len(COLOURS))}
+        return varied
 
     def _split(self, by: Any, along: Variable | None, at: Any) -> Variable | None:
         """Choose the category that gets a colour for each level: by default a GP's ``by=``."""
@@ -228,7 +292,14 @@ class Painter:
     def _points(self, along: Variable | None, held: Values) -> tuple[Any, ...] | None:
         if self.rows is None:
             return None
-        y = self.rows.y[self._matching(held)]
+        y = self.rows.y if self.rows.bounds is None else self.rows.bounds.T
+        y = y[self._matching(held)]
+        undone = self.slicer.transform.undo(y)
+        if y.ndim == 2:
+            # An open end stays open, though the column has a least value.
+            sign = -1 if self.slicer.transform.falls else 1
+            undone = np.where(np.isinf(y), sign * y, undone)[:, ::sign]
+        y = undone
         if along is None:
             return np.full(len(y), "all rows", dtype=object), y
         return along.restore(self._observed(along, held)), y
@@ -240,6 +311,27 @@ class Painter:
         if along and self.slicer.is_logged(along):
             ax.set_xscale("log")
         return ax
+
+
+def response_label(design: Design, transform: Transform) -> str:
+    """Name y on the scale that is drawn."""
+    ends, censoring = [design.response.factor.expression], design.formula.censoring
+    if censoring and censoring.kind == "between":
+        ends.append(censoring.second)
+    return " to ".join(end.columns()[0] if transform.steps else end.text for end in ends)
+
+
+def _labels(varied: Values) -> list[str]:
+    """Name each row, telling apart those that read alike."""
+    rows = zip(*varied.values(), strict=True)
+    names = [describe_values(dict(zip(varied, row, strict=True))) for row in rows]
+    return [f"{n} (row {i})" if n in names[:i] else n for i, n in enumerate(names)] or ["all rows"]
+
+
+def _beyond_note(bands: Curves, shown: Any = slice(None)) -> str:
+    """Name the levels that are beyond the data, for a plot that cannot draw them differently."""
+    taus = bands.taus[shown][bands.beyond[shown].any(axis=1)]
+    return f"\nbeyond the data at {at_levels(taus)}" if taus.size else ""
 
 
 def _name(variable: Variable | None) -> str:

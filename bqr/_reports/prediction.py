@@ -62,13 +62,14 @@ def transform_for(design: Design, rows: Rows | None, scale: Any) -> Transform:
         return AS_FITTED
     transform = Transform.of(design.response.factor.expression)
     if rows and transform.steps:
-        given = numbers(column(rows.table, transform.column), transform.column, finite=False)
+        name = transform.expression.columns()[0]
+        given = numbers(column(rows.table, name), name, finite=False)
         given = given[np.isfinite(given) & np.isfinite(transform.apply(given))]
         back = transform.undo(transform.apply(given))
         if not np.allclose(back, given, 1e-6, 1e-6 * np.abs(given).max(initial=0)):
             raise ValueError(
                 f"scale='response' cannot undo {transform.expression.text}, because "
-                f"{transform.column!r} has negative values. Leave scale= out."
+                f"{name!r} has negative values. Leave scale= out."
             )
     return transform
 

@@ -14,6 +14,9 @@ _MOST_INFLATION = 1.5
 
 def heavy_ties(rows: Rows) -> list[str]:
     """Find values that many rows share, or a y that takes few values."""
+    if rows.exact is not rows:
+        # A limit that many rows share is no tie.
+        return heavy_ties(rows.exact) if rows.exact else []
     values, shares = rows.atoms
     ordered = rows.y_quantiles.values
     distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])

@@ -3,17 +3,14 @@
 With ties, a right curve has P(y < f) ≤ τ ≤ P(y ≤ f), so points on the curve are counted apart.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betainc
 
+from bqr._data.sampling import Sampling
 from bqr._reports.findings import at_levels
 
-FINEST_BINS = 24
-_MERGES = (8, 4, 2, 1)
-_FALSE_ALARM_RATE = 0.01
 _SMALLEST_MISS = 0.1
 """In units of √(τ(1−τ)). A large table makes far smaller misses significant, but not important."""
 
@@ -40,66 +37,90 @@ def equal_bins(x: np.ndarray, counts: np.ndarray, bins: int) -> np.ndarray:
 
 
 class Tally(NamedTuple):
-    """Weights by bin: of all rows, then by τ of those clearly below the curve and those on it."""
+    """Weights by bin: of all rows, then by τ of those clearly below the curve and those on it.
+
+    `trials` is the number of independent rows whose share would vary as much.
+    """
 
     rows: np.ndarray
     below: np.ndarray
     tied: np.ndarray
+    trials: np.ndarray
 
 
-class Cut(NamedTuple):
-    """A tally along one input. `ends` names each bin's lowest and highest value."""
+class Marks(NamedTuple):
+    """For each τ and row, the chance that y is clearly below the curve, and whether it is on it."""
 
-    tally: Tally
-    ends: list[tuple[str, str]]
-    ordered: bool
+    taus: np.ndarray
+    below: np.ndarray
+    tied: np.ndarray
+    counts: np.ndarray
+    sampling: Sampling
+
+    def tally(self, codes: np.ndarray) -> Tally:
+        """Count the rows in each bin. No bin is empty."""
+        rows = np.bincount(codes, self.counts)
+        below, tied = (_sums(codes, marks, self.counts) for marks in (self.below, self.tied))
+        return Tally(rows, below, tied, rows / self._design_effects(codes, rows))
+
+    def _design_effects(self, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return the variance of each count, over the binomial's.
+
+        For marks r = [y < f] − τ and weights w it is Σ w²⟨r²⟩, plus ⟨rr′⟩ Σ ww′ over the pairs of
+        rows that share a bin and a cluster. All bins share the estimates of both means.
+        """
+        tau, counts, weights = self.taus[:, None], self.counts, self.sampling.weights
+        binomial, units = tau * (1 - tau), _units(self.sampling)
+        if weights is None and units is None:
+            return np.ones((len(tau), len(rows)))
+        squares = counts if weights is None else counts * weights
+        r = self.below - tau * ~self.tied
+        diagonal = (r**2 @ squares)[:, None]
+        own = binomial if weights is None else np.maximum(diagonal / squares.sum(), binomial)
+        variance = own * np.bincount(codes, squares)
+        if units is not None:
+            found, cells = np.unique(units * len(rows) + codes, return_inverse=True)
+            pairs = np.maximum(np.bincount(cells, counts) ** 2 - np.bincount(cells, squares), 0)
+            products = (_sums(cells, r, counts) ** 2).sum(axis=1, keepdims=True) - diagonal
+            covariance = np.clip(products / max(pairs.sum(), 1), 0, binomial)
+            variance += covariance * np.bincount(found % len(rows), pairs)
+        return variance / (binomial * rows)
 
 
-def misses(taus: np.ndarray, whole: Tally, cuts: Mapping[str, Cut]) -> list[str]:
-    """Say where the curves miss the data: overall, then along each input at several scales."""
-    budget = _FALSE_ALARM_RATE / (1 + len(cuts))
-    found = []
-    if miss := _worst_miss(taus, whole, (1,), budget):
-        found.append(
-            f"The curve misses the data at {miss[0]} overall. Check for outliers and ties, and "
-            f"loosen any fixed amplitude, fixed lengthscale or tight prior."
-        )
-    for name, cut in cuts.items():
-        if miss := _worst_miss(taus, cut.tally, _MERGES if cut.ordered else (1,), budget):
-            low, high = cut.ends[miss[1]][0], cut.ends[miss[2]][1]
-            where = low if low == high else f"between {low} and {high}"
-            remedy = f"a gp() of {name}" if cut.ordered else f"gp(..., by={name})"
-            found.append(
-                f"The curve misses the data at {miss[0]} where {name} is {where}. See "
-                f"fit.plot_calibration(), and make the formula more flexible there: {remedy}, an "
-                f"interaction, or a rougher kernel such as 'matern32'."
-            )
-    return found
+def _sums(codes: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.array([np.bincount(codes, row * counts) for row in marks])
 
 
-def _worst_miss(
-    taus: np.ndarray, tally: Tally, merges: tuple[int, ...], budget: float
-) -> tuple[str, int, int] | None:
-    """Test runs of adjacent bins. Returns the least likely miss in words, and its end bins."""
-    bins, tau = len(tally.rows), taus[:, None]
-    runs = {(i, min(i + step, bins)) for step in merges for i in range(0, bins, step)}
-    starts, stops = np.array(sorted(runs)).T
-    member = (starts[:, None] <= np.arange(bins)) & (np.arange(bins) < stops[:, None])
-    rows, below, tied = (values @ member.T for values in tally)
-    # The count nearest to τn that the tied points allow.
-    count = np.clip(tau * rows, below, below + tied)
-    above = np.maximum(rows - count, 0)
+def _units(sampling: Sampling) -> np.ndarray | None:
+    """Label the sets of rows that are independent of each other: clusters, or blocks of time."""
+    if sampling.time is None:
+        return None if sampling.cluster is None else sampling.cluster.astype(np.int64)
+    ones = np.ones(len(sampling.time))
+    clusters = np.zeros(len(ones), dtype=np.int64) if sampling.cluster is None else sampling.cluster
+    # About 2·∛n sets in all, so that both their number and their length grow with the rows.
+    blocks = max(int(2 * len(ones) ** (1 / 3) / len(np.unique(clusters))), 1)
+    return clusters * blocks + (equal_bins(sampling.time, ones, blocks) if blocks > 1 else 0)
+
+
+def worst_miss(taus: np.ndarray, tallies: list[Tally], budget: float) -> tuple[str, int] | None:
+    """Test every bin, with a chance `budget` of a false alarm.
+
+    Returns the least likely miss in words, and the position of its bin among them all.
+    """
+    rows, below, tied, trials = (np.concatenate(part, -1) for part in zip(*tallies, strict=True))
+    tau = taus[:, None]
+    # The share nearest to τ that the tied points allow.
+    share = np.clip(tau, below / rows, (below + tied) / rows)
+    count, above = share * trials, np.maximum(1 - share, 0) * trials
     # P(K ≥ k) = I_τ(k, n − k + 1), and likewise for the points above.
-    tail = np.where(
-        count > tau * rows, betainc(count, above + 1, tau), betainc(above, count + 1, 1 - tau)
-    )
-    large = np.abs(count - tau * rows) > _SMALLEST_MISS * np.sqrt(tau * (1 - tau)) * rows
+    tail = np.where(share > tau, betainc(count, above + 1, tau), betainc(above, count + 1, 1 - tau))
+    large = np.abs(share - tau) > _SMALLEST_MISS * np.sqrt(tau * (1 - tau))
     missed = large & (2 * tail * tail.size < budget)
     if not missed.any():
         return None
-    k, run = np.unravel_index(np.where(missed, tail, 1).argmin(), tail.shape)
+    k, place = np.unravel_index(np.where(missed, tail, 1).argmin(), tail.shape)
     text = (
-        f"{at_levels(taus[missed.any(axis=1)])}: {count[k, run] / rows[run]:.1%} of the points "
-        f"are below the {taus[k]:g} curve"
+        f"{at_levels(taus[missed.any(axis=1)])}: {share[k, place]:.1%} of the points are below "
+        f"the {taus[k]:g} curve"
     )
-    return text, starts[run], stops[run] - 1
+    return text, int(place)

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Expression, Factor
+from bqr._data.transform import Transform
 from bqr._data.variables import Variable, as_table, is_missing
 from bqr._errors import unknown
 from bqr._posterior.digest import inputs
-from bqr._posterior.posterior import Bands, Posterior
-from bqr._reports.prediction import check_probability, restore_rows
+from bqr._posterior.posterior import Posterior
+from bqr._reports.prediction import AS_FITTED, Curves, curves
+from bqr._reports.slopes import Slopes
 from bqr._terms.design import Design, take
 
 Values = Mapping[Variable, Any]
@@ -52,10 +54,16 @@ def describe_value(variable: Variable, value: float) -> str:
 
 @dataclass(frozen=True)
 class Slicer:
-    """Evaluates curves on grids. `ranges` holds each input's lowest, typical and highest value."""
+    """Evaluates curves on grids. `ranges` holds each input's lowest, typical and highest value.
+
+    `quantiles` and `transform` are as in `curves`. With `slopes`, it evaluates those instead.
+    """
 
     posterior: Posterior
     ranges: Mapping[Variable, np.ndarray]
+    quantiles: Any = None
+    transform: Transform = AS_FITTED
+    slopes: Slopes | None = None
 
     def within(self, posterior: Posterior) -> "Slicer":
         """Return a slicer for curves that read only some of these inputs."""
@@ -123,23 +131,23 @@ class Slicer:
         }
         return typical | {variable: values[0] for variable, values in given.items()}
 
-    def bands(self, values: Values, ci_prob: float = 0.95, simultaneous: bool = False) -> Bands:
+    def bands(self, values: Values, ci_prob: float = 0.95, simultaneous: bool = False) -> Curves:
         """Summarise the curves. Rows at which a transform is undefined give NaN."""
         rows = max(map(np.size, values.values()), default=1)
         full = {v: np.broadcast_to(value, rows) for v, value in values.items()}
         numbers = {v.factor.name: x for v, x in full.items() if v.kind != "category"}
+        design = (self.slopes.own if self.slopes else self.posterior).design
         frame = {
             factor: full[variable].astype(np.int32)
             if variable.kind == "category"
             else factor.expression.evaluate(numbers.__getitem__)
-            for factor, variable in self.posterior.design.variables.items()
+            for factor, variable in design.variables.items()
         }
         defined = np.all([np.ones(rows), *map(np.isfinite, frame.values())], axis=0)
-        *figures, flags = self.posterior.bands(
-            take(frame, defined), int(defined.sum()), check_probability(ci_prob), simultaneous
-        )
-        mean, sd, lower, upper = (restore_rows(figure, defined) for figure in figures)
-        return Bands(mean, sd, lower, upper, restore_rows(flags, defined, True))
+        asked = take(frame, defined), int(defined.sum()), ci_prob, simultaneous
+        if self.slopes:
+            return self.slopes.at(*asked).restored(defined)
+        return curves(self.posterior, *asked, self.quantiles, self.transform).restored(defined)
 
 
 def describe_values(values: Values) -> str:

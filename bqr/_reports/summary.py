@@ -1,5 +1,6 @@
 """The summary table, and the cards that stand for a `Model` and a `Fit`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from bqr._posterior.record import Record
 from bqr._reports import parameters, wording
 from bqr._reports.convergence import Mixing, failures
 from bqr._reports.display import Card, NotedTable
+from bqr._reports.tallies import Observed
 from bqr._terms.design import Design
 
 
@@ -22,14 +24,10 @@ def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
         "model": "calibrated" if posterior.calibrated else "paper",
         "method": record.method,
     }
-    if rows := record.rows:
-        below, loss = np.zeros((2, len(posterior.taus)))
-        for part, values in posterior.means(rows.frame, len(rows.y)):
-            residuals, shares = rows.y[part] - values, rows.counts[part] / rows.total
-            below += (residuals < 0) @ shares
-            loss += pinball(residuals, posterior.taus[:, None]) @ shares
-        columns |= {"share_below": below, "pinball_loss": loss}
-    columns["sigma"] = parameters.sigma(posterior, record)["mean"].to_numpy()
+    sigmas = parameters.sigma(posterior, record)["mean"].to_numpy()
+    if record.rows:
+        columns |= _scores(Observed.training(posterior, record.rows), sigmas)
+    columns["sigma"] = sigmas
     if ENGINES[record.method].chains:
         mixing = Mixing.of(record.estimates)
         columns |= {"r_hat": mixing.r_hat, "ess_bulk": np.nan_to_num(mixing.ess_bulk).astype(int)}
@@ -50,7 +48,12 @@ def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
 
 
 def model_card(
-    design: Design, taus: np.ndarray, rows: float, calibrated: bool, noncrossing: bool
+    design: Design,
+    taus: np.ndarray,
+    rows: float,
+    calibrated: bool,
+    noncrossing: bool,
+    sampling: Mapping[str, str] | None = None,
 ) -> Card:
     """Describe a model."""
     levels = [f"{tau:g}" for tau in taus]
@@ -62,6 +65,8 @@ def model_card(
         "quantiles": ", ".join(levels) + order,
         "rows": f"{rows:,.10g}",
     }
+    if sampling:
+        facts["sampling"] = ", ".join(f"{key}={name!r}" for key, name in sampling.items())
     return Card(f"bqr.Model: {design.formula.text}", facts)
 
 
@@ -70,7 +75,7 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
     design = posterior.design
     rows = total_rows(design, record)
     facts = model_card(
-        design, posterior.taus, rows, posterior.calibrated, posterior.noncrossing
+        design, posterior.taus, rows, posterior.calibrated, posterior.noncrossing, record.sampling
     ).facts
     state = "did not converge" if failures(posterior.taus, record) else "converged"
     engine = ENGINES[record.method].description
@@ -83,6 +88,25 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
     if record.user_priors:
         facts["priors"] = "; ".join(f"{k} ~ {prior}" for k, prior in record.user_priors.items())
     return Card(f"bqr.Fit: {design.formula.text}", facts, None, _notes(posterior, record))
+
+
+def _scores(rows: Observed, sigmas: np.ndarray) -> dict[str, np.ndarray]:
+    """Score the curves. A censored row's loss is that of the nearest y that it may have."""
+    curves, tau, shares = (
+        rows.curves(),
+        rows.posterior.taus[:, None],
+        rows.counts / rows.counts.sum(),
+    )
+    marks, censored = rows.marks(curves, None), rows.bounds[0] < rows.bounds[1]
+    below = marks.below @ shares
+    if rows.posterior.law is None and censored.any():
+        # The paper's model has the chances τ and 1 − τ on the two sides, each exponential.
+        ends = (rows.bounds[:, None, censored] - curves[:, censored]) / sigmas[:, None]
+        under, over = np.array([tau, 1 - tau]) * -np.expm1(-pinball(ends, tau))
+        chances = under / np.maximum(under + over, 1e-300)
+        below += (marks.tied[:, censored] * chances) @ shares[censored]
+    loss = pinball(np.clip(curves, *rows.bounds) - curves, tau) @ shares
+    return {"share_below": below, "pinball_loss": loss}
 
 
 def _notes(posterior: Posterior, record: Record) -> list[str]:

@@ -1,54 +1,121 @@
 """Counts of the points below each curve, by bin: as a table, and as findings."""
 
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
+from bqr._data.expressions import quote
 from bqr._data.rows import Rows
+from bqr._data.sampling import Sampling, read_sampling
 from bqr._data.variables import Frame, Variable, as_table, is_missing
+from bqr._errors import listing, warn
+from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.record import Record
 from bqr._reports import shares
-from bqr._reports.prediction import check_count, check_probability
+from bqr._reports.forecasts import logits_between
+from bqr._reports.prediction import check_count, check_probability, has_column, read
 from bqr._reports.slices import describe_value, find_input
 from bqr._terms.design import take
 
-_MOST_CHECKED_LEVELS = 100
+_FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)
+_MOST_CHECKED_LEVELS, _MOST_PAIRED_LEVELS, _MOST_PAIRED_INPUTS = 100, 10, 15
+_FALSE_ALARM_RATE = 0.01
+"""For the checks along single inputs in all, and again for those of pairs."""
 _NEGLIGIBLE_MISS = 2e-3
 """In sds of y. With next to no noise, all points can lie this little to one side of a curve."""
 
 
-def calibration(
-    posterior: Posterior, rows: Rows | None, new: Any, x: str | None, bins: int, ci_prob: float
-) -> pd.DataFrame:
-    """Tabulate the share of points below each curve, in bins of one column."""
+class Observed(NamedTuple):
+    """Complete rows to check a posterior against. `bounds` has each y as (low, high]."""
+
+    posterior: Posterior
+    frame: Frame
+    bounds: np.ndarray
+    counts: np.ndarray
+    sampling: Sampling
+
+    @classmethod
+    def training(cls, posterior: Posterior, rows: Rows) -> "Observed":
+        """Take the rows that were fitted."""
+        bounds = np.array([rows.y, rows.y]) if rows.bounds is None else rows.bounds
+        return cls(posterior, rows.frame, bounds, rows.counts, rows.sampling)
+
+    def curves(self) -> np.ndarray:
+        """Return the curves, with shape (τ, rows)."""
+        return levels.means(self.posterior, self.frame, len(self.counts), self.posterior.taus)
+
+    def marks(self, curves: np.ndarray, slack: float | None) -> shares.Marks:
+        """Place each y against each curve. With `slack`, one that is near it is tied with it.
+
+        If a curve passes through a censored row's interval, the fitted law gives the chance that y
+        is below it. With no law the row may count either way, as a tied one does.
+        """
+        (low, high), posterior = self.bounds, self.posterior
+        exact, widths = low == high, np.zeros(len(low))
+        if slack is not None and exact.any():
+            widths[exact] = shares.tie_widths(low[exact], posterior.scale, slack)
+        below = (curves > high + widths).astype(np.float32)
+        tied = (below == 0) & (curves >= low - widths)
+        if posterior.law is not None and not exact.all():
+            ends = expit(
+                logits_between(posterior, take(self.frame, ~exact), self.bounds[:, ~exact])
+            )
+            chances = (posterior.taus[:, None] - ends[0]) / np.maximum(ends[1] - ends[0], 1e-12)
+            below[:, ~exact] += tied[:, ~exact] * np.clip(chances, 0, 1)
+            tied[:, ~exact] = False
+        return shares.Marks(posterior.taus, below, tied, self.counts, self.sampling)
+
+
+class Binned(NamedTuple):
+    """Rows in bins of a `variable`. `ends` has each bin's lowest, middle and highest value."""
+
+    rows: Observed
+    variable: Variable | None
+    codes: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def read(cls, posterior: Posterior, record: Record, new: Any, x: Any, bins: int) -> "Binned":
+        """Read a table, or take the training rows if it is theirs, and drop incomplete rows."""
+        check_count(bins, "bins")
+        table, design = as_table(new), posterior.design
+        if record.rows and table is record.rows.table:
+            counts, sampling = record.rows.counts, record.rows.sampling
+        else:
+            counts, sampling = _sampling_of(table, record.sampling)
+        variable, bounds = find_input(design, x, table), design.read_response(table)
+        posterior, frame, complete = read(posterior, table)
+        along = (
+            variable.read(table, new_levels=True) if variable else np.zeros(len(table), dtype=int)
+        )
+        gaps = [np.isnan(bounds[0]), is_missing(along), counts == 0, *sampling.gaps().values()]
+        usable = complete & ~np.any(gaps, axis=0)
+        if not usable.any():
+            raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
+        frame, counts = take(frame, usable[complete]), counts[usable]
+        rows = Observed(posterior, frame, bounds[:, usable], counts, sampling.take(usable))
+        return cls(rows, variable, *_bins(variable, along[usable], counts, bins))
+
+
+def calibration(binned: Binned, ci_prob: float) -> pd.DataFrame:
+    """Tabulate the share of points below each curve, by bin."""
     from scipy.stats import binom
 
-    probability, design = check_probability(ci_prob), posterior.design
-    check_count(bins, "bins")
-    table = as_table(new)
-    counts = rows.counts if rows and table is rows.table else np.ones(len(table))
-    variable = find_input(design, x, table)
-    frame, complete = design.read(table)
-    y = design.response.read(table)
-    along = variable.read(table, new_levels=True) if variable else np.zeros(len(table), dtype=int)
-    usable = complete & ~np.isnan(y) & ~is_missing(along)
-    if not usable.any():
-        raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
-    y, along, counts = y[usable], along[usable], counts[usable]
-    codes, ends = _bins(variable, along, counts, bins)
-    (tally,) = _tallies(posterior, take(frame, usable[complete]), y, counts, [codes], 0.0)
-
-    blocks, trials = len(posterior.taus), np.maximum(np.round(tally.rows), 1)
-    lower, upper = np.array(binom.interval(probability, trials, posterior.taus[:, None])) / trials
-    at = np.tile(ends[:, 1], blocks)
-    sizes = tally.rows.astype(int) if (counts == 1).all() else tally.rows
+    (rows, variable, codes, ends), probability = binned, check_probability(ci_prob)
+    tally, taus = rows.marks(rows.curves(), 0.0).tally(codes), rows.posterior.taus
+    trials = np.maximum(np.round(tally.trials), 1)
+    lower, upper = np.array(binom.interval(probability, trials, taus[:, None])) / trials
+    sizes = tally.rows.astype(int) if (rows.counts == 1).all() else tally.rows
     result = pd.DataFrame(
         {
-            "tau": np.repeat(posterior.taus, len(ends)),
-            "at": variable.restore(at) if variable else "all",
-            "rows": np.tile(sizes, blocks),
+            "tau": np.repeat(taus, len(ends)),
+            "at": variable.restore(np.tile(ends[:, 1], len(taus))) if variable else "all",
+            "rows": np.tile(sizes, len(taus)),
             "below": (tally.below / tally.rows).ravel(),
             "tied": (tally.tied / tally.rows).ravel(),
             "lower_limit": lower.ravel(),
@@ -60,20 +127,82 @@ def calibration(
 
 
 def misses(posterior: Posterior, rows: Rows) -> list[str]:
-    """Say where the curves miss the training rows: overall, and along each input."""
-    variables = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
-    binned = [_bins(v, v.read(rows.table), rows.counts, shares.FINEST_BINS) for v in variables]
-    codes = [np.zeros(len(rows.y), dtype=int), *(codes for codes, _ in binned)]
-    whole, *tallies = _tallies(posterior, rows.frame, rows.y, rows.counts, codes, _NEGLIGIBLE_MISS)
-    cuts = {
-        v.factor.name: shares.Cut(
-            tally,
-            [(describe_value(v, low), describe_value(v, high)) for low, _, high in ends],
-            v.kind != "category",
+    """Say where the curves miss the training rows: overall, along each input, and in pairs."""
+    observed, taus = Observed.training(posterior, rows), posterior.taus
+    marks, found = observed.marks(observed.curves(), _NEGLIGIBLE_MISS), []
+    checked = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
+    budget = _FALSE_ALARM_RATE / (1 + len(checked))
+    passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}
+    if miss := shares.worst_miss(taus, [marks.tally(np.zeros(len(rows.y), dtype=int))], budget):
+        found.append(
+            f"The curve misses the data at {miss[0]} overall. Check for outliers and ties, and "
+            f"loosen any fixed amplitude, fixed lengthscale or tight prior."
         )
-        for v, (_, ends), tally in zip(variables, binned, tallies, strict=True)
-    }
-    return shares.misses(posterior.taus, whole, cuts)
+    for variable in checked:
+        values, name = variable.read(rows.table), variable.factor.name
+        codes, ends = _bins(variable, values, rows.counts, _FINEST_BINS)
+        steps = (1,) if variable.levels else _MERGES
+        if miss := shares.worst_miss(taus, [marks.tally(codes // step) for step in steps], budget):
+            runs = [ends[i : i + step] for step in steps for i in range(0, len(ends), step)]
+            remedy = f"gp(..., by={name})" if variable.levels else f"a gp() of {name}"
+            found.append(
+                f"The curve misses the data at {miss[0]} where "
+                f"{describe_bins(variable, runs[miss[1]])}. See fit.plot_calibration(), and make "
+                f"the formula more flexible there: {remedy}, an interaction, or a rougher kernel "
+                f"such as 'matern32'."
+            )
+        elif len(variable.levels) <= _MOST_PAIRED_LEVELS and len(passed) < _MOST_PAIRED_INPUTS:
+            passed[variable] = [_bins(variable, values, rows.counts, count) for count in (2, 3)]
+    return found or _missing_interactions(marks, passed)
+
+
+def describe_bins(variable: Variable, ends: np.ndarray) -> str:
+    """Name a run of bins, as in ``age is between 3 and 5``."""
+    low, high = describe_value(variable, ends[0, 0]), describe_value(variable, ends[-1, 2])
+    return f"{variable.factor.name} is " + (low if low == high else f"between {low} and {high}")
+
+
+def _missing_interactions(
+    marks: shares.Marks, binnings: dict[Variable, list[tuple[np.ndarray, np.ndarray]]]
+) -> list[str]:
+    """Test the cells of each pair of inputs, and the two colours of their 2 × 2 checkerboard."""
+    pairs, found = list(combinations(binnings, 2)), []
+    for a, b in pairs:
+        (half_a, (third_a, ends_a)), (half_b, (third_b, ends_b)) = binnings[a], binnings[b]
+        cells, codes = np.unique(third_a * len(ends_b) + third_b, return_inverse=True)
+        tallies = [marks.tally(codes)]
+        if len(half_a[1]) == len(half_b[1]) == 2 and np.ptp(colours := half_a[0] ^ half_b[0]):
+            tallies.append(marks.tally(colours))
+        if not (miss := shares.worst_miss(marks.taus, tallies, _FALSE_ALARM_RATE / len(pairs))):
+            continue
+        first, second = sorted((a, b), key=lambda variable: bool(variable.levels))
+        x, z = quote(first.factor.name), quote(second.factor.name)
+        if miss[1] < len(cells):
+            i, j = divmod(cells[miss[1]], len(ends_b))
+            where = f"{describe_bins(a, ends_a[[i]])} and {describe_bins(b, ends_b[[j]])}"
+        else:
+            sides = "the same side" if miss[1] == len(cells) else "opposite sides"
+            where = f"{x} and {z} are on {sides} of their middles"
+        smooth = f"gp({x}, by={z})" if second.levels else f"gp({x}, {z})"
+        found.append(
+            f"The curve misses the data at {miss[0]} where {where}. The formula may lack an "
+            f"interaction of {x} and {z}. Add {x}:{z}{'' if first.levels else f' or {smooth}'}."
+        )
+    return found
+
+
+def _sampling_of(table: pd.DataFrame, names: dict[str, str]) -> tuple[np.ndarray, Sampling]:
+    """Read new rows' clusters, times and sampling weights, from the columns that the model used."""
+    if lacking := [name for name in names.values() if not has_column(table, name)]:
+        warn(
+            f"These rows have no column {listing(lacking)}, so the limits do not allow for it and "
+            f"may be too narrow. Add it to the table."
+        )
+    given = {key: name for key, name in names.items() if name not in lacking}
+    counts, sampling = read_sampling(
+        table, None, *map(given.get, ("sampling_weights", "cluster", "serial"))
+    )
+    return counts if sampling.weights is None else counts * sampling.weights, sampling
 
 
 def _bins(
@@ -85,25 +214,3 @@ def _bins(
         return codes, np.repeat(levels[:, None], 3, axis=1)
     codes = shares.equal_bins(values, counts, min(bins, len(values)))
     return codes, pd.Series(values).groupby(codes).agg(["min", "median", "max"]).to_numpy()
-
-
-def _tallies(
-    posterior: Posterior,
-    frame: Frame,
-    y: np.ndarray,
-    counts: np.ndarray,
-    binnings: list[np.ndarray],
-    slack: float,
-) -> list[shares.Tally]:
-    sizes = [np.bincount(codes, counts) for codes in binnings]
-    tallies = [shares.Tally(n, *np.zeros((2, len(posterior.taus), len(n)))) for n in sizes]
-    widths = shares.tie_widths(y, posterior.scale, slack)
-    for part, values in posterior.means(frame, len(y)):
-        gaps = values - y[part]
-        below, tied = gaps > widths[part], np.abs(gaps) <= widths[part]
-        for codes, tally in zip(binnings, tallies, strict=True):
-            for total, marked in ((tally.below, below), (tally.tied, tied)):
-                total += [
-                    np.bincount(codes[part], m * counts[part], len(tally.rows)) for m in marked
-                ]
-    return tallies

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bqr.plots._marks import Scale, band, band_entry, require, scatter
+from bqr.plots._marks import Scale, band, band_entry, line, require, scatter, unsupported_entry
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
 
 _DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
@@ -30,13 +30,15 @@ def curves(
     Parameters
     ----------
     table : pandas.DataFrame
-        As from `bqr.Fit.predict`, with ``tau``, ``mean``, ``lower`` and ``upper``.
+        As from `bqr.Fit.predict`, with ``tau``, ``mean``, ``lower`` and ``upper``. Rows that
+        are flagged as ``extrapolated`` are drawn faint.
     x : str
         The column to plot along. A category gets points and bars in place of lines and bands.
     by : str, optional
         A column of at most 7 levels. The levels then differ in colour, and the τ in dashes.
     points : tuple of array_like, optional
         The data as ``(x, y)``, or with `by` as ``(x, y, levels)``. At most 5,000 are drawn.
+        For censored rows, y has two columns: the ends of each interval.
     ci_prob : float, default 0.95
         The probability of the table's bands, for the legend.
     xlabel, ylabel, title : str, optional
@@ -59,6 +61,7 @@ def curves(
     ax, scale = axes(ax), Scale(table[x])
     chosen = taus[highlighted(len(taus))].tolist()
     legend: dict[str, Any] = {}
+    is_flagged = "extrapolated" in table and table["extrapolated"].any()
     for (level, tau), block in table.groupby([levels.get_indexer(groups), table["tau"].to_numpy()]):
         at = scale(block[x])
         order = np.argsort(at)
@@ -78,7 +81,8 @@ def curves(
         else:
             band(ax, at, lower, upper, style["color"])
             style["linestyle"] = _DASHES[_dash(k, len(chosen))] if by else "-"
-        ax.plot(at, mean, **style)
+        flags = block["extrapolated"].to_numpy(dtype=bool)[order] if is_flagged else False
+        line(ax, at, mean, flags, **style)
         legend[f"τ = {tau:g}"] = Line2D([], [], **(style | {"color": "black"} if by else style))
     # From the top down, as the curves lie.
     legend = dict(reversed(legend.items()))
@@ -86,6 +90,8 @@ def curves(
         legend |= {str(v): Line2D([], [], color=c) for v, c in zip(levels, COLOURS, strict=False)}
     elif len(chosen) < len(taus):
         legend["the other quantiles"] = Line2D([], [], color=GREY, linewidth=0.5)
+    if is_flagged:
+        legend |= unsupported_entry("beyond the data", is_point=scale.is_category)
     if scale.is_category:
         bar = Line2D([], [], color=GREY, marker="|", markersize=12, linestyle="")
         legend[f"{100 * ci_prob:g}% credible interval"] = bar

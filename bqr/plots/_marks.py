@@ -8,14 +8,17 @@ import pandas as pd
 from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
 from pandas.api import types
 
+from bqr._data.censoring import stand_in
 from bqr._errors import unknown
 from bqr.plots._style import GREY, plain, swatch
 
 MOST_POINTS = 5000
 _MOST_TICKS = 25
 _BAND_OPACITY = 0.2
+_UNSUPPORTED: dict[str, Any] = {"alpha": 0.5, "linestyle": (0, (2, 1.5))}
 _SEED = 5_407_919
 """Not a seed that people use, or the jitter would echo the inputs of their simulated data."""
 
@@ -75,8 +78,12 @@ def shown_rows(count: int) -> np.ndarray:
 
 
 def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict[str, Any]:
-    """Draw the data, and return its legend entry. `colours` is one colour, or one for each row."""
-    x, y = _column(x), _column(y)
+    """Draw the data, and return its legend entries. `colours` is one colour, or one for each row.
+
+    A `y` with two columns has the ends of each row's interval.
+    """
+    low, high = np.asarray(y, dtype=float).T if np.shape(y)[1:] == (2,) else (None, None)
+    x, y = _column(x), _column(y if low is None else stand_in(np.array([low, high])))
     if len(x) != len(y):
         raise ValueError(f"The points need as many x as y; got {len(x)} and {len(y)}.")
     rows = shown_rows(len(y))
@@ -86,10 +93,59 @@ def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict
     if scale.is_category:
         at = at + np.random.default_rng(_SEED).uniform(-0.3, 0.3, len(at))
     size, opacity = (10, 0.6) if len(rows) < 1000 else (4, 0.3)
-    colours = colours if isinstance(colours, str) else colours[rows]
-    ax.scatter(at, y.iloc[rows], s=size, c=colours, alpha=opacity, linewidths=0, zorder=1.5)
+    colours = np.broadcast_to(colours, len(y))[rows]
+    exact, legend = np.ones(len(rows), dtype=bool), {}
+    if low is not None and high is not None:
+        exact, legend = low[rows] == high[rows], _censored(ax, at, low[rows], high[rows], colours)
+    style: dict[str, Any] = {"s": size, "alpha": opacity, "linewidths": 0, "zorder": 1.5}
+    ax.scatter(at[exact], y.iloc[rows[exact]], c=_colour(colours[exact]), **style)
     label = "data" if len(rows) == len(y) else f"data ({len(rows):,} of {len(y):,} rows)"
-    return {label: ax.plot([], [], ".", color=GREY)[0]}
+    return {label: ax.plot([], [], ".", color=GREY)[0]} | legend
+
+
+def _colour(colours: np.ndarray) -> Any:
+    """Give one colour where that will do, since many are slow to draw."""
+    return colours if len(set(colours)) > 1 else next(iter(colours), GREY)
+
+
+def _censored(
+    ax: Axes, at: np.ndarray, low: np.ndarray, high: np.ndarray, colours: np.ndarray
+) -> dict[str, Any]:
+    """Draw a hollow triangle that points to where y lies, or a line between two ends."""
+    legend, (size, opacity) = {}, (18, 0.7) if len(at) < 1000 else (7, 0.35)
+    for side, marker, end, other in (("above", "^", low, high), ("below", "v", high, low)):
+        if (rows := np.isinf(other) & np.isfinite(end)).any():
+            style: dict[str, Any] = {"marker": marker, "facecolors": "none", "linewidths": 0.6}
+            edges = _colour(colours[rows])
+            ax.scatter(at[rows], end[rows], size, edgecolors=edges, alpha=opacity, **style)
+            handle = Line2D([], [], marker=marker, color=GREY, markerfacecolor="none", linestyle="")
+            legend[f"censored: {side} the mark"] = handle
+    if (rows := (low < high) & np.isfinite(high - low)).any():
+        ax.vlines(
+            at[rows], low[rows], high[rows], colours[rows], lw=0.6, alpha=opacity / 2, zorder=1
+        )
+        legend["censored: in the interval"] = Line2D([], [], marker="|", color=GREY, linestyle="")
+    return legend
+
+
+def line(ax: Axes, x: Any, y: np.ndarray, unsupported: Any, **style: Any) -> Line2D:
+    """Draw a curve, faint and hollow at the points that are `unsupported`."""
+    if not np.any(unsupported):
+        return ax.plot(x, y, **style)[0]
+    (drawn,) = ax.plot(x, np.where(unsupported, np.nan, y), **style)
+    # With the neighbours, so that the two parts meet.
+    joined = unsupported | np.r_[unsupported[1:], False] | np.r_[False, unsupported[:-1]]
+    if style.get("linestyle") == "":
+        ax.plot(x, np.where(unsupported, y, np.nan), **style, markerfacecolor="none")
+    else:
+        ax.plot(x, np.where(joined, y, np.nan), **style | _UNSUPPORTED, markerfacecolor="none")
+    return drawn
+
+
+def unsupported_entry(label: str, *, is_point: bool = False) -> dict[str, Any]:
+    """Make the legend entry for the faint part of a `line`."""
+    hollow: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": ""}
+    return {label: Line2D([], [], color="black", **(hollow if is_point else _UNSUPPORTED))}
 
 
 def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str) -> None:

@@ -1,0 +1,44 @@
+"""The worm plot: in each bin, the z-scores' quantiles less those of a standard normal."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import ndtr, ndtri
+
+from bqr._posterior.conditional import score_of_logit
+from bqr._reports.forecasts import logits_between, of_y, part_way
+from bqr._reports.prediction import check_probability, require_law
+from bqr._reports.shares import Marks
+from bqr._reports.tallies import Binned, describe_bins
+from bqr.plots._distribution import Worm, worm
+from bqr.plots._style import COLOURS
+
+_SCORES = np.linspace(-3.5, 3.5, 29)
+
+
+def draw(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
+    """Draw each bin's worm, as far out as two of its rows are expected to lie beyond."""
+    (posterior, frame, bounds, counts, sampling), variable, codes, ends = binned
+    require_law(posterior, "A worm plot")
+    half_width = ndtri(0.5 + check_probability(ci_prob) / 2)
+    if len(ends) > len(COLOURS):
+        raise ValueError(
+            f"The worm plot would have {len(ends)} bins, and the limit is {len(COLOURS)}. Lower "
+            f"bins=, or choose an x= with fewer levels."
+        )
+    # A censored row gets a random level within its interval, as in Dunn and Smyth's residuals.
+    shares = np.random.default_rng([posterior.seed, 3]).uniform(1e-12, 1, len(counts))
+    z = score_of_logit(part_way(logits_between(of_y(posterior, frame), frame, bounds), shares))
+    p, below = ndtr(_SCORES), z < _SCORES[:, None]
+    tally = Marks(p, below, np.zeros_like(below), counts, sampling).tally(codes)
+    density, worms = np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi), {}
+    for code, (rows, trials) in enumerate(zip(tally.rows, tally.trials.T, strict=True)):
+        own, shown = codes == code, np.minimum(p, 1 - p) >= min(2 / rows, 0.3)
+        found = np.quantile(z[own], p, weights=counts[own], method="inverted_cdf")
+        limits = half_width * np.sqrt(p * (1 - p) / trials) / density
+        name = describe_bins(variable, ends[[code]]) if variable else "all rows"
+        worms[name + f" (bin {code})" * (name in worms)] = Worm(
+            _SCORES[shown], (found - _SCORES)[shown], limits[shown]
+        )
+    return worm(worms, ci_prob, title, ax)

@@ -1,0 +1,64 @@
+"""Plots of a fitted distribution: its return levels, and a worm plot of its z-scores."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from bqr.plots._marks import band, band_entry, line, unsupported_entry
+from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish
+
+
+class ReturnLevels(NamedTuple):
+    """One curve by return period, with its band, and a flag for the part beyond the data."""
+
+    mean: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    beyond: np.ndarray
+
+
+class Worm(NamedTuple):
+    """Normal `scores`, how far the z-scores' quantiles are from them, and the limit of chance."""
+
+    scores: np.ndarray
+    deviations: np.ndarray
+    limits: np.ndarray
+
+
+def return_levels(
+    periods: np.ndarray,
+    curves: Mapping[str, ReturnLevels],
+    points: tuple[np.ndarray, np.ndarray] | None,
+    ci_prob: float,
+    labels: tuple[str, str, str],
+    ax: Axes | None,
+) -> Axes:
+    """Draw return levels against their periods. `labels` are those of x, y and the title."""
+    ax, legend = axes(ax), dict[str, Any]()
+    for (name, curve), colour in zip(curves.items(), COLOURS, strict=False):
+        band(ax, periods, curve.lower, curve.upper, colour)
+        legend[name] = line(ax, periods, curve.mean, curve.beyond, color=colour)
+    if any(curve.beyond.any() for curve in curves.values()):
+        legend |= unsupported_entry("beyond the data")
+    legend |= band_entry(ci_prob, "a level")
+    if points is not None:
+        (legend["data"],) = ax.plot(*points, ".", color=GREY, markersize=4, zorder=1.5)
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter("{x:,.10g}")
+    return finish(ax, *labels, legend)
+
+
+def worm(worms: Mapping[str, Worm], ci_prob: float, title: str, ax: Axes | None) -> Axes:
+    """Draw detrended Q–Q plots over each other."""
+    ax, legend = axes(ax), dict[str, Any]()
+    for (name, (z, deviations, limits)), colour, marker in zip(
+        worms.items(), COLOURS, MARKERS, strict=False
+    ):
+        (legend[name],) = ax.plot(z, deviations, color=colour, marker=marker, markersize=3)
+        ax.plot(z, np.transpose([-limits, limits]), color=colour, linestyle=":", linewidth=0.9)
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    legend[f"{100 * ci_prob:g}% limits"] = Line2D([], [], color=GREY, linestyle=":")
+    return finish(ax, "normal score", "z-score − normal score", title, legend, full=True)
