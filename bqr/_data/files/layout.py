@@ -229,7 +229,7 @@ class Layout:
                 break
             # Where units stand behind a # too, it is no part of the first name.
             names = [row[0].removeprefix("#"), *row[1:]] if names else row
-            if not are_units([cell.lstrip("#") for cell in row]):
+            if max(map(len, row)) == 1 or not are_units([cell.lstrip("#") for cell in row]):
                 break
         return names
 

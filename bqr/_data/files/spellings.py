@@ -51,9 +51,10 @@ ZONE = r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)"
 DURATION = r"(?:-?\d+ days?,? \+?)?\d+:\d\d:\d\d(?:\.\d+)?|-?\d+ days?"
 
 _VALUE = re.compile(f"{ANY_NUMBER}|{DATE}(?:{CLOCK}.*)?|{DURATION}|true|false")
-_DIGITS = re.compile(r"-?[0-9]+\.?[0-9]*")  # The commonest value, which is quick to check.
+_DIGITS = re.compile(r"-?[0-9]+(\.[0-9]*)?")  # The commonest value, and quick to check.
 _QUALIFIED = re.compile(f"{LIMIT}|{ANY_NUMBER} ?{SIGN}")
 _UNREAD = re.compile(rf"{UNSTATED_LIMIT}|{ANY_NUMBER} ?\D{{1,3}}|(?:{FLAG}) ?\d+[.,]\d+")
+_LONGEST_UNIT = 60
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\S*[°%‰$€£^]\S*( \w+)?|\w{1,6}(/\w{1,6})+|.*[a-z]-[123]"
     r"|[ymdh]+[-/:.][-/:.ymdhs ]+"
@@ -95,7 +96,7 @@ def is_gap(cell: str) -> bool:
 
 def are_units(cells: list[str]) -> bool:
     """Tell a row of common units from one of names, of which some may be m or mm."""
-    units = [cell for cell in cells if _UNIT.fullmatch(plain(cell))]
+    units = [cell for cell in cells if len(cell) <= _LONGEST_UNIT and _UNIT.fullmatch(plain(cell))]
     return len(units) == len(cells) or (2 * len(units) >= len(cells) and max(map(len, units)) > 1)
 
 
