@@ -92,6 +92,13 @@ def test_a_censored_response_from_a_file_with_no_names(run, response, flags):
     np.testing.assert_allclose(pd.read_csv("bqr-fit/predictions.csv")["mean"], expected["mean"])
 
 
+def test_a_file_with_no_group_gets_the_population(run):
+    fit = bqr.Model("y ~ x + (1 | g)", DATA.assign(g=list("abcdef") * 15)).fit(random_seed=0)
+    fit.save("fit.nc")
+    found = pd.read_csv(io.StringIO(run("predict", "fit.nc", "data.csv").out))
+    np.testing.assert_allclose(found["mean"], fit.predict(DATA)["mean"])
+
+
 def test_a_fit_with_no_inputs_predicts_each_row(run):
     bqr.Model("y ~ 1", DATA).fit().save("fit.nc")
     assert len(run("predict", "fit.nc", "data.csv").out.splitlines()) == 1 + len(DATA)
