@@ -6,6 +6,7 @@ plus the Fisher information. Dependent or weighted rows count for less: see `dep
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -83,17 +84,23 @@ def _climb(
     root, converged, damping, last = prior.root(theta), False, 1.0, np.zeros(len(theta))
     longest, before = 1.0, np.zeros(model.size)
     shape = slice(model.curves[1].columns.start, model.gamma.stop)
+    ceiling = np.log(data.most_noise_amplitude)
     for _ in range(_MOST_STEPS):
         tick()
         value, gradient = model.log_likelihood(weights, data, variance)
         gram = model.information(weights, data.expanded)
-        adjusted = dependence and dependence.adjust(weights, data, gradient, gram)
+        adjusted = dependence.adjust(weights, data, gradient, gram) if dependence else None
         pull, bend = (adjusted.gradient, adjusted.gram) if adjusted else (gradient, gram)
         sites = Sites(bend, bend.dot(weights) + pull)
         moved, fitted, promised = improve(prior, theta, update(root, sites), sites, 0.05, damping)
         # The information is not the rows' own curvature, so θ and the weights can chase each other.
         damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
         theta, last = moved, moved - theta
+        if theta[-1] > ceiling:
+            theta = np.append(theta[:-1], ceiling)
+            held = prior.hyperparameters[-1]._replace(start=ceiling, free=False)
+            prior = replace(prior, hyperparameters=[*prior.hyperparameters[:-1], held])
+            fitted = update(prior.root(theta), sites)
         root, move = fitted.prior, fitted.posterior.mean - weights
         z, dz = root.whiten(weights), root.whiten(move)
         slope, step = pull @ move - z @ dz, 1.0

@@ -25,11 +25,12 @@ from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
 from bqr._terms.terms import Hyperpriors
 
-LEAST_SCALE = 1e-5
+LEAST_SCALE = 1e-4
 """Noise below this share of the spread of y is not resolved."""
-_NO_QUADRATURE = np.zeros((1, 1)), np.ones(1)
-_QUADRATURE = np.array([[-(3**0.5)], [0], [3**0.5]]), np.array([1, 4, 1]) / 6
-"""Gauss–Hermite quadrature over a standard normal."""
+_EXACT = np.zeros((1, 1)), np.ones(1)
+_TWO_POINTS = np.array([[-1.0], [1.0]]), np.array([0.5, 0.5])
+_UNIFORM = np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5, np.full(6, 1 / 6)
+"""Nodes and masses of errors with variance 1. Tied rows would draw a spike to each of only two."""
 _MOST_LOG_SCALE, _MOST_SKEW = 30, 5
 """A trial step may go anywhere. These keep its arithmetic finite."""
 _HAIR = 1e-4
@@ -66,6 +67,11 @@ class Observations:
     expansion: np.ndarray
     rounding: float
     sampling: Sampling
+
+    @property
+    def most_noise_amplitude(self) -> float:
+        """The ceiling of θ's last entry. Ties would draw the law into spikes, so theirs is low."""
+        return 0.3 if self.rounding else 2.0
 
     @cached_property
     def sample(self) -> Block:
@@ -208,7 +214,7 @@ class DistributionModel:
             pieces += [(piece, data.rounding**0.5) for _, piece in _pieces(data.rest)]
         for (features, y, counts, bounds), sd in pieces:
             g, s, k = self.at(weights, features)
-            nodes, mass = _QUADRATURE if np.any(sd) else _NO_QUADRATURE
+            nodes, mass = _UNIFORM if data.rounding else _TWO_POINTS if np.any(sd) else _EXACT
             g, by_rows = g - nodes * sd, np.empty((3, len(y)))
             for rows, censored in _kinds(bounds):
                 own, masses = (g[:, rows], s[rows], k[rows]), mass[:, None] * counts[rows]
@@ -227,10 +233,10 @@ class DistributionModel:
                 by_rows[0] /= s
                 by_lifted += features.collect(by_rows * counts)
         p = self.design.dense_size
-        for own, curve in zip(by_lifted, self.curves, strict=True):
-            gradient[curve.columns] = own[:p] @ curve.lift
+        for lifted, curve in zip(by_lifted, self.curves, strict=True):
+            gradient[curve.columns] = lifted[:p] @ curve.lift
             if curve.pooled:
-                gradient[curve.pooled] = own[p:]
+                gradient[curve.pooled] = lifted[p:]
         return float(total), gradient
 
     def information(

@@ -2,8 +2,8 @@
 
     t = asinh e,    t′ = t cosh k − (√(1 + t²) − 1) sinh k,    logit F(e) = h(t′).
 
-h rises through h(0) = 0, so g is the median. Its slope is a quadratic spline whose coefficients are
-those of a Student t times exp(γ), and is constant past the knots, which makes each tail Pareto.
+h rises through h(0) = 0, so g is the median. Its slope is a quadratic spline: that of a Student t,
+times exp(γ) interpolated between `CENTRES`. It is constant past the knots, so each tail is Pareto.
 """  # noqa: D400
 
 from collections.abc import Callable
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-_SPACING, _INTERVALS = 0.3, 20
+_SPACING, _INTERVALS = 0.3, 34
 KNOTS = _SPACING * (np.arange(_INTERVALS + 1) - _INTERVALS / 2)
-"""They reach e = ±10. Each coefficient belongs to the middle of an interval."""
-CENTRES = (KNOTS[1:] + KNOTS[:-1]) / 2
+"""They reach e = ±82. Each coefficient of the slope belongs to the middle of an interval."""
+_HALF = np.array([0.15, 0.45, 0.75, 1.05, 1.35, 1.65, 1.95, 2.55, 3.45, 4.95])
+CENTRES = np.concatenate([-_HALF[::-1], _HALF])
+"""The t′ of each entry of γ. They are sparse where rows are."""
 _PRIOR_DEGREES_OF_FREEDOM = 12
 WILD_SHARE = 1e-6
 """The chance that a row is a mistake, whose t is Cauchy. It bounds what one row can cost."""
@@ -32,18 +34,22 @@ def _student_slopes() -> np.ndarray:
 
 
 def _pieces() -> np.ndarray:
-    """Map the slope's coefficients to h's cubic in each interval: (power, interval, coefficient).
+    """Map exp(γ) to h's cubic in each interval, with the axes (power, interval, entry of γ).
 
     The two outer intervals are unbounded, and h is straight in them.
     """
-    padded = np.eye(_INTERVALS)[np.clip(np.arange(-2, _INTERVALS + 2), 0, _INTERVALS - 1)]
+    middles = (KNOTS[1:] + KNOTS[:-1]) / 2
+    shares = np.array([np.interp(middles, CENTRES, one) for one in np.eye(len(CENTRES))])
+    padded = (shares * _student_slopes()).T[
+        np.clip(np.arange(-2, _INTERVALS + 2), 0, _INTERVALS - 1)
+    ]
     a, b, c = padded[:-2], padded[1:-1], padded[2:]
     rising = _SPACING * np.array([(a + b) / 2, (b - a) / 2, (a - 2 * b + c) / 6])
     starts = np.cumsum(rising.sum(axis=0), axis=0) - rising.sum(axis=0)
     return np.array([starts - starts[1 + _INTERVALS // 2], *rising])
 
 
-_STUDENT_SLOPES, _PIECES = _student_slopes(), _pieces()
+_PIECES = _pieces()
 
 
 def _locate(t: Any, xp: Any = np) -> tuple[Any, Any]:
@@ -56,7 +62,7 @@ def _locate(t: Any, xp: Any = np) -> tuple[Any, Any]:
 def _spline(gamma: Any, t: Any, xp: Any = np) -> tuple[Any, Any, Any, Any, Any]:
     """Return h, h′ and h″ at t′, then what `_locate` gives."""
     interval, u = _locate(t, xp)
-    slopes = _STUDENT_SLOPES * xp.exp(gamma)
+    slopes = xp.exp(gamma)
     coefficients = [xp.dot(piece, slopes)[interval] for piece in _PIECES]
     return *_cubic(coefficients, u), interval, u
 
@@ -71,7 +77,7 @@ def _cubic(coefficients: Any, u: Any) -> tuple[Any, Any, Any]:
 
 
 def _basis(t: np.ndarray) -> np.ndarray:
-    """Return the maps from the slope's coefficients to h, h′ and h″: (3, points, coefficient)."""
+    """Return the maps from exp(γ) to h, h′ and h″, with the axes (3, points, entry of γ)."""
     interval, u = _locate(t)
     return np.array(_cubic(_PIECES[:, interval], u[:, None]))
 
@@ -167,7 +173,7 @@ class Noise:
     """The law at one γ."""
 
     def __init__(self, gamma: np.ndarray) -> None:
-        self.gamma, self._slopes = gamma, _STUDENT_SLOPES * np.exp(gamma)
+        self.gamma, self._slopes = gamma, np.exp(gamma)
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return logit F(e). An infinite e stays so."""
@@ -266,7 +272,7 @@ class Noise:
             moments.append(np.bincount(interval, value.ravel(), _INTERVALS + 2))
             if power < 3:
                 value, rate = value * u + rate, rate * u
-        return self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, _INTERVALS))
+        return self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, len(CENTRES)))
 
     def _interval_slopes(self, ends: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return P, the slopes of log P in the curves and in each end's h, and `_locate`'s."""
@@ -308,7 +314,7 @@ def _normal_score(logit: np.ndarray) -> np.ndarray:
 @cache
 def _grid() -> tuple[np.ndarray, ...]:
     """Return points of t′, their widths, h's basis, and the scores as lines in `pull`."""
-    half = np.concatenate([np.linspace(0, KNOTS[-1], 81), KNOTS[-1] + np.geomspace(0.1, 12, 16)])
+    half = np.concatenate([np.linspace(0, 2.4, 65), 2.4 + np.geomspace(0.06, 13, 32)])
     edges = np.concatenate([-half[:0:-1], half])
     t, k = (edges[1:] + edges[:-1]) / 2, SKEWS[:, None]
     warp = Warp.of(_unwarp(t, k), k)

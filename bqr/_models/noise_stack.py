@@ -5,7 +5,6 @@ import numpy as np
 from bqr._models.noise import (
     _PIECES,
     _SPACING,
-    _STUDENT_SLOPES,
     KNOTS,
     Warp,
     _cubic,
@@ -20,7 +19,7 @@ class NoiseStack:
     """`gammas` has the shape (coefficients, draws). A level is given as its logit."""
 
     def __init__(self, gammas: np.ndarray) -> None:
-        self._cubics = _PIECES @ (_STUDENT_SLOPES[:, None] * np.exp(gammas))
+        self._cubics = _PIECES @ np.exp(gammas)
         self._each = np.arange(gammas.shape[1])
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ class Search:
             block.take(ladder.first),
             y[ladder.first],
             patterns,
-            self.rows.resolution / self.rows.scale,
+            self.rows,
         )
         rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
         data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)

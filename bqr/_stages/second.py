@@ -25,6 +25,7 @@ _PROJECTION_STRENGTH = 100.0
 """The projection treats each row's value as this many times as precise as the row itself."""
 _MOST_LEVERAGE = 0.8
 _LEAST_SEEN = 0.02
+_ROWS_FOR_A_DEPARTURE, _POWER = 10, 1.5
 _SKEW_SPACING = 0.5
 _EVEN_DENSITY = 1.02
 _PRIOR_ROWS = 3.0
@@ -91,7 +92,10 @@ class SecondStage:
         gram = features.gram(
             share * counts * seen * density / (sigma * row_scale[self.data.sampled])
         )
-        prior = self._prior(row_error, gram, by_logit / c**0.5)
+        # Past the last few rows the loss knows nothing, and a wide prior would only hide stage 1.
+        beyond = share * self.total * min(tau, 1 - tau)
+        reach = min(beyond / _ROWS_FOR_A_DEPARTURE, 1.0) ** _POWER
+        prior = self._prior(reach * row_error, gram, reach * by_logit / c**0.5)
         # A departure is most often too small to see, so start at the least that the rows can show.
         theta = prior.start.copy()
         theta[prior.free] = np.minimum(

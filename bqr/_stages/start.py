@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bqr._data.rows import Rows
 from bqr._engines.evidence import improve
 from bqr._engines.laplace import Point
 from bqr._maths.gaussian import update
@@ -11,6 +12,9 @@ from bqr._terms.refinement import Pattern, short_start
 
 _FIRST_NOISE = 0.05
 """The first curve takes the noise to have this share of y's variance, so it is a flexible one."""
+_ATOM_BLUR = 0.3
+"""An atom has no density. It is spread over this share of the noise, times its share squared."""
+_NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
 
 
@@ -19,21 +23,24 @@ def start(
     block: Block,
     tamed: np.ndarray,
     patterns: dict[str, Pattern],
-    resolution: float,
+    rows: Rows,
 ) -> tuple[Point, float]:
     """Fit `tamed`, which has no far outliers, and then y under a Student-t loss.
 
     Far rows may be a small group of their own, which that loss would give up on. So if there are
-    any, steps under an absolute loss come first. Also returns the variance that rounding of y to
-    its `resolution` hides, which is no more than the noise.
+    any, steps under an absolute loss come first. Also returns the variance that rounding of y
+    hides, which is no more than the noise.
     """
     (features, y, counts, _), (location, scale, _) = block, model.curves
     prior, total = location.prior, counts.sum()
     theta, precision = short_start(prior, patterns), counts / _FIRST_NOISE
     fitted = update(prior.root(theta), features.sites(precision, precision * tamed))
+    step_variance, tied = (rows.resolution / rows.scale) ** 2 / 12, rows.atoms[1].max(initial=0)
     for step in range(-_ABSOLUTE_STEPS * bool((y != tamed).any()), _STUDENT_STEPS):
         squares = (y - features.dot(fitted.posterior.mean)) ** 2
-        rounding = min(resolution**2 / 12, counts @ squares / total)
+        misfit = counts @ np.minimum(squares, 1) / total
+        rounding = min(max(step_variance, _ATOM_BLUR * tied**2 * misfit), misfit)
+        rounding += LEAST_SCALE**2 * (misfit < _NEARLY_EXACT)
         noise = float(SampleQuantiles(squares, counts)(np.array([0.68]))[0])
         noise += rounding + LEAST_SCALE**2
         noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
