@@ -124,8 +124,8 @@ def test_every_engine_against_quadrature(tau, sigma):
         rng.uniform(1, 2, 90),
     )
     problem = posed(tau, x[:, :1], bounds, counts, scales, sigma, offset=0.5)
-    known, u = isinstance(sigma, Known), np.linspace(-3, 2, 501)
-    s = np.array([sigma.value]) if known else np.geomspace(0.05, 1, 80)
+    known, u = isinstance(sigma, Known), np.linspace(-3, 2, 301)
+    s = np.array([sigma.value]) if known else np.geomspace(0.05, 1, 50)
     log_joint = log_probability(tau, 0.5 + u[:, None], s[:, None, None] * scales, *bounds) @ counts
     log_joint += stats.norm.logpdf(u, 0, 2) + np.log(u[1] - u[0])
     if not known:

@@ -1,14 +1,20 @@
 """Each shortcut for large tables, against the plain computation that it stands for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
-from bqr._calibration import search
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._engines import collapsed_vb
+from bqr._engines import collapsed_vb, vb
+from bqr._maths.features import DenseFeatures
+from bqr._maths.gaussian import update
+from bqr._maths.linalg import block_diagonal
+from bqr._stages import subsamples
 from bqr._terms import design
+from bqr._terms.prior import Prior, Scaled
 
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 25), 3), "g": np.repeat([*"abc"], 25)})
 
@@ -24,7 +30,7 @@ def table(rows, rare=15, noise="normal"):
 
 
 def predict(terms, data, calibrate=True, **options):
-    model = bqr.Model(f"y ~ {terms}", data, [0.05, 0.5, 0.9], calibrate=calibrate)
+    model = bqr.Model(f"y ~ {terms}", data, [0.05, 0.6], calibrate=calibrate)
     fit = model.fit(progressbar=False, **options)
     assert fit.converged
     return fit.predict(NEW.assign(k=3))
@@ -39,47 +45,82 @@ def assert_agree(fast, plain, shift, width):
 def test_sparse_features_give_the_dense_fit(monkeypatch, calibrate):
     dense = predict("gp(x) + g", table(400), calibrate)
     monkeypatch.setattr(design, "_DENSE_CELLS", 0)
-    assert_agree(predict("gp(x) + g", table(400), calibrate), dense, 1e-4, 1e-4)
+    assert_agree(predict("gp(x) + g", table(400), calibrate), dense, 1e-7, 1e-7)
 
 
-@pytest.mark.parametrize("calibrate", [False, True])
-def test_the_pooled_block_gives_the_dense_fit(monkeypatch, calibrate):
-    data = table(800)
-    data["y"] += 0.3 * np.sin(data["k"])
-    pooled = predict("gp(x) + g + (1 | k)", data, calibrate)
+def problem_of(terms, data, calibrate):
+    return bqr.Model(f"y ~ {terms}", data, 0.2, calibrate=calibrate)._fitter.prepared.problems[0]
+
+
+def groups(rows):
+    data = table(rows)
+    return data.assign(y=data["y"] + 0.3 * np.sin(data["k"]))
+
+
+@pytest.mark.parametrize("engine", [collapsed_vb, vb])
+def test_eliminating_the_groups_gives_the_steps_of_dense_algebra(engine):
+    pooled = problem_of("x + g + (1 | k)", groups(400), False)
+    prior, features = pooled.prior, DenseFeatures(pooled.features.to_dense())
+    p, size = len(prior.fixed), features.size
+    assert size - p > 70
+    components = [*prior.components, Scaled(slice(p, size), prior.pooled, np.eye(size - p))]
+    whole = Prior(
+        block_diagonal([prior.fixed, np.zeros((size - p,) * 2)]), components, prior.hyperparameters
+    )
+    fits = []
+    for problem in (pooled, replace(pooled, features=features, prior=whole)):
+        sites = problem.features.sites(np.full(400, 9.0), 9 * problem.y)
+        start = problem.start._replace(sites=sites)
+        fits.append(engine.fit(replace(problem, start=start), tolerance=1e-10))
+    fast, plain = fits
+    assert fast.trace[0] == pytest.approx(plain.trace[0], abs=1e-7)
+    assert fast.trace[-1] == pytest.approx(plain.trace[-1], abs=1e-6)
+    assert_allclose(fast.theta, plain.theta, atol=1e-4)
+    assert_allclose(features.dot(fast.weights.mean - plain.weights.mean), 0, atol=1e-4)
+    assert_allclose(pooled.features.variance(fast.weights), features.variance(plain.weights), 1e-3)
+
+
+def test_the_pooled_block_gives_the_dense_fit(monkeypatch):
+    pooled = predict("gp(x) + g + (1 | k)", groups(800))
     monkeypatch.setattr(design, "_MOST_UNPOOLED_GROUPS", 1000)
-    assert_agree(pooled, predict("gp(x) + g + (1 | k)", data, calibrate), 0.25, 0.1)
-
-
-@pytest.mark.parametrize("calibrate", [False, True])
-@pytest.mark.parametrize("terms", ["gp(x) + g", "gp(x, by=g)"])
-@pytest.mark.parametrize("noise", ["normal", "skewed"])
-def test_the_near_rows_give_the_fit_of_all_rows(monkeypatch, terms, calibrate, noise):
-    data = table(2 * collapsed_vb.ALL_ROWS_NEAR, noise=noise)
-    fast = predict(terms, data, calibrate)
-    monkeypatch.setattr(collapsed_vb, "ALL_ROWS_NEAR", np.inf)
-    assert_agree(fast, predict(terms, data, calibrate), 0.05, 0.02)
+    assert_agree(pooled, predict("gp(x) + g + (1 | k)", groups(800)), 0.06, 0.03)
 
 
 @pytest.mark.parametrize(
-    ("terms", "noise", "rare"),
+    ("terms", "noise", "calibrate"),
+    [("gp(x) + g", "normal", False), ("gp(x, by=g)", "skewed", True)],
+)
+def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(
+    monkeypatch, terms, noise, calibrate
+):
+    problem = problem_of(terms, table(2 * collapsed_vb.ALL_ROWS_NEAR, noise=noise), calibrate)
+    guide, features, objective = (
+        collapsed_vb.fit(problem),
+        problem.features,
+        collapsed_vb.Objective(problem),
+    )
+    f = update(problem.prior.root(guide.theta), guide.sites)
+    fast = objective.at(guide.sites, guide.theta, f, guide.sigma)
+    monkeypatch.setattr(collapsed_vb, "ALL_ROWS_NEAR", np.inf)
+    plain = objective.at(guide.sites, guide.theta, f, guide.sigma)
+    assert len(fast.near) < 0.8 * len(plain.near)
+    assert fast.bound == pytest.approx(plain.bound, abs=1e-4)
+    a, b = (update(f.prior, state.target(features)).posterior for state in (fast, plain))
+    assert_allclose(features.dot(a.mean - b.mean) / features.variance(b) ** 0.5, 0, atol=1e-4)
+    assert_allclose(features.variance(a), features.variance(b), rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("terms", "noise", "rare", "shift", "width"),
     [
-        ("gp(x) + g", "normal", 8),
-        ("gp(x) + g", "skewed", 8),
-        ("gp(x) + (1 | g)", "normal", 8),
-        ("gp(x, by=g)", "normal", 40),
+        ("gp(x) + g", "skewed", 8, 0.75, 0.25),
+        ("gp(x) + (1 | g)", "normal", 8, 0.1, 0.03),
+        ("x + g", "normal", 3, 0.01, 0.25),
     ],
 )
-def test_the_ladder_of_subsamples_gives_the_fit_of_all_rows(monkeypatch, terms, noise, rare):
-    data = table(70_000, rare, noise)
-    assert len(data) > 2 * search._LADDER_ROWS
+def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, noise, rare, shift, width):
+    data = table(26_000, rare, noise)
+    assert len(data) > 2 * subsamples._SAMPLE_ROWS
     fast = predict(terms, data)
-    monkeypatch.setattr(search, "_LADDER_ROWS", len(data))
-    assert_agree(fast, predict(terms, data), 0.75, 0.25)
-
-
-def test_the_ladder_keeps_a_rare_level_when_the_features_are_dense(monkeypatch):
-    data = table(70_000, rare=3)
-    fast = predict("x + g", data)
-    monkeypatch.setattr(search, "_LADDER_ROWS", len(data))
-    assert_agree(fast, predict("x + g", data), 0.75, 0.25)
+    monkeypatch.setattr(subsamples, "_FIRST_ROWS", len(data))
+    assert_agree(fast, predict(terms, data), shift, width)

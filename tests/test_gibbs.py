@@ -14,15 +14,18 @@ from bqr._engines import gibbs, guided, mixing
 from bqr._engines.moves import Proposal
 from bqr._engines.problem import Problem
 from bqr._maths.distributions import InverseGamma, LogDensity
-from bqr._maths.features import SparseFeatures
+from bqr._maths.features import DenseFeatures, SparseFeatures
+from bqr._maths.intervals import Intervals
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 
 
-def test_gewekes_joint_distribution():
-    """Drawing y given the unknowns, then sweeping, must leave the unknowns at their prior."""
-    rng, tau, rows = np.random.default_rng(0), 0.25, 4
+@pytest.mark.parametrize("turn", ["theta", "w"])
+@pytest.mark.parametrize("censored", [False, True])
+def test_sweeps_keep_the_posterior(censored, turn):
+    """Chains that start at draws from the posterior, by importance sampling, must end at such."""
+    rng, tau, rows, chains = np.random.default_rng(0), 0.25, 4, 600
     # Two dense weights with a learnt amplitude, and two pooled ones with a learnt sd.
     columns = np.array([[0, 1, 2 + i % 2] for i in range(rows)], dtype=np.int32)
     values = np.column_stack([np.ones(rows), np.linspace(-1, 1, rows), np.ones(rows)])
@@ -30,25 +33,86 @@ def test_gewekes_joint_distribution():
     entry = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
     shape = np.array([[1, 0.5], [0.5, 1]])
     prior = Prior(np.zeros((2, 2)), [Scaled(slice(0, 2), 0, shape)], [entry, entry], pooled=1)
-    # Sites unrelated to y, and an off-centre proposal: neither may bias the draws.
-    sites, scales = features.sites(np.full(rows, 0.3), np.full(rows, 0.2)), np.linspace(1, 2, rows)
-    proposal = Proposal.around(np.zeros(2), 0.2 * np.eye(2), 0.8)
+    y, counts, scales = (
+        np.array([2, -1, 0.5, 1.5]),
+        np.array([1, 2.5, 1, 0.5]),
+        np.linspace(0.3, 0.6, rows),
+    )
+    ends = Intervals(np.arange(3), np.array([1, -np.inf, 0.3]), np.array([np.inf, -0.5, 1.5]))
     problem = Problem(
-        tau, features, np.zeros(rows), np.ones(rows), scales, np.zeros(4), prior,
-        InverseGamma(6.0, 3.0), None,
+        tau, features, y, counts, scales, np.zeros(4), prior, InverseGamma(6.0, 3.0), None,
+        ends if censored else None,
     )  # fmt: skip
 
-    state, seen = gibbs.State(np.zeros(4), prior.start, prior.root(prior.start), 0.6), []
-    for _ in range(12_000):
-        noise = rng.exponential(size=rows) / tau - rng.exponential(size=rows) / (1 - tau)
-        y = features.dot(state.weights) + state.sigma * scales * noise
-        state = gibbs.Sweeper(replace(problem, y=y), sites, proposal).sweep(state, rng)
-        white = np.linalg.solve(state.root.lower, state.weights[:2])
-        pooled = state.weights[2:] / state.root.pooled_sd
-        seen.append([*state.theta, *white, *pooled, state.sigma, state.w[0]])
+    many = 200_000
+    theta, sigma = rng.normal(np.log(0.7), 0.4, (many, 2)), 3 / rng.gamma(6, size=many)
+    dense = rng.multivariate_normal([0, 0], shape, many)
+    weights = np.c_[dense, rng.normal(size=(many, 2))] * np.exp(theta).repeat(2, axis=1)
+    spread = sigma[:, None] * scales / np.sqrt(tau * (1 - tau))
+    law = stats.laplace_asymmetric(
+        np.sqrt(tau / (1 - tau)), weights @ features.to_dense().T, spread
+    )
+    each = law.pdf(y)
+    if censored:
+        each[:, :3] = (law.cdf(np.r_[ends.high, 0]) - law.cdf(np.r_[ends.low, 0]))[:, :3]
+    mass = np.prod(each**counts, axis=1)
+    mass /= mass.sum()
 
-    priors = [stats.norm(np.log(0.7), 0.4)] * 2 + [stats.norm] * 4
-    priors += [stats.invgamma(6, scale=3), stats.expon]
+    # Sites unrelated to y, and an off-centre proposal: neither may bias the draws.
+    sites = features.sites(np.full(rows, 0.8), np.full(rows, 0.4))
+    sweeper = gibbs.Sweeper(problem, sites, Proposal.around(np.zeros(2), 0.2 * np.eye(2), 0.8))
+    first = rng.choice(many, chains, p=mass)
+    guides = [guided.gaussian(problem, sites, own) for own in theta[first]]
+    state = gibbs.State(weights[first], theta[first], sigma[first], guides, np.ones(chains))
+    for _ in range(3):
+        state = sweeper.sweep(state, turn, rng)
+
+    def summaries(weights, theta, sigma):
+        r, white = y - weights @ features.to_dense().T, weights / np.exp(theta).repeat(2, axis=1)
+        return np.c_[theta, np.log(sigma), r, np.abs(r), white**2]
+
+    exact, found = mass @ summaries(weights, theta, sigma), summaries(*state[:3])
+    assert np.abs(stats.ttest_1samp(found, exact[None]).statistic).max() < 3.5
+    assert np.mean(state.weights != weights[first]) > 0.9
+
+
+def test_gewekes_joint_distribution():
+    """Drawing y given the unknowns, censoring it, and sweeping must leave them at their prior."""
+    rng, tau, rows = np.random.default_rng(0), 0.25, 4
+    features = DenseFeatures(np.c_[np.ones(rows), np.linspace(-1, 1, rows)])
+    entry = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
+    prior = Prior(np.zeros((2, 2)), [Scaled(slice(0, 2), 0, np.eye(2))], [entry])
+    sites, scales = (
+        features.sites(np.full(rows, 0.3), np.full(rows, 0.2)),
+        np.linspace(0.5, 1, rows),
+    )
+    proposal, ones = Proposal.around(np.zeros(1), 0.2 * np.eye(1), 0.8), np.ones(rows)
+    problem = Problem(
+        tau, features, ones, ones, scales, np.zeros(2), prior, InverseGamma(6, 3), None
+    )
+    guides = [guided.gaussian(problem, sites, prior.start)]
+    state, seen = gibbs.State(np.zeros((1, 2)), np.zeros((1, 1)), ones[:1], guides, ones[:1]), []
+    for turn in ["theta", "w"] * 1000:
+        noise = rng.exponential(size=rows) / tau - rng.exponential(size=rows) / (1 - tau)
+        y = features.dot(state.weights[0]) + state.sigma * scales * noise
+        bounds = np.where(y > 1, [[1], [np.inf]], np.where(y < 0, np.floor([y, y + 1]), y))
+        seen_as = replace(problem, y=y, censored=Intervals.among(bounds))
+        sweeper = gibbs.Sweeper(seen_as, sites, proposal)
+        state = sweeper.sweep(state, turn, rng)
+        w = sweeper.rows.draw_latents(
+            sweeper.rows.curves(state.weights), state.sigma[:, None], rng
+        )[1]
+        seen.append(
+            np.r_[state.theta[0], (state.weights / np.exp(state.theta))[0], state.sigma, w[0, 0]]
+        )
+
+    priors = [
+        stats.norm(np.log(0.7), 0.4),
+        stats.norm,
+        stats.norm,
+        stats.invgamma(6, scale=3),
+        stats.expon,
+    ]
     uniform = np.array([p.cdf(x) for p, x in zip(priors, np.transpose(seen), strict=True)])
     for moment, expected in ((uniform, 1 / 2), ((uniform - 0.5) ** 2, 1 / 12)):
         batches = moment.reshape(len(priors), 40, -1).mean(axis=2)
@@ -84,8 +148,9 @@ def test_r_hat_and_ess_match_arviz(memory):
     draws[0, :, 1] *= 2
     draws[..., 2] = np.round(draws[..., 2], 1)
     posterior = xr.Dataset({"x": (("chain", "draw", "k"), draws)})
-    np.testing.assert_allclose(mixing.r_hat(draws), az.rhat(posterior)["x"], rtol=1e-4)
-    np.testing.assert_allclose(mixing.bulk_ess(draws), az.ess(posterior)["x"], rtol=0.03)
+    r_hat, ess = mixing.r_hat_and_ess(draws)
+    np.testing.assert_allclose(r_hat, az.rhat(posterior)["x"], rtol=1e-4)
+    np.testing.assert_allclose(ess, az.ess(posterior)["x"], rtol=0.03)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +180,7 @@ def test_an_extended_run_equals_one_thinned_from_the_start(monkeypatch):
     options = {"draws": 10, "tune": 3, "chains": 1, "random_seed": 0}
     monkeypatch.setattr(mixing, "LEAST_ESS", 5)
     monkeypatch.setattr(mixing, "MOST_R_HAT", 0)
-    extended, thinned = model.fit("gibbs", **options), model.fit("gibbs", thin=8, **options)
+    extended, thinned = model.fit("gibbs", **options), model.fit("gibbs", thin=16, **options)
     xr.testing.assert_equal(extended.predict_draws(), thinned.predict_draws())
 
 

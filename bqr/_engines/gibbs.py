@@ -1,208 +1,261 @@
 """Gibbs sampling on the scale mixture, with c = τ(1−τ), r = y − X u, and each row's rate k.
 
-A sweep draws σ | u, then w | u, σ, then θ | w, σ with u integrated out, then u | θ, w, σ. Those
-steps alone crawl at extreme τ, where w pins u down, so the sweep begins with slice moves of u that
-have w integrated out. A censored row's y is integrated out with w, and drawn just before it.
+The conditionals of w | u and u | w alone crawl at extreme τ, where w pins u down. So the other
+steps have w, and a censored row's y, integrated out. A sweep
+
+1. draws σ | u;
+2. by turns, moves θ with u held in the guide's coordinates ε, or draws w and then u | w;
+3. moves ε round ellipses.
+
+All chains sweep together, in arrays whose first axis is the chain.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.blas import dasum
 
 from bqr._engines import guided, mixing
 from bqr._engines.censored import CensoredRows
-from bqr._engines.moves import Proposal, slice_ellipse, slice_line
+from bqr._engines.moves import Proposal, choose, lattice
 from bqr._engines.problem import Estimate, Problem, conjugate_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
-from bqr._maths.gaussian import PriorRoot, Sites, Update, update
-from bqr._maths.pinball import pinball
+from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.linalg import chunks
 
-_SLICE_MOVES = 3
-_SLICE_SDS = 8.0
+_ARCS = np.array([1.0, 0.5, 0.5]) * 2 * np.pi
+"""The angle that each elliptical move spans. A short arc serves where the guide is poor."""
+_ANGLES = 6
+_WIDENING = 1.3
+"""VB's tails are too light, so its sites are weakened by this share ÷ √(degrees of freedom)."""
+_SHORT_MEMORY = 0.2
+"""If ε keeps less of itself through a sweep, a draw given w adds little, and is seldom made."""
+_SIGMA_POINTS, _SIGMA_SPACING = 8, 2.5
 _MOST_THETA_MOVES = 5
-_MOST_THINNING = 8
+_MOST_THINNING = 16
 _SWEEPS_PER_TICK = 20
 _LEAST_RESIDUAL = 1e-6
 """In units of a row's scale. A residual of exactly zero would give 1/w an infinite mean."""
 
 
 class State(NamedTuple):
-    """One chain's place. `root` factors the prior at θ, and `acceptance` is that of θ's moves."""
+    """The chains' places. `guides` are q(u | θ) at their θ.
+
+    `acceptance` is that of θ's last move, and `memory` the share of ε that the ellipses left.
+    """
 
     weights: np.ndarray
     theta: np.ndarray
-    root: PriorRoot
-    sigma: float = math.nan
-    w: np.ndarray = np.empty(0)
-    acceptance: float = 1.0
+    sigma: np.ndarray
+    guides: list[Update]
+    acceptance: np.ndarray
+    memory: float = 1.0
+
+
+class Likelihood:
+    """A problem's rows. Curves X u have the rows on their last axis, and σ broadcasts to them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.tau, self.features, self.y = problem.tau, problem.features, problem.target()
+        self.rates, counts = problem.rates(), problem.exact_counts()
+        self.exact_rates, self.exact_total = counts / problem.row_scale, counts.sum()
+        self.censored = CensoredRows.of(problem)
+
+    def curves(self, weights: np.ndarray) -> np.ndarray:
+        """Return X u."""
+        flat = self.features.dot(weights.reshape(-1, weights.shape[-1]).T)
+        return flat.T.reshape(*weights.shape[:-1], -1)
+
+    def loss(self, curves: np.ndarray) -> np.ndarray:
+        """Return Σkρ(r) over the exact rows, by ρ(r) = |r|/2 + (τ − ½)r."""
+        r = self.y - curves
+        return (self.tau - 0.5) * (r @ self.exact_rates) + 0.5 * (
+            np.abs(r, out=r) @ self.exact_rates
+        )
+
+    def log_density(self, curves: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """Return log p(y | u, σ), but for a constant and the exact rows' −n log σ."""
+        total = -self.loss(curves) / sigma[..., 0]
+        if self.censored:
+            total += self.censored.log_likelihood(curves[..., self.censored.rows], 1 / sigma)
+        return total
+
+    def draw_latents(
+        self, curves: np.ndarray, sigma: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return every row's y, drawing the unseen, and w ~ GIG(½, 1/(2c), (c/2)(kr/σ)²)."""
+        c, r = self.tau * (1 - self.tau), self.y - curves
+        if self.censored:
+            rows = self.censored.rows
+            r[:, rows] = self.censored.draw_residuals(curves[:, rows], 1 / sigma, rng)
+        squares = np.maximum((self.rates / sigma * r) ** 2, _LEAST_RESIDUAL**2)
+        return curves + r, HalfGIG(1 / (2 * c), c / 2 * squares).draw(rng)
 
 
 class Sweeper:
-    """The transition for one problem. `sites` shape the slice moves, and `proposal` moves θ."""
+    """The transition for one problem. `sites` make the guides, and `proposal` moves θ."""
 
     def __init__(self, problem: Problem, sites: Sites, proposal: Proposal | None) -> None:
         self.problem, self.sites, self.proposal = problem, sites, proposal
-        self.sigma_prior = conjugate_sigma(problem, "gibbs")
-        self.y, self.rates, counts = problem.target(), problem.rates(), problem.exact_counts()
-        self.exact_rates, self.exact_total = counts / problem.row_scale, counts.sum()
-        self.censored = CensoredRows.of(problem)
-        # With θ held, one Gaussian serves every sweep.
-        self.held = None if proposal else update(problem.prior.root(problem.prior.start), sites)
+        self.sigma_prior, self.rows = conjugate_sigma(problem, "gibbs"), Likelihood(problem)
 
-    def sweep(self, state: State, rng: np.random.Generator) -> State:
-        """Update every unknown once."""
-        tau, features = self.problem.tau, self.problem.features
-        c, drawn = tau * (1 - tau), self._draw_sigma(state, rng)
-        k, curve = self.rates / drawn, self._slice(state, 1 / drawn, rng)
-        r = self.y - curve
-        if self.censored:
-            rows = self.censored.rows
-            r[rows] = self.censored.draw_residuals(curve[rows], 1 / drawn, rng)
-        # w | u, σ ~ GIG(½, 1/(2c), (c/2)(kr/σ)²)
-        w = HalfGIG(1 / (2 * c), c / 2 * np.maximum((k * r) ** 2, _LEAST_RESIDUAL**2)).draw(rng)
-        # Given w, a row is a Gaussian site: λ = (c/2)(k/σ)²/w and η = λy − (½ − τ)k/σ.
-        precision = c / 2 * k * k / w
-        sites = features.sites(precision, precision * (curve + r) - (0.5 - tau) * k)
-        theta, f, acceptance = self._move_theta(state.theta, update(state.root, sites), sites, rng)
-        return State(f.posterior.draw(rng), theta, f.prior, drawn, w, acceptance)
+    def sweep(self, state: State, turn: str, rng: np.random.Generator) -> State:
+        """Take the three steps. `turn` names the second: "theta", "w" or none."""
+        curves = self.rows.curves(state.weights)
+        state = state._replace(sigma=self._draw_sigma(curves, state.sigma[:, None], rng))
+        if turn == "w":
+            state = state._replace(weights=self._draw_weights(state, curves, rng))
+        epsilon = np.array(list(map(guided.coordinates, state.guides, state.weights)))
+        if turn == "theta" and self.proposal:
+            for _ in range(min(len(self.problem.prior.free), _MOST_THETA_MOVES)):
+                state = self._move_theta(state, epsilon, self.proposal, rng)
+        return self._circle(state, epsilon, rng)
 
-    def _draw_sigma(self, state: State, rng: np.random.Generator) -> float:
+    def _draw_sigma(
+        self, curves: np.ndarray, sigma: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         """σ | u ∝ InverseGamma(a₀ + n, b₀ + Σkρ(r)) of the exact rows, times ΠP of the others."""
-        prior, censored = self.sigma_prior, self.censored
+        prior, rows = self.sigma_prior, self.rows
         if isinstance(prior, Known):
-            return prior.value
-        curve = self.problem.features.dot(state.weights)
-        loss = self.exact_rates @ pinball(self.y - curve, self.problem.tau)
-        exact = InverseGamma(prior.shape + self.exact_total, prior.scale + loss)
-        if not censored:
-            return float(exact.draw(rng))
+            return sigma[:, 0]
+        shape = prior.shape + rows.exact_total
+        if not rows.censored:
+            return (prior.scale + rows.loss(curves)) / rng.gamma(shape, size=len(curves))
+        # The sd of log σ is about 1/√n, where n is from the exact rows' count to that of all rows.
+        n = (shape + 1) * ((shape + 1 + rows.censored.counts.sum()) / (shape + 1)) ** rng.random()
+        spacing = _SIGMA_SPACING * rng.random((len(curves), 1)) / math.sqrt(n)
+        options = sigma * np.exp(spacing * lattice((len(curves),), _SIGMA_POINTS, rng))
+        heights = rows.log_density(curves[:, None], options[..., None])
+        return options[choose(heights - shape * np.log(options) - prior.scale / options, rng)]
 
-        def log_density(move: float) -> float:
-            beta = math.exp(-move) / state.sigma
-            of_intervals = censored.log_likelihood(curve[censored.rows], beta)
-            return float(of_intervals) - exact.shape * move - exact.scale * beta
-
-        width = _SLICE_SDS / math.sqrt(exact.shape + 1)
-        return state.sigma * math.exp(slice_line(log_density, width, rng))
-
-    def _slice(self, state: State, beta: float, rng: np.random.Generator) -> np.ndarray:
-        """Move u | θ, σ round ellipses of the guide's Gaussian, and return the new X u."""
-        tau, features, gram = self.problem.tau, self.problem.features, self.sites.gram
-        q = (self.held or update(state.root, self.sites)).posterior
-        # Rows: u − mean, then a fresh direction for each move.
-        axes = np.vstack([state.weights, q.draw(rng, (_SLICE_MOVES,))]) - q.mean
-        middle, moves = features.dot(q.mean), features.dot(axes.T).T
-        k = beta * self.exact_rates
-        centre, curves = k * (self.y - middle), k * moves
-        # With ρ(r) = |r|/2 + (τ − ½)r, all but Σk|r|/2 is quadratic in the axes' coefficients.
-        linear = (tau - 0.5) * curves.sum(axis=1) - axes @ (self.sites.shift - gram.dot(q.mean))
-        quadratic = 0.5 * axes @ gram.dot(axes.T)
-
-        here, *directions = np.eye(len(axes))
-        for direction in directions:
-            plane = np.array([here, direction])
-            terms = (plane @ linear).tolist(), (plane @ quadratic @ plane.T).tolist()
-            missed = partial(_missed, centre, plane @ curves, *terms)
-            if self.censored:
-                rows = self.censored.rows
-                missed = partial(
-                    self._with_intervals, missed, middle[rows], plane @ moves[:, rows], beta
-                )
-            here = np.dot(slice_ellipse(missed, rng), plane)
-        return middle + here @ moves
-
-    def _with_intervals(
-        self,
-        missed: Callable,
-        middle: np.ndarray,
-        moves: np.ndarray,
-        beta: float,
-        cos: float,
-        sin: float,
-    ) -> float:
-        assert self.censored
-        return missed(cos, sin) + self.censored.log_likelihood(
-            middle + np.dot((cos, sin), moves), beta
+    def _draw_weights(
+        self, state: State, curves: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Given w, a row is a Gaussian site: λ = (c/2)(k/σ)²/w and η = λy − (½ − τ)k/σ."""
+        tau, features, sigma = self.problem.tau, self.problem.features, state.sigma[:, None]
+        (y, w), k = self.rows.draw_latents(curves, sigma, rng), self.rows.rates / sigma
+        precision = tau * (1 - tau) / 2 * k * k / w
+        sites = map(features.sites, precision, precision * y - (0.5 - tau) * k)
+        return np.array(
+            [
+                update(f.prior, own).posterior.draw(rng)
+                for f, own in zip(state.guides, sites, strict=True)
+            ]
         )
 
     def _move_theta(
-        self, theta: np.ndarray, f: Update, sites: Sites, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Update, float]:
-        """Take Metropolis steps on p(θ | w, σ) ∝ evidence(θ)·p(θ)."""
-        if self.proposal is None:
-            return theta, f, 1.0
-        prior, accepted = self.problem.prior, 0
-        moves = min(len(prior.free), _MOST_THETA_MOVES)
-        height = f.log_evidence + prior.log_hyperprior(theta)
-        for _ in range(moves):
-            moved = theta.copy()
-            moved[prior.free], correction = self.proposal.propose(theta[prior.free], rng)
-            try:
-                with np.errstate(over="raise", invalid="raise", divide="raise"):
-                    trial = update(prior.root(moved), sites)
-                    reached = trial.log_evidence + prior.log_hyperprior(moved)
-            except (np.linalg.LinAlgError, ArithmeticError):
-                continue  # The t's tails reach θ at which K overflows, far outside the posterior.
-            if reached - height + correction > -rng.standard_exponential():
-                theta, f, height, accepted = moved, trial, reached, accepted + 1
-        return theta, f, accepted / moves
+        self, state: State, epsilon: np.ndarray, proposal: Proposal, rng: np.random.Generator
+    ) -> State:
+        """Take a Metropolis step on p(θ | ε, σ) ∝ p(y | u, σ)·p(ε | θ)·p(θ), where u = u(ε, θ)."""
+        prior, theta, guides = self.problem.prior, state.theta.copy(), list(state.guides)
+        theta[:, prior.free], ratio = proposal.propose(theta[:, prior.free], rng)
+        weights = np.array([state.weights, state.weights])
+        with np.errstate(over="raise", invalid="raise", divide="raise"):
+            for chain, (old, here) in enumerate(zip(state.guides, epsilon, strict=True)):
+                try:
+                    new = guided.gaussian(self.problem, self.sites, theta[chain])
+                    (moved, z), was = guided.images(new, here), guided.images(old, here)[1]
+                    ratio[chain] += (
+                        was @ was + old.log_determinant - z @ z - new.log_determinant
+                    ) / 2
+                    guides[chain], weights[1, chain] = new, moved
+                except (np.linalg.LinAlgError, ArithmeticError):
+                    ratio[chain] = -np.inf  # The t's tails reach θ at which K overflows.
+        with np.errstate(over="ignore", invalid="ignore"):
+            before, after = prior.hyperprior.kernel(np.array([state.theta, theta])[..., prior.free])
+        ratio += (after - before).sum(axis=1)
+        before, after = self.rows.log_density(self.rows.curves(weights), state.sigma[:, None])
+        taken = ratio + after - before > -rng.standard_exponential(len(ratio))
+        return State(
+            np.where(taken[:, None], weights[1], weights[0]),
+            np.where(taken[:, None], theta, state.theta),
+            state.sigma,
+            [
+                new if take else old
+                for take, new, old in zip(taken, guides, state.guides, strict=True)
+            ],
+            taken.astype(float),
+        )
 
+    def _circle(self, state: State, epsilon: np.ndarray, rng: np.random.Generator) -> State:
+        """Turn ε towards fresh normals, which leaves N(0, I) in place.
 
-def _missed(
-    centre: np.ndarray, curves: np.ndarray, linear: list, quadratic: list, cos: float, sin: float
-) -> float:
-    """Return log likelihood − log sites on an ellipse, up to a constant."""
-    (a, b), ((aa, ab), (_, bb)) = linear, quadratic
-    loss = 0.5 * dasum(centre - np.dot((cos, sin), curves))
-    return cos * (a + aa * cos + 2 * ab * sin) + sin * (b + bb * sin) - loss
+        Each angle is chosen by what the guide misses, log p(y | u, σ) + log p(ε | θ) + ½εᵀε.
+        A point is held as its coefficients on the origin, ε and the normals: u and z are linear.
+        """
+        (chains, size), moves = epsilon.shape, len(_ARCS)
+        axes = np.zeros((chains, 2 + moves, size))
+        axes[:, 1], axes[:, 2:] = epsilon, rng.standard_normal((chains, moves, size))
+        images = np.array(list(map(guided.images, state.guides, axes)))
+        images[:, :, 1:] -= images[:, :, :1]
+        u, z = images[:, 0], images[:, 1]
+        curves, sigma = self.rows.curves(u), state.sigma[:, None, None]
+        quadratic = 0.5 * (axes @ axes.swapaxes(1, 2) - z @ z.swapaxes(1, 2))
+
+        angles = (_ARCS / _ANGLES)[:, None, None] * lattice((moves, chains), _ANGLES, rng)
+        here = np.zeros((chains, 2 + moves))
+        here[:, 1] = 1
+        for move, (cos, sin) in enumerate(zip(np.cos(angles), np.sin(angles), strict=True)):
+            points = cos[..., None] * here[:, None]
+            points[..., 0], points[..., 2 + move] = 1, sin
+            heights = self.rows.log_density(points @ curves, sigma)
+            here = points[choose(heights + (points @ quadratic * points).sum(axis=2), rng)]
+        return state._replace(weights=(here[:, None] @ u)[:, 0], memory=here[:, 1].sum() / chains)
 
 
 class Chains:
-    """Several chains of one problem, which advance together. `report` is told of their sweeps."""
+    """Several chains of one problem. `report` is told of their sweeps."""
 
     def __init__(
         self,
         problem: Problem,
         guide: Estimate,
-        streams: list[np.random.Generator],
+        chains: int,
+        rng: np.random.Generator,
         report: Callable[[int], None],
     ) -> None:
         prior, sites = problem.prior, guided.guide_sites(guide)
         centre, root = guided.guide_theta(problem, guide), guided.theta_root(problem, guide)
+        count = update(prior.root(centre), sites).degrees_of_freedom()
+        share = 1 / (1 + _WIDENING / math.sqrt(max(count, 9)))
+        sites = Sites(sites.gram.scaled(share), share * sites.shift)
         proposal = Proposal.around(centre[prior.free], root @ root.T, 0.5) if root.size else None
-        self.sweeper, self.streams, self.report = Sweeper(problem, sites, proposal), streams, report
-        self.states, self.sweeps = [], 0
-        assert not isinstance(guide.sigma, np.ndarray)
-        for rng in streams:
-            # The starts are wider than the guide, so that R-hat can tell if it is wrong.
-            theta = centre.copy()
-            theta[prior.free] += np.clip(root @ rng.standard_normal(len(root)), -1, 1)
-            f = update(prior.root(theta), sites)
-            weights = 2 * f.posterior.draw(rng) - f.posterior.mean
-            self.states.append(State(weights, theta, f.prior, 1 / guide.sigma.mean_inverse))
+        self.sweeper, self.rng, self.report = Sweeper(problem, sites, proposal), rng, report
+        # The starts are wider than the guide, so that R-hat can tell if it is wrong.
+        theta = np.tile(centre, (chains, 1))
+        theta[:, prior.free] += np.clip(rng.standard_normal((chains, len(root))) @ root.T, -1, 1)
+        guides = [guided.gaussian(problem, sites, own) for own in theta]
+        weights = np.array([2 * f.posterior.draw(rng) - f.posterior.mean for f in guides])
+        sigma = problem.sigma if isinstance(problem.sigma, Known) else guide.sigma
+        assert isinstance(sigma, InverseGamma | Known)
+        self.state = State(weights, theta, sigma.draw(rng, (chains,)), guides, np.ones(chains))
+        self.sweeps, self.turns = 0, ["theta", "w"]
 
     def advance(self) -> None:
-        """Sweep each chain once."""
-        self.states = list(map(self.sweeper.sweep, self.states, self.streams))
+        """Sweep once."""
         self.sweeps += 1
+        self.state = self.sweeper.sweep(
+            self.state, self.turns[self.sweeps % len(self.turns)], self.rng
+        )
         if not self.sweeps % _SWEEPS_PER_TICK:
             self.report(self.sweeps)
 
     def warm_up(self, sweeps: int) -> None:
-        """Sweep while fitting the proposal for θ. It is fixed afterwards, so draws are exact."""
-        sweeper, seen = self.sweeper, []
+        """Sweep while choosing the turns and θ's proposal. They then stay, so draws are exact."""
+        sweeper, seen, memory = self.sweeper, [], []
         for done in range(1, sweeps + 1):
             self.advance()
+            memory.append(self.state.memory)
             if sweeper.proposal:
-                acceptance = np.mean([state.acceptance for state in self.states])
-                sweeper.proposal = sweeper.proposal.adapted(float(acceptance))
-                seen += [state.theta[sweeper.problem.prior.free] for state in self.states]
+                sweeper.proposal = sweeper.proposal.adapted(float(self.state.acceptance.mean()))
+                seen += list(self.state.theta[:, sweeper.problem.prior.free])
                 if done in (sweeps // 3, 5 * sweeps // 6):
-                    sweeper.proposal = sweeper.proposal.refitted(np.array(seen[len(seen) // 4 :]))
+                    sweeper.proposal = sweeper.proposal.refitted(
+                        np.array(seen[len(seen) // 4 :: 3])
+                    )
+        if memory and np.mean(memory) < _SHORT_MEMORY:
+            self.turns += ["theta", ""] * 3
 
     def record(self, kept: dict[str, np.ndarray], first: int, thin: int) -> None:
         """Fill arrays with axes (chain, draw), named after fields of `State`, from draw `first`."""
@@ -210,16 +263,25 @@ class Chains:
             for _ in range(thin):
                 self.advance()
             for name, values in kept.items():
-                values[:, draw] = [getattr(state, name) for state in self.states]
+                values[:, draw] = getattr(self.state, name)
+
+    def latents(self, weights: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """Draw w for each kept draw, from its conditional."""
+        rows = self.sweeper.rows
+        w = np.empty((*sigma.shape, len(rows.y)))
+        for chain in range(len(w)):
+            for part in chunks(w.shape[1], w.shape[2], 2**15):
+                curves = rows.curves(weights[chain, part])
+                w[chain, part] = rows.draw_latents(curves, sigma[chain, part, None], self.rng)[1]
+        return w
 
 
 def sample(chains: Chains, draws: int, tune: int, thin: int | None, keep_w: bool) -> Estimate:
     """Run one problem. With no `thin`, double the run and the thinning until the chains mix."""
-    problem, first = chains.sweeper.problem, chains.states[0]
-    shapes = {"weights": first.weights.shape, "theta": first.theta.shape, "sigma": ()}
-    shapes |= {"acceptance": ()} | ({"w": problem.y.shape} if keep_w else {})
-    kept = {name: np.empty((len(chains.states), draws, *shape)) for name, shape in shapes.items()}
-    theta = kept["theta"] if problem.prior.free.size else first.theta
+    problem, first = chains.sweeper.problem, chains.state
+    names = "weights", "theta", "sigma", "acceptance"
+    kept = {name: getattr(first, name)[:, None].repeat(draws, axis=1) for name in names}
+    theta = kept["theta"] if problem.prior.free.size else first.theta[0]
     sigma = problem.sigma if isinstance(problem.sigma, Known) else kept["sigma"]
     # More sweeps cannot mend a run that keeps too few draws to pass.
     can_pass = kept["sigma"].size >= 2 * mixing.LEAST_ESS
@@ -236,7 +298,8 @@ def sample(chains: Chains, draws: int, tune: int, thin: int | None, keep_w: bool
             values[:, :filled] = values[:, 1 + draws % 2 :: 2]
     stats = figures | {"acceptance_rate": kept["acceptance"], "thin": float(spacing)}
     converged = mixing.has_mixed(figures)
-    return Estimate(kept["weights"], theta, sigma, converged, kept.get("w"), stats=stats)
+    w = chains.latents(kept["weights"], kept["sigma"]) if keep_w else None
+    return Estimate(kept["weights"], theta, sigma, converged, w, stats=stats)
 
 
 def fit(
@@ -260,6 +323,6 @@ def fit(
             share = _SWEEPS_PER_TICK / planned if sweeps <= planned else 0
             tick(f"τ = {tau:g}, sweep {sweeps}", steps=share)
 
-        running = Chains(problem, guide, rng.spawn(chains), report)
+        running = Chains(problem, guide, chains, rng.spawn(1)[0], report)
         estimates.append(sample(running, draws, tune, thin, keep_w))
     return estimates

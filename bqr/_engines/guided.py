@@ -16,7 +16,7 @@ from bqr._engines.evidence import slope
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import PriorRoot, Sites, Update, update
-from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms
+from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms, solve_lower
 from bqr._maths.pinball import pinball
 
 MOST_KEPT_LATENTS = 30_000_000
@@ -57,14 +57,28 @@ def gaussian(problem: Problem, sites: Sites, theta: np.ndarray) -> Update:
 
 def place(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the weights u at ε, their whitened dense part z, and log p(ε | θ) under the prior."""
+    u, z = images(f, epsilon)
+    # The prior of the whitened weights, times the Jacobian |A|^−½.
+    return u, z[..., : len(f.white_mean)], -0.5 * (row_norms(z) + f.log_determinant)
+
+
+def images(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights u at ε, and all of them whitened by the prior."""
     q, p = f.posterior, len(f.white_mean)
     u, z = q.mean + epsilon[..., :p] @ q.root.T, f.white_mean + epsilon[..., :p] @ f.white_root
-    squares = row_norms(z)
     if q.pooled_sd.size:
         u[..., p:] += q.pooled_sd * epsilon[..., p:]
-        squares += row_norms(u[..., p:] / f.prior.pooled_sd)
-    # The prior of the whitened weights, times the Jacobian |A|^−½.
-    return u, z, -0.5 * (squares + f.log_determinant)
+        z = np.concatenate([z, u[..., p:] / f.prior.pooled_sd], axis=-1)
+    return u, z
+
+
+def coordinates(f: Update, weights: np.ndarray) -> np.ndarray:
+    """Return the ε that `place` turns into these weights, for a Gaussian from `gaussian`."""
+    q, p, gap = f.posterior, len(f.white_mean), weights - f.posterior.mean
+    dense = solve_lower(q.root[:p, ::-1], gap[:p])[::-1]
+    if not q.pooled_sd.size:
+        return dense
+    return np.concatenate([dense, (gap[p:] - q.root[p:] @ dense) / q.pooled_sd])
 
 
 def log_sigma_density(sigma: InverseGamma | LogDensity) -> LogDensity:

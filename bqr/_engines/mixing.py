@@ -8,7 +8,6 @@ the axes (chain, draw, quantity).
 import numpy as np
 from scipy import fft
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from bqr._engines.problem import Problem
 from bqr._maths.distributions import Known
@@ -18,17 +17,16 @@ LEAST_ESS = 400
 _WATCHED_ROWS = 200
 
 
-def r_hat(draws: np.ndarray) -> np.ndarray:
-    """Return the larger of √(total ÷ within-chain variance) for the ranks and the folded ranks."""
+def r_hat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return both. R-hat is the larger √(total ÷ within variance), of ranks and of folded ranks."""
     halves = _split(draws)
-    folded = np.abs(halves - np.median(halves, axis=(0, 1)))
-    variances = (_variances(_normal_scores(values)) for values in (halves, folded))
-    return np.max([np.sqrt(total / within) for within, total in variances], axis=0)
+    scores, folded = map(_normal_scores, (halves, np.abs(halves - np.median(halves, axis=(0, 1)))))
+    ratios = [total / within for within, total in map(_variances, (scores, folded))]
+    return np.sqrt(np.max(ratios, axis=0)), _ess(scores)
 
 
-def bulk_ess(draws: np.ndarray) -> np.ndarray:
+def _ess(scores: np.ndarray) -> np.ndarray:
     """Return N/(2Σ(ρ₂ₜ + ρ₂ₜ₊₁) − 1), with the pairs made positive and falling (Geyer's rule)."""
-    scores = _normal_scores(_split(draws))
     chains, n = scores.shape[:2]
     within, total = _variances(scores)
     spectrum = fft.rfft(scores - scores.mean(axis=1, keepdims=True), 2 * n, axis=1)
@@ -53,7 +51,8 @@ def assess(
         watched.append(sigma[..., None])
     draws = np.concatenate(watched, axis=2)
     with np.errstate(divide="ignore", invalid="ignore"):
-        worst, least = r_hat(draws).max(), bulk_ess(draws).min()
+        r_hat, ess = r_hat_and_ess(draws)
+    worst, least = r_hat.max(), ess.min()
     # Chains that never moved give 0/0.
     return {
         "r_hat": float(np.inf if np.isnan(worst) else worst),
@@ -72,8 +71,16 @@ def _split(draws: np.ndarray) -> np.ndarray:
 
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:
-    ranks = rankdata(draws.reshape(-1, draws.shape[2]), axis=0)
-    return ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
+    """Return Φ⁻¹ of the ranks. SciPy's `rankdata` is slow to import, and its stable sort to run."""
+    values = np.ascontiguousarray(draws.reshape(-1, draws.shape[2]).T)
+    n, scores = values.shape[1], np.empty_like(values)
+    table = ndtri((np.arange(2 * n - 1) / 2 + 5 / 8) / (n + 1 / 4))
+    for row, found in zip(values, scores, strict=True):
+        order = row.argsort()
+        # Tied values share the mean of their ranks.
+        edges = np.flatnonzero(np.diff(row[order], prepend=np.nan, append=np.nan))
+        found[order] = table[edges[:-1] + edges[1:] - 1].repeat(np.diff(edges))
+    return scores.T.reshape(draws.shape)
 
 
 def _variances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,16 +1,14 @@
 """Two Markov moves that the Gibbs sampler uses where it has no conditional to draw from."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from bqr._maths.linalg import cholesky, invert_lower
+from bqr._maths.linalg import cholesky, invert_lower, row_norms
 
 _DEGREES_OF_FREEDOM = 6.0
 _ACCEPTANCE = 0.3
-_MOST_SHRINKS = 60
 
 
 class Proposal(NamedTuple):
@@ -31,16 +29,17 @@ class Proposal(NamedTuple):
         root = cholesky(covariance)
         return cls(centre, root, invert_lower(root), step)
 
-    def propose(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """Return x′, and log t(x) − log t(x′), which corrects the acceptance ratio.
+    def propose(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """For each row x, return x′ and log t(x) − log t(x′), which corrects the acceptance ratio.
 
         With whitened z, g ~ Gamma((ν + d)/2, rate (ν + zᵀz)/2) and z′ = √(1 − step²)·z + step·ε/√g.
         """
-        z, shape = self.whitener @ (x - self.centre), (_DEGREES_OF_FREEDOM + len(x)) / 2
-        before = _DEGREES_OF_FREEDOM + z @ z
-        spread = self.step * math.sqrt(before / 2 / rng.gamma(shape))
-        z = math.sqrt(1 - self.step**2) * z + spread * rng.standard_normal(len(x))
-        return self.centre + self.root @ z, shape * math.log((_DEGREES_OF_FREEDOM + z @ z) / before)
+        z, shape = (x - self.centre) @ self.whitener.T, (_DEGREES_OF_FREEDOM + x.shape[1]) / 2
+        before = _DEGREES_OF_FREEDOM + row_norms(z)
+        spread = self.step * np.sqrt(before / 2 / rng.gamma(shape, size=len(x)))
+        z = math.sqrt(1 - self.step**2) * z + spread[:, None] * rng.standard_normal(x.shape)
+        after = _DEGREES_OF_FREEDOM + row_norms(z)
+        return self.centre + z @ self.root.T, shape * np.log(after / before)
 
     def adapted(self, acceptance: float) -> "Proposal":
         """Nudge the step towards the wanted rate of acceptance."""
@@ -55,27 +54,16 @@ class Proposal(NamedTuple):
         return Proposal.around(centre, covariance, self.step)
 
 
-def slice_line(
-    log_density: Callable[[float], float], width: float, rng: np.random.Generator
-) -> float:
-    """Return a slice move from 0, by shrinking a bracket of this width (Neal, 2003)."""
-    level = log_density(0.0) - rng.standard_exponential()
-    high = width * rng.random()
-    low = high - width
-    for _ in range(_MOST_SHRINKS):
-        move = low + (high - low) * rng.random()
-        if log_density(move) > level:
-            return move
-        low, high = (move, high) if move < 0 else (low, move)
-    return 0.0
+def lattice(shape: tuple[int, ...], points: int, rng: np.random.Generator) -> np.ndarray:
+    """Return runs of consecutive integers, each with 0 at a random place.
 
-
-def slice_ellipse(
-    log_density: Callable[[float, float], float], rng: np.random.Generator
-) -> tuple[float, float]:
-    """Return the cosine and sine of an elliptical slice move (Murray, Adams and MacKay, 2010).
-
-    `log_density` takes the two, leaves out the Gaussian factor, and starts at (1, 0).
+    Take them as steps of a shift or a turn from the present point. Every point reached would have
+    made the same run with the same chance, so to `choose` one by its density is a Gibbs step.
     """
-    angle = slice_line(lambda a: log_density(math.cos(a), math.sin(a)), 2 * math.pi, rng)
-    return math.cos(angle), math.sin(angle)
+    return np.arange(points) - np.floor(points * rng.random((*shape, 1)))
+
+
+def choose(log_density: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Index one entry of each row, with chances in proportion to the density."""
+    noisy = log_density + rng.gumbel(size=log_density.shape)
+    return np.arange(len(noisy)), noisy.argmax(axis=1)
