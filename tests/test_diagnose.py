@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import signal, stats
 
 import bqr
 
@@ -85,7 +85,7 @@ def test_a_short_real_chain_warns():
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"pilot_converged": False}, "pilot"),
+        ({"pilot_converged": False}, "did not converge"),
         ({"short_bases": ["gp(x)"]}, "'gp(x)' is too coarse"),
         ({"method": "vb"}, "Mean-field"),
         ({"method": "advi", "options": {"latent": True}}, "Mean-field"),
@@ -188,3 +188,70 @@ def test_the_calibration_table_matches_a_count_by_hand():
         assert table["rows"].dtype.kind == "i"
         limits = np.transpose(stats.binom.interval(0.9, 199, table["tau"])) / 199
         np.testing.assert_allclose(table[["lower_limit", "upper_limit"]], limits)
+
+
+@pytest.mark.parametrize(
+    ("formula", "product", "remedy"),
+    [
+        ("y ~ gp(x) + gp(z) + g", "(x - 0.5) * (z - 0.5) * 4", "Add x:z or gp(x, z)"),
+        ("y ~ gp(x) + gp(z) + g", "(x - 0.5) * (g == 'a') * 1.5", "Add x:g or gp(x, by=g)"),
+        ("y ~ gp(x) + gp(z) + g + x:z", "(x - 0.5) * (z - 0.5) * 4", None),
+    ],
+)
+def test_a_missing_interaction_is_named(formula, product, remedy):
+    rng = np.random.default_rng(8)
+    data = wave(600).assign(z=rng.uniform(size=600), g=rng.choice(["a", "b"], 600))
+    findings = quiet_fit(formula, data.eval(f"y = y + {product}", engine="python")).diagnose()
+    assert [remedy in finding for finding in findings] == ([True] if remedy else [])
+
+
+def test_a_basis_that_is_too_small_is_named():
+    data = wave(1000)
+    data["y"] += np.sin(60 * data["x"])
+    with pytest.warns(bqr.BqrWarning, match="basis is too small"):
+        fit = bqr.Model("y ~ gp(x, basis=6)", data, TAUS).fit()
+    assert any("raise basis=" in finding.lower() for finding in fit.diagnose())
+
+
+def dependent(kind, seed, n=2000):
+    """Rows whose y is standard normal whatever x is, and the argument that declares the rest."""
+    rng, x = np.random.default_rng(seed), np.arange(n) / n
+    e = rng.normal(size=n)
+    if kind == "cluster":
+        d = np.arange(n) // 25
+        y = 0.7 * rng.normal(size=n // 25)[d] + 0.51**0.5 * e
+    elif kind == "serial":
+        d, y = x, signal.lfilter([0.19**0.5], [1, -0.9], e)
+    else:
+        d, y = rng.lognormal(0, 1.2, n), e
+    return pd.DataFrame({"x": x, "d": d, "y": y})
+
+
+@pytest.mark.parametrize("kind", ["cluster", "serial", "sampling_weights"])
+def test_the_limits_allow_for_how_the_rows_were_sampled(kind):
+    exact = pd.DataFrame(
+        {
+            "x": np.linspace(0, 1, 2000),
+            "y": stats.norm.ppf(np.arange(2000) * 0.618034 % 1 * 0.9995 + 2.5e-4),
+        }
+    )
+    right = quiet_fit("y ~ x", exact, 0.5)
+    fit = edited(right, sampling={kind: "d"})
+    table = pd.concat([fit.calibration(dependent(kind, seed), bins=4) for seed in range(60)])
+    held = table["below"].between(table["lower_limit"], table["upper_limit"])
+    assert 0.91 < held.mean() < 0.99
+    assert (table["upper_limit"] - table["lower_limit"]).min() > 1.3 * 2 * 1.96 * (
+        0.25 / 500
+    ) ** 0.5
+    assert f"{kind}='d'" in repr(fit)
+    with pytest.warns(bqr.BqrWarning, match="no column 'd'"):
+        fit.calibration(exact)
+
+
+@pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
+@pytest.mark.parametrize("kind", ["cluster", "serial"])
+def test_dependence_is_taken_for_a_miss_only_if_it_is_not_declared(kind):
+    data = dependent(kind, 0)
+    declared, plain = (bqr.Model("y ~ x", data, TAUS, **given).fit() for given in ({kind: "d"}, {}))
+    assert not any("misses" in finding for finding in declared.diagnose())
+    assert any("misses" in finding for finding in plain.diagnose())

@@ -190,3 +190,38 @@ def test_ties_are_in_the_legend_only_if_y_has_some(tied, ax):
     x, noise = np.random.default_rng(0).normal(size=(2, 5000))
     fit = bqr.Model("y ~ x", {"x": x, "y": (x + noise).round() if tied else x + noise}, TAUS).fit()
     assert ("range that ties allow" in legend(fit.plot_calibration(ax=ax))) == tied
+
+
+def test_return_levels_are_predicts_far_quantiles(data, ax):
+    fit = bqr.Model("log(y) ~ 1", data.assign(y=np.exp(data["y"]))).fit(random_seed=0)
+    fit.plot_return_levels(per_year=10, tail="lower", scale="response", ax=ax)
+    years, drawn = ax.lines[0].get_data()
+    table = fit.predict(data[:1], quantiles=1 / (10 * years), scale="response")[::-1]
+    np.testing.assert_allclose(drawn, table["mean"].mask(table["extrapolated"]))
+    assert np.isnan(drawn[years > 20.1]).all()
+    np.testing.assert_allclose(ax.lines[-2].get_xydata()[0], [40.2, np.exp(data["y"].min())])
+
+
+def test_a_worm_is_the_z_scores_quantiles_less_a_normals(data, fit, ax):
+    wider = data.assign(y=2 * data["y"])
+    fit.plot_worm(wider, x="g", ax=ax)
+    scores, deviations = ax.lines[0].get_data()
+    z = fit.centile(wider.query("g == 'a'"))["z"]
+    expected = np.quantile(z, stats.norm.cdf(scores), method="inverted_cdf")
+    np.testing.assert_allclose(scores + deviations, expected)
+    assert legend(ax)[:2] == ["g is a", "g is b"]
+
+
+def test_the_derivative_and_other_levels_are_drawn_as_tabulated(data, fit):
+    axes, at = Figure().subplots(2), {"z": 3.0, "g": "b"}
+    x, drawn = fit.plot_derivative(per=10, at=at, ax=axes[0]).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.derivative({"x": x} | at, per=10)["mean"][: len(x)])
+    assert "per 10 units of x" in axes[0].get_ylabel()
+    x, drawn = fit.plot(at=at, quantiles=0.7, ax=axes[1]).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.predict({"x": x} | at, quantiles=0.7)["mean"])
+
+
+def test_a_varying_coefficient_is_drawn_for_one_unit(data, ax):
+    fit = bqr.Model("y ~ gp(x) + z:gp(x)", data).fit()
+    x, drawn = fit.plot_effect("z:gp(x)", ax=ax).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.derivative({"x": x, "z": 1.0}, "z")["mean"], atol=1e-9)

@@ -1,88 +1,114 @@
-"""The derivative of a design, against differences of predictions and against the exact GP."""
+"""Derivatives of the curves, joint draws of the coefficients, and the test of equal slopes."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from scipy import special
 
 import bqr
-from bqr._data.expressions import FUNCTIONS
-from bqr._terms.bases import TermCovariance
-from bqr._terms.slopes import differentiated
+from bqr._posterior.weights import DrawnWeights
 
-RANDOM = np.random.default_rng(0)
-DATA = pd.DataFrame({"x": RANDOM.uniform(10, 30, 120), "z": RANDOM.uniform(1, 2, 120)})
-DATA["g"] = RANDOM.choice(list("abcd"), 120)
-DATA["y"] = DATA["z"] * np.sin(DATA["x"] / 3) + RANDOM.normal(0, 0.1, 120)
-NEW = pd.DataFrame({"x": np.linspace(3.1, 41.3, 40), "z": 1.7, "g": list("abcd") * 10})
+TAUS = [0.25, 0.5, 0.75]
 
 
-def slopes_of(fit, column="x"):
-    design = differentiated(fit._posterior.design, column)
-    return replace(fit._posterior, design=design, centre=0.0)
-
-
-@pytest.mark.parametrize(
-    "terms",
-    [
-        "gp(x) + z + (1 | g)",
-        "gp(log(x), basis='exact') + gp(z)",
-        "gp(x, period=19) + x:g",
-        "gp(x, I(z * x), basis=30)",
-        "gp(x, by=g)",
-        "x + (z + gp(log(x)) | g)",
-        "z * gp(x) + sqrt(x):gp(z)",
-        "x:gp(log(x))",
-        "x:log(x):z + I(z / x - 2**(x / 9)) + I(-(x - 20)**3 / 7) + I(z**sqrt(x))",
-        *(f"{name}(x / 9)" for name in FUNCTIONS),
-        "abs(x - 20)",
-    ],
-)
-def test_the_slope_is_the_difference_of_predictions(terms):
-    fit = bqr.Model(f"y ~ {terms}", DATA).fit()
-    above, below = (fit.predict(NEW.assign(x=NEW["x"] + h))["mean"] for h in (1e-3, -1e-3))
-    slopes = slopes_of(fit)
-    found = slopes.bands(slopes.design.read(NEW)[0], len(NEW), 0.95, False).mean[0]
-    assert_allclose(found, (above - below) / 2e-3, atol=1e-4 * np.abs(found).max())
-
-
-def test_what_the_weights_leave_open_is_the_slope_of_the_exact_gp():
-    model = bqr.Model("y ~ gp(x, kernel='rbf', basis='exact')", DATA.assign(x=DATA["x"] // 4 * 4))
-    design, knots, at = differentiated(model._design, "x"), np.arange(8, 29, 4), NEW["x"].to_numpy()
-    term, frame, length = design.terms[1], design.read(NEW)[0], 3.0
-    covariance = TermCovariance(np.ones(1), np.array([[length / term.lengthscale_units()[0][1]]]))
-
-    def kernel(a, b):
-        gap = (a[:, None] - b) / length
-        return gap, np.exp(-0.5 * gap**2)
-
-    (gap, cross), (own_gap, own) = kernel(at, knots), kernel(at, at)
-    cross *= -gap / length
-    left = (1 - own_gap**2) * own / length**2
-    left -= cross @ np.linalg.solve(kernel(knots, knots)[1], cross.T)
-    share = term.beyond(frame, covariance).share
-    assert_allclose(share, left.diagonal(), atol=1e-6)
-    rng = np.random.default_rng(0)
-    draws = term.draw_remainder(frame, covariance, lambda k: rng.normal(size=(20_000, k)))
-    assert_allclose(np.cov((draws * share**0.5).T), left, atol=0.04 / length**2)
-
-
-def test_the_slope_is_steady_at_the_knots():
-    slopes = slopes_of(bqr.Model("y ~ gp(x)", DATA).fit())
-    at, near = (
-        slopes.bands(slopes.design.read(DATA.assign(x=DATA["x"] + h))[0], 120, 0.95, False)
-        for h in (0, 1e-2)
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(21)
+    x, z, e = rng.uniform(1, 3, 5000), *rng.normal(size=(2, 5000))
+    day = pd.Timestamp("2000-01-01") + pd.to_timedelta(np.round(3652.5 * x), unit="D")
+    return pd.DataFrame(
+        {"x": x, "z": z, "day": day, "y": 2 * x + z + e, "wave": np.sin(3 * x) + 0.2 * x * e}
     )
-    assert (np.abs(at.mean - near.mean) < 0.5 * near.sd).all()
-    assert_allclose(at.sd, near.sd, rtol=0.3)
 
 
-@pytest.mark.parametrize(
-    ("column", "cause"), [("w", "Unknown input 'w'"), ("g", "category"), ("x", "too rough")]
-)
-def test_a_slope_that_does_not_exist_is_refused(column, cause):
-    design = bqr.Model("y ~ gp(x, kernel='matern12') + g", DATA)._design
-    with pytest.raises(ValueError, match=cause):
-        differentiated(design, column)
+@pytest.fixture(scope="module")
+def lines(data):
+    return bqr.Model("y ~ x + z", data, TAUS).fit(random_seed=0)
+
+
+def test_a_derivative_is_the_slope_of_predict_and_of_its_draws(data):
+    fit = bqr.Model("wave ~ gp(log(x))", data[:500], TAUS).fit(random_seed=0)
+    x, step = np.array([1.2, 2.0, 2.9]), 1e-4
+    table = fit.derivative({"x": x}, "x")
+    assert list(table) == list(fit.predict({"x": x}))
+    means = fit.predict({"x": x + step})["mean"] - fit.predict({"x": x - step})["mean"]
+    np.testing.assert_allclose(table["mean"], means / (2 * step), rtol=1e-4)
+    draws = fit.predict_draws({"x": np.r_[x - step, x + step]}, draws=4000).to_numpy()[0]
+    sd = (draws[..., 3:] - draws[..., :3]).std(axis=0).ravel() / (2 * step)
+    np.testing.assert_allclose(table["sd"], sd, rtol=0.06)
+    true = 3 * np.cos(3 * table["x"]) + 0.2 * special.ndtri(table["tau"])
+    assert (np.abs(table["mean"] - true) < 3 * table["sd"]).all()
+    assert (fit.derivative({"x": x}, simultaneous=True)["upper"] > table["upper"]).all()
+
+
+def test_where_lines_are_sorted_their_slopes_are_too(data):
+    fit = bqr.Model("wave ~ x", data[:500].eval("wave = x * (y - 2 * x - z)"), TAUS).fit()
+    slopes = fit.coefficients().query("term == 'x'")["mean"].to_numpy()
+    np.testing.assert_allclose(fit.derivative({"x": 2.0})["mean"], slopes)
+    np.testing.assert_allclose(fit.derivative({"x": -500.0})["mean"], slopes[::-1])
+
+
+def test_a_trend_is_for_a_day_or_for_the_span_given(data):
+    fit = bqr.Model("y ~ day", data[:500]).fit()
+    daily, decadal = fit.derivative(data[:1]), fit.derivative(data[:1], per="3652.5D")
+    assert (daily.attrs["per"], decadal.attrs["per"]) == ("day", "3652.5 days")
+    assert daily["mean"].item() == pytest.approx(fit.coefficients()["mean"][1])
+    np.testing.assert_allclose(decadal[["mean", "sd"]], 3652.5 * daily[["mean", "sd"]])
+    with pytest.raises(ValueError, match="per= must be"):
+        fit.derivative(per="decade")
+
+
+def test_coefficient_draws_have_the_joint_law_of_regression_quantiles(data, lines):
+    draws, table = lines.coefficient_draws(draws=20_000), lines.coefficients()
+    assert draws.dims == ("chain", "draw", "tau", "term")
+    flat = draws.to_numpy().reshape(20_000, -1)
+    assert (np.abs(flat.mean(axis=0) - table["mean"]) < 0.03 * table["sd"]).all()
+    np.testing.assert_allclose(flat.std(axis=0), table["sd"], rtol=0.03)
+    # Koenker and Bassett: the correlation is (τ₁ − τ₁τ₂)/√(τ₁(1 − τ₁)τ₂(1 − τ₂)).
+    found = np.corrcoef(draws.sel(term="x").to_numpy()[0].T)
+    np.testing.assert_allclose(found[0, 1:], [3**-0.5, 1 / 3], atol=0.03)
+
+
+def test_the_draws_of_lines_keep_their_covariance_with_stage_1(lines):
+    weights = lines._posterior.weights
+    drawn, normals = weights.draw(np.random.default_rng(0), 40_000)
+    for k, (whole, part) in enumerate(zip(weights.marginals, weights.inherited, strict=True)):
+        covariance = (drawn[0, :, k] - whole.mean).T @ normals[0] / 40_000
+        assert (0.08 * np.sqrt(whole.variances()) > np.abs(covariance - part.root).T).all()
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ gp(x) + z"])
+def test_equal_slopes_is_walds_test_on_the_draws(data, formula):
+    fit = bqr.Model(formula, data[:400], TAUS).fit(random_seed=0)
+    table = fit.equal_slopes()
+    gaps = fit.coefficient_draws(draws=40_000).diff("tau").to_numpy()[0, :, :, 1:]
+    for name, own in (("z", gaps[..., -1]), ("all", gaps.reshape(len(gaps), -1))):
+        statistic = own.mean(axis=0) @ np.linalg.solve(np.cov(own.T), own.mean(axis=0))
+        assert table.loc[name, "statistic"] == pytest.approx(statistic, rel=0.06, abs=0.03)
+        assert table.loc[name, "df"] == own.shape[1]
+
+
+def test_equal_slopes_keeps_parallel_lines_and_rejects_engels(lines):
+    assert lines.equal_slopes().index.tolist() == ["x", "z", "all"]
+    assert (lines.equal_slopes()["p_value"] > 0.05).all()
+    engel = bqr.Model("foodexp ~ income", bqr.datasets.load("engel"), TAUS).fit()
+    assert (engel.equal_slopes()["p_value"] < 0.01).all()
+
+
+def test_a_samplers_independent_levels_are_coupled_for_the_test(lines):
+    rng, marginals = np.random.default_rng(1), lines._posterior.weights.marginals
+    draws = np.stack([q.draw(rng, (1, 20_000)) for q in marginals], axis=2)
+    drawn = bqr.Fit(replace(lines._posterior, weights=DrawnWeights(draws)), lines._record)
+    np.testing.assert_allclose(drawn.equal_slopes(), lines.equal_slopes(), rtol=0.1, atol=0.05)
+    with pytest.warns(bqr.BqrWarning, match="not jointly"):
+        drawn.coefficient_draws()
+
+
+def test_equal_slopes_needs_levels_and_slopes_and_calibration(data):
+    for formula, taus in (("y ~ x", 0.5), ("y ~ 1", TAUS)):
+        with pytest.raises(ValueError, match="at least two quantiles, and a linear"):
+            bqr.Model(formula, data[:50], taus).fit().equal_slopes()
+    with pytest.warns(bqr.BqrWarning, match="not to be trusted"):
+        bqr.Model("y ~ x", data[:50], TAUS, calibrate=False).fit().equal_slopes()

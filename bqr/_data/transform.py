@@ -66,7 +66,7 @@ class Transform(NamedTuple):
 def _steps(node: Expression, response: Expression) -> Iterator[_Step]:
     """Peel off the operations, from the outside in."""
     while node.operation is not None:
-        inner = [p for p in node.operands if isinstance(p, Expression) and p.columns()]
+        inner = [p for p in node.operands if isinstance(p, Expression)]
         step = None
         if len(set(node.columns())) == 1 and node.operation in _INVERSES:
             step = _INVERSES[node.operation], False
@@ -85,8 +85,7 @@ def _steps(node: Expression, response: Expression) -> Iterator[_Step]:
 
 def _with_constant(node: Expression, is_first: bool) -> _Step | None:
     """Invert y ∘ c or c ∘ y. A divisor and the base of a power are taken to be positive."""
-    other = node.operands[is_first]
-    c = float(other.evaluate(np.asarray) if isinstance(other, Expression) else other)
+    c = next(operand for operand in node.operands if not isinstance(operand, Expression))
     match node.operation, is_first:
         case "+", _:
             return (lambda v: v - c), False

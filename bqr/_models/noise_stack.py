@@ -13,6 +13,8 @@ from bqr._models.noise import (
 )
 
 _NEWTON_STEPS = 6
+_FARTHEST = 1e150
+"""The square of a larger e would overflow."""
 
 
 class NoiseStack:
@@ -24,7 +26,7 @@ class NoiseStack:
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return logit F(e)."""
-        interval, u = _locate(Warp.of(e, k).warped)
+        interval, u = _locate(Warp.of(np.clip(e, -_FARTHEST, _FARTHEST), k).warped)
         return _cubic(self._cubics[:, interval, self._each], u)[0]
 
     def invert(self, logits: np.ndarray) -> np.ndarray:

@@ -36,6 +36,16 @@ class Bend(NamedTuple):
         """Return φ."""
         return np.interp(scores, _SCORES, self.table)
 
+    def end(self, z: np.ndarray, sd: np.ndarray, rho: np.ndarray, height: np.ndarray) -> np.ndarray:
+        """Return the quantile of sd·v + height·φ(w) at the normal score z, in each row.
+
+        v is a standard normal whose correlation with w is `rho`. To first order that quantile is
+        the extreme value on the circle of radius |z| (Hasofer and Lind's reliability index).
+        """
+        angles = np.arccos(np.clip(rho, -1, 1)) * np.linspace(0, 2, 17)[:, None]
+        values = sd * z * np.cos(angles - angles[8]) + height * self.at(z * np.cos(angles))
+        return np.where(z > 0, values.max(axis=0), values.min(axis=0))
+
 
 @dataclass(frozen=True)
 class Law:

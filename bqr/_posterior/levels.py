@@ -7,7 +7,7 @@ from bqr._data.variables import Frame
 from bqr._posterior.forecast import Sample, forecasts
 from bqr._posterior.posterior import DEFAULT_DRAWS, Bands, Posterior
 
-_DRAWS = 2 * DEFAULT_DRAWS
+_DRAWS = 4 * DEFAULT_DRAWS
 
 
 def means(posterior: Posterior, frame: Frame, rows: int, levels: np.ndarray) -> np.ndarray:

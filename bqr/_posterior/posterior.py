@@ -184,10 +184,11 @@ class Posterior:
                 np.maximum(upper, mean + half_width),
             )
         for k, (height, covariance) in bent.items():
-            # Bend each end as at the likeliest w that gives it.
-            for end, keep in ((lower[k], np.minimum), (upper[k], np.maximum)):
-                scores = (end - mean[k]) * covariance / sd[k] ** 2
-                keep(end + height * self._bends[k].at(scores), mean[k], out=end)
+            for part in chunks(rows, 32):
+                middle, spread = mean[k, part], sd[k, part]
+                for end, keep in ((lower[k, part], np.minimum), (upper[k, part], np.maximum)):
+                    z, rho = (end - middle) / spread, covariance[part] / spread
+                    keep(middle + self._bends[k].end(z, spread, rho, height[part]), middle, out=end)
         if self.noncrossing:
             _uncross(mean, sd, lower, upper)
         for values in (mean, lower, upper):

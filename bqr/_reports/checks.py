@@ -104,7 +104,7 @@ def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int])
 def _negative_quantiles(posterior: Posterior, rows: Rows, record: Record) -> list[str]:
     """Find a curve that is clearly below zero, for a y that never is."""
     response = rows.response.factor
-    if response.expression.operation or rows.y.min() < 0:
+    if response.expression.operation or (rows.y if rows.bounds is None else rows.bounds).min() < 0:
         return []
     (curve,) = _curves(posterior, rows, record, [0])
     negative = np.flatnonzero(curve < -_CLEARLY_NEGATIVE * posterior.scale)
