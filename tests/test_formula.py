@@ -209,6 +209,8 @@ def test_a_long_sum_is_read():
         ("y ~ gp(x, z, lengthscale=[1, 2, 3])", "each of the 2 inputs"),
         ("y ~ gp(x, z, period=1)", "one input"),
         ("y ~ gp(x, z, shared=True, lengthscale=1)", "Use one"),
+        ("y ~ gp(x, z, adaptive=True)", "Only a gp.. of one input"),
+        ("y ~ gp(x, adaptive=1)", "True or False"),
         ("y ~ gp(x, basis='full')", "Unknown basis"),
         ("y ~ gp(x, by=log(x))", "name of a column"),
         ("y ~ gp(x, by=z)", "identifier"),

@@ -62,7 +62,7 @@ def test_a_basis_knows_its_own_error(name, inputs):
     rng, lengthscale = np.random.default_rng(0), np.full(inputs, 0.1 * inputs)
     x = np.unique(rng.uniform(size=(120, inputs)), axis=0)
     if inputs == 1:
-        basis = SplineBasis.through(Geometry(name), x, 10)
+        basis = SplineBasis.through(Geometry(name), x, 10, lengthscale)
     else:
         basis = InducingBasis.among(Geometry(name), x, 15, 1.5 * lengthscale)
     assert_allclose(basis.features(basis.points), np.eye(len(basis.points)), atol=1e-6)

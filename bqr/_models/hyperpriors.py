@@ -40,6 +40,7 @@ def main_hyperpriors(
         lengthscale=_log_normal(1.0, 1.0),
         trend=_log_normal(1.0, 1.5) if line else None,
         main=True,
+        adaptive=calibrate,
         response_scale=response_scale,
         user_priors=priors,
     )

@@ -83,13 +83,13 @@ class Search:
         data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
         while True:
             summit = climb(model, data, point, self.tick)
-            larger = self.refiner.refine(model.design, _fitted(model, summit, data))
+            larger, starts = self._refined(model, summit, data)
             point, before = summit.point, data.sample
             if larger is not None and enlargements < _MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
                 data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
                 enlargements += 1
-                point = _carried(point, old, before, model, data.sample)
+                point = _carried(point, old, before, model, data.sample, starts)
             elif rungs := rungs[1:]:
                 data = ladder.observations(block, True, rounding, self.rows.sampling)
                 variance = data.sample.features.variance(model.location(summit.update.posterior))
@@ -104,6 +104,14 @@ class Search:
         left = self.refiner.patterns(model.design, scores) if data.sampling.is_simple else {}
         return FirstStage(model, data, summit, posterior, left, scores)
 
+    def _refined(
+        self, model: DistributionModel, summit: Summit, data: Observations
+    ) -> tuple[Design | None, dict[str, float]]:
+        """Return any better design, with starts for θ. Foci can spare an enlargement."""
+        fits = _fitted(model, summit, data)
+        focused = self.refiner.adapt(model.design, self.main, fits[0], summit.update)
+        return focused or (self.refiner.refine(model.design, fits), {})
+
 
 def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> list[Fitted]:
     """Describe g and log s, to check their bases. A curve's first weight is its intercept."""
@@ -116,13 +124,22 @@ def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> lis
 
 
 def _carried(
-    point: Point, old: DistributionModel, before: Block, new: DistributionModel, after: Block
+    point: Point,
+    old: DistributionModel,
+    before: Block,
+    new: DistributionModel,
+    after: Block,
+    starts: dict[str, float],
 ) -> Point:
     """Move to other bases, by fitting each curve closely to its own values at the rows."""
+    known = {h.label: t for h, t in zip(old.hyperparameters, point.theta, strict=True)} | starts
+    point = point._replace(
+        theta=np.array([known.get(h.label, h.start) for h in new.hyperparameters])
+    )
     weights, lifted, p = np.zeros(new.size), old.lifted(point.weights), new.design.dense_size
     weights[new.gamma.start :] = point.weights[old.gamma.start :]
     lifted[:, old.design.dense_size :] = 0
-    sds = old.at(point.weights, before.features)[1], 1.0, 1.0
+    sds: list[np.ndarray | float] = [old.at(point.weights, before.features)[1], 1.0, 1.0]
     for curve, values, sd in zip(new.curves, before.features.dot(lifted.T).T, sds, strict=True):
         precision = 1e3 * after.counts / sd**2
         gram, shift = after.features.sites(precision, precision * values)

@@ -15,7 +15,7 @@ from scipy.interpolate import BSpline
 from scipy.spatial.distance import cdist
 
 from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms, thin
-from bqr._terms.kernels import JITTER, Geometry
+from bqr._terms.kernels import JITTER, Focus, Geometry
 
 _MOST_CANDIDATES = 4000
 _LEAST_HOLE = 0.1
@@ -163,13 +163,16 @@ class Basis:
         """Say which inputs are much further from every point than points are from each other."""
         hole = ~self.covers(x)
         if hole.any():
-            nearest = cdist(self.geometry.embed(x[hole]), self.geometry.embed(self.points))
+            nearest = cdist(self._unfocused(x[hole]), self._unfocused(self.points))
             hole[hole] = nearest.min(axis=1) > self._hole_radius
         return hole
 
+    def _unfocused(self, x: np.ndarray) -> np.ndarray:
+        return self.geometry._replace(foci=()).embed(x)
+
     @cached_property
     def _hole_radius(self) -> float:
-        points = self.geometry.embed(self.points)
+        points = self._unfocused(self.points)
         if len(points) < 2:
             return _LEAST_HOLE
         spacing = np.sort(np.partition(cdist(points, points), 1, axis=1)[:, 1])
@@ -202,7 +205,8 @@ class Basis:
     def from_json(node: dict[str, Any]) -> "Basis":
         """Undo `to_json`."""
         kind = _SAVED_TYPES[node["type"]]
-        geometry = Geometry(node["kernel"], node["period"], node["shared"])
+        foci = tuple(Focus(*focus) for focus in node.get("foci", ()))
+        geometry = Geometry(node["kernel"], node["period"], node["shared"], foci)
         return kind(geometry, *(node[field.name] for field in fields(kind)[1:]))
 
 
@@ -215,12 +219,17 @@ class SplineBasis(Basis):
     kind = "spline"
 
     @classmethod
-    def through(cls, geometry: Geometry, distinct: np.ndarray, size: int) -> "SplineBasis":
-        """Put knots on inputs, half spread by rank and half by distance.
+    def through(
+        cls, geometry: Geometry, distinct: np.ndarray, size: int, lengthscale: np.ndarray
+    ) -> "SplineBasis":
+        """Put knots on inputs, half spread by rank and half by the kernel's distance.
 
         Since knots are inputs, a gap in the data is one empty interval, which is then kriged.
         """
         x = distinct[:, 0]
+        if geometry.foci:
+            steps = np.diff(geometry.embed(distinct) / lengthscale, axis=0)
+            x = np.append(0, np.sqrt(row_norms(steps)).cumsum())
         position = np.linspace(0, 1, len(x)) + (x - x[0]) / (x[-1] - x[0])
         middles = (position[1:] + position[:-1]) / 2
         # The offset keeps rounding noise from choosing between two inputs of a regular grid.

@@ -22,7 +22,7 @@ _TOKEN = re.compile(
 # is told from it by the plus sign that follows.
 _SPELLINGS = {":": "**+", "^": "**", "\n": " ", "\r": " ", "#": "?", "\0": "?"}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
-_GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared"]
+_GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared", "adaptive"]
 _EXAMPLE = "such as 'y ~ gp(x)'"
 MOST_TERMS = 2000
 
@@ -44,12 +44,18 @@ class GPSpec(NamedTuple):
     by: Factor | None = None
     basis: str | int = "auto"
     shared: bool = False
+    adaptive: bool | None = None
     multipliers: tuple[Factor, ...] = ()
 
     @property
     def factors(self) -> tuple[Factor, ...]:
         """Every factor that the term reads."""
         return self.inputs + ((self.by,) if self.by else ()) + self.multipliers
+
+    @property
+    def can_adapt(self) -> bool:
+        """Whether its lengthscale could vary along its input."""
+        return len(self.inputs) == 1 and self.period is None and self.lengthscale is None
 
     @property
     def name(self) -> str:
@@ -223,7 +229,7 @@ class _Parser:
             match term:
                 case LinearSpec([Factor(_, False) as x]):
                     spec = self.merged(spec, GroupSpec(grouping, (x,)))
-                case GPSpec(inputs=[_], by=None, multipliers=()):
+                case GPSpec(inputs=[_], by=None, multipliers=(), adaptive=None | False):
                     spec = self.merged(spec, GroupSpec(grouping, (), term))
                 case _:
                     raise self.error(
@@ -319,8 +325,13 @@ class _Parser:
             raise ValueError(
                 f"Unknown basis {spec.basis!r}. Choose 'auto', 'exact', or a size of at least 4."
             )
-        if not isinstance(spec.shared, bool):
-            raise self.error("shared= is True or False.")
+        for option in ("shared", "adaptive"):
+            if not isinstance(options.get(option, False), bool):
+                raise self.error(f"{option}= is True or False.")
+        if spec.adaptive and not spec.can_adapt:
+            raise self.error(
+                "Only a gp() of one input, with no period= or lengthscale=, can be adaptive."
+            )
         if spec.period is not None and len(inputs) > 1:
             raise self.error("A periodic gp() takes one input. Add the others as separate terms.")
         return spec

@@ -22,7 +22,7 @@ from bqr._terms.bases import (
     distinct_rows,
 )
 from bqr._terms.formula import GPSpec
-from bqr._terms.kernels import Geometry
+from bqr._terms.kernels import FOCUS_SPAN, Focus, Geometry
 from bqr._terms.prior import Prior, Scaled, Stationary
 from bqr._terms.terms import (
     Beyond,
@@ -56,6 +56,7 @@ class GPTerm(Term):
 
     `amplitude` (in units of y) and `lengthscale` (standardised) are set if the formula fixes them.
     `period` is in the input's units, and `automatic` says that the basis may be enlarged.
+    `adaptive` says that it may be given foci.
     In ``z:gp(x)`` the curve is the coefficient of z, which is then the one entry of `multipliers`.
     """
 
@@ -69,6 +70,7 @@ class GPTerm(Term):
     by: Factor | None = None
     level: int = 0
     multipliers: tuple[Number, ...] = ()
+    adaptive: bool = False
     kind = "gp"
 
     @property
@@ -103,8 +105,23 @@ class GPTerm(Term):
         """The kind of basis, and its size."""
         return f"{self.basis.kind}, size {self.size}"
 
+    @property
+    def foci(self) -> list[tuple[float, float]]:
+        """Two widths to each side of each focus, within the data and in the input's units."""
+        x = self.numbers[0]
+        ends = [[c - 2 * w, c + 2 * w] for c, w in sorted(self.basis.geometry.foci)]
+        ends = np.clip(x.centre + x.spread * _SPAN_IN_SDS * np.array(ends), x.low, x.high).tolist()
+        return [(low, high) for low, high in ends]
+
+    @property
+    def span(self) -> float:
+        """The range of its points, or 1 if that is more. A skewed input's is far more."""
+        return max(float(np.ptp(self.basis.points)), 1.0)
+
     def grid_size(self, span: float) -> float:
         """Ask for a few points for each wiggle or cycle."""
+        if foci := self.basis.geometry.foci:
+            return max(3 * self.size, 2 * self.span / min(focus.width for focus in foci))
         return 3 * self.size if self.period is None else 24 * span / self.period
 
     @property
@@ -134,9 +151,10 @@ class GPTerm(Term):
         velocity = np.stack([n.slope(frame, self.rates)[rows] for n in self.numbers], axis=1)
         velocity *= self.numbers[0].spread / self.period if self.period else 1 / _SPAN_IN_SDS
         speed = np.linalg.norm(velocity, axis=1)
-        step = _STEP * velocity / np.maximum(speed, 1e-300)[:, None]
+        length = min([_STEP, *(0.01 * focus.width for focus in self.basis.geometry.foci)])
+        step = length * velocity / np.maximum(speed, 1e-300)[:, None]
         mean = product(self.multipliers, frame, count, self.rates)[rows] / 2
-        difference = multiplier * speed / (2 * _STEP)
+        difference = multiplier * speed / (2 * length)
         return Stencil(np.array([x + step, x - step]), mean + np.array([difference, -difference]))
 
     def differentiated(self, rates: Rates) -> "GPTerm":
@@ -212,6 +230,10 @@ class GPTerm(Term):
             hyperpriors.hyperparameter(self.name, "lengthscale", default, name, unit)
             for name, unit in self.lengthscale_units()
         ]
+        if self.basis.geometry.foci:
+            # The foci serve the bulk of a skewed input, which leaves this one its whole range.
+            wide = default.times(self.span)
+            lengthscales[0] = lengthscales[0]._replace(prior=wide, start=wide.mode())
         if self.lengthscale is not None:
             fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
             lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]
@@ -245,9 +267,11 @@ class GPTerm(Term):
         amplitudes, lengthscales = [], []
         for prior, theta, factor in curves:
             own = prior.values(theta, self.name, "lengthscale")
+            foci = len(self.basis.geometry.foci)
+            line = [_LINE_LENGTHSCALE] * (len(own) - foci) + [_HEIGHT_LENGTHSCALE] * foci
             for kind, multiple, lengthscale in [
                 ("amplitude", 1.0, own),
-                ("trend", _LINE_LENGTHSCALE, [_LINE_LENGTHSCALE] * len(own)),
+                ("trend", _LINE_LENGTHSCALE, line),
                 ("height", 1.0, [_HEIGHT_LENGTHSCALE] * len(own)),
             ]:
                 for amplitude in prior.values(theta, self.name, kind):
@@ -260,7 +284,12 @@ class GPTerm(Term):
         if self.period is not None:
             return [("", self.period)]
         if len(self.numbers) == 1:
-            return [("", self.numbers[0].spread * _SPAN_IN_SDS)]
+            unit, foci = self.numbers[0].spread * _SPAN_IN_SDS, self.basis.geometry.foci
+            # In these units a focus's lengthscale is the local one at its centre.
+            at_foci = [
+                (f"at focus {j}", unit * FOCUS_SPAN * f.width) for j, f in enumerate(foci, 1)
+            ]
+            return [("", unit), *at_foci]
         if self.basis.geometry.shared:
             return [("", _SPAN_IN_SDS)]
         return [(number.factor.name, number.spread * _SPAN_IN_SDS) for number in self.numbers]
@@ -279,6 +308,13 @@ class GPTerm(Term):
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
         """Return the term on a basis of another size."""
         return replace(self, basis=_choose_basis(self.basis.geometry, distinct, size, anchor))
+
+    def focused(
+        self, foci: tuple[Focus, ...], distinct: np.ndarray, size: int, lengthscale: np.ndarray
+    ) -> "GPTerm":
+        """Return the term with other foci, on a basis that follows them."""
+        geometry = self.basis.geometry._replace(foci=foci)
+        return replace(self, basis=_choose_basis(geometry, distinct, size, lengthscale))
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe its inputs, options and basis."""
@@ -339,7 +375,9 @@ def bind_gp(
     period = None if spec.period is None else _positive("period", spec.period, kinds[0])
     amplitude = None if spec.amplitude is None else _positive("amplitude", spec.amplitude)
     lengthscale = _fixed_lengthscale(spec, numbers, kinds, period)
-    geometry = Geometry(spec.kernel, None if period is None else 1.0, spec.shared)
+    geometry = Geometry(
+        spec.kernel, None if period is None else 1.0, spec.shared and len(numbers) > 1
+    )
     anchor = lengthscale
     if anchor is None:
         anchor = np.full(1 if spec.shared else len(numbers), 0.5 * len(numbers) ** 0.5)
@@ -369,6 +407,7 @@ def bind_gp(
             by=spec.by,
             level=level,
             multipliers=multipliers,
+            adaptive=spec.can_adapt and spec.adaptive is not False,
         )
 
 
@@ -397,16 +436,18 @@ def _choose_basis(geometry: Geometry, distinct: np.ndarray, size: int, anchor: n
     if len(distinct) <= size:
         return Basis(geometry, distinct)
     if distinct.shape[1] == 1:
-        return SplineBasis.through(geometry, distinct, size)
+        return SplineBasis.through(geometry, distinct, size, anchor)
     return InducingBasis.among(geometry, distinct, size, anchor)
+
+
+def first_spline_size(rows: float) -> int:
+    """Return a size that goes as rows^(1/5). Small tables get a wider margin, at little cost."""
+    return int(min(4 + 6 * rows**0.2, max(40, 2.55 * rows**0.2), 100))
 
 
 def _first_size(spec: GPSpec, name: str, distinct: int, rows: float) -> int:
     if spec.basis == "auto":
-        if len(spec.inputs) > 1:
-            return 100
-        # The size needed goes as rows^(1/5). Small tables get a wider margin, which costs little.
-        return int(min(4 + 6 * rows**0.2, max(40, 2.55 * rows**0.2), 100))
+        return 100 if len(spec.inputs) > 1 else first_spline_size(rows)
     size = distinct if isinstance(spec.basis, str) else min(spec.basis, distinct)
     if size > MOST_EXACT_POINTS:
         raise ValueError(

@@ -41,17 +41,33 @@ def distance(squared: Any, xp: Any = np) -> Any:
     return xp.sqrt(squared + 1e-30)
 
 
+FOCUS_SPAN = 6.0
+"""Scales a focus's coordinate to span about 1, as an input does."""
+
+
+class Focus(NamedTuple):
+    """A place near which one input is stretched, by a coordinate with a lengthscale of its own."""
+
+    centre: float
+    width: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Return the coordinate, which is straight within the width and logarithmic outside it."""
+        return np.arcsinh((x - self.centre) / self.width) / FOCUS_SPAN
+
+
 class Geometry(NamedTuple):
     """A kernel, and how it measures the gap between two inputs."""
 
     kernel: str
     period: float | None = None
     shared: bool = False
+    foci: tuple[Focus, ...] = ()
 
     def embed(self, points: np.ndarray) -> np.ndarray:
-        """Wrap a periodic input round a circle whose circumference is the period."""
+        """Add the foci's coordinates, or wrap a periodic input round a circle of its period."""
         if self.period is None:
-            return points
+            return np.hstack([points, *(f(points) for f in self.foci)]) if self.foci else points
         angle = points * (2 * np.pi / self.period)
         return np.hstack([np.cos(angle), np.sin(angle)]) * (self.period / (2 * np.pi))
 

@@ -1,4 +1,4 @@
-"""Checking each GP's basis against a fit, and enlarging it when it is too small."""
+"""Checking each GP against a fit: enlarging a basis that is too small, and placing foci."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,17 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from bqr._data.rows import Rows
+from bqr._maths.gaussian import Update
 from bqr._maths.linalg import thin
 from bqr._terms.bases import InducingBasis, distinct_rows
 from bqr._terms.design import Design
-from bqr._terms.gp_term import GPTerm
+from bqr._terms.foci import FocusSearch
+from bqr._terms.gp_term import GPTerm, first_spline_size
 from bqr._terms.groups import GroupCurves
 from bqr._terms.prior import Prior
-from bqr._terms.terms import Term
+from bqr._terms.terms import Hyperpriors, Term
 
 LARGEST_BASIS = 500
 _GROWTH = 1.6
 _ROWS_A_POINT = 3
+_FEWEST_TO_ADAPT = 8
 _PROBES = 100
 _MOST_BINS = 8192
 _WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 4.3, 1.5
@@ -69,6 +72,45 @@ class Refiner:
             elif isinstance(term, GroupCurves):
                 better = self._swap(better, term, self._improve_groups(term, fits[0]))
         return None if better is design else better
+
+    def adapt(
+        self, design: Design, hyperpriors: Hyperpriors, fit: Fitted, posterior: Update
+    ) -> tuple[Design, dict[str, float]] | None:
+        """Return a design with better foci, and entries of θ to go with it, or None if none is.
+
+        `posterior` starts with the weights of the curve `fit`.
+        """
+        if not hyperpriors.adaptive:
+            return None
+        starts: dict[str, float] = {}
+        better = design
+        for term, columns in zip(design.terms, design.columns, strict=True):
+            if not (isinstance(term, GPTerm) and term.adaptive and term.size >= _FEWEST_TO_ADAPT):
+                continue
+            if {"lengthscale", f"{term.name} lengthscale"} & set(hyperpriors.user_priors):
+                continue
+            own = _kernel_entries(fit.prior, term)
+            entries = [fit.prior.hyperparameters[j] for j in (own[0], own[-1])]
+            found = FocusSearch(
+                term, self._distinct[term.name][:, 0], entries, fit.theta[own], posterior, columns
+            ).run()
+            if found is None:
+                continue
+            size = first_spline_size(self._rows_of(term)) if term.automatic else term.size
+            new = term.focused(found.foci, self._distinct[term.name], size, np.exp(found.theta[1:]))
+            prior = Prior(np.zeros((new.size, new.size)))
+            new.add_prior(prior, slice(0, new.size), hyperpriors)
+            new = self._improve(
+                new,
+                [fit._replace(prior=prior, theta=np.resize(found.theta, len(prior.start)))],
+                False,
+            )
+            if (swapped := self._swap(better, term, new)) is not better:
+                better = swapped
+                starts |= {
+                    h.label: t for h, t in zip(prior.hyperparameters, found.theta, strict=False)
+                }
+        return None if better is design else (better, starts)
 
     def patterns(self, design: Design, scores: np.ndarray) -> dict[str, Pattern]:
         """Find the one-input terms along which the rows' normal scores hold a wave or a peak."""
@@ -134,13 +176,17 @@ class Refiner:
         curve = self._improve(term.curve, [fit], False, min(term.largest_basis, resolved))
         return term if curve is term.curve else replace(term, curve=curve)
 
+    def _rows_of(self, term: GPTerm) -> float:
+        return self.rows.counts[term.rows(self.rows.frame)].sum()
+
     def _too_coarse(self, term: GPTerm, fit: Fitted) -> bool:
         """Compare Σ λ·(variance that the basis leaves out) with Σ λ·(posterior variance)."""
         amplitude = fit.prior.values(fit.theta, term.name, "amplitude")[0]
         lengthscale = np.array(fit.prior.values(fit.theta, term.name, "lengthscale"))
         distinct = self._distinct[term.name]
-        probes = thin(distinct, max(_PROBES, 2 * term.size + 1))
-        rows = self.rows.counts[term.rows(self.rows.frame)].sum()
+        # Most of the error can lie in the few rows near a focus.
+        count = _PROBES * (4 if term.basis.geometry.foci else 1)
+        probes, rows = thin(distinct, max(count, 2 * term.size + 1)), self._rows_of(term)
         if fit.basis_size and len(term.numbers) == 1:
             term = term.coarsened(fit.basis_size)[0]
         lost = rows * fit.precision * amplitude**2 * term.basis.error(probes, lengthscale)
@@ -180,6 +226,14 @@ def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
         means, width = (means[1::2] + means[:-1:2]) / 2, 2 * width
     is_clear = max(wave - _WAVE_SDS, peak - _PEAK_SDS) > _CLEAR_SDS
     return Pattern(max(bins), bins[1] > 0, is_clear) if any(bins) else None
+
+
+def _kernel_entries(prior: Prior, term: GPTerm) -> list[int]:
+    """Find a term's amplitude and lengthscales in θ."""
+    kinds = ("amplitude", "lengthscale")
+    return [
+        j for j, h in enumerate(prior.hyperparameters) if h.term == term.name and h.kind in kinds
+    ]
 
 
 def _one_input_terms(design: Design) -> list[GPTerm]:

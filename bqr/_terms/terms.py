@@ -27,6 +27,7 @@ class Hyperpriors:
 
     They are in standardised units. `main` marks the curve that the formula describes:
     fixed amplitudes and the user's priors (in the user's units) apply to it alone.
+    `adaptive` says that its GPs may be given foci.
     """
 
     amplitude: LogDensity
@@ -36,6 +37,7 @@ class Hyperpriors:
     intercept_sd: float = WIDE_SD
     learn_lengthscales: bool = True
     main: bool = False
+    adaptive: bool = False
     response_scale: float = 1.0
     user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
 
@@ -146,6 +148,11 @@ class Term(ABC):
     def differentiated(self, rates: Rates) -> "Term":
         """Return its slope in a column, which has the same weights."""
         return replace(self, rates=rates)
+
+    @property
+    def foci(self) -> list[tuple[float, float]]:
+        """The ranges of its smooth input in which it has learnt to be most flexible."""
+        return []
 
     def grid_size(self, span: float) -> float:
         """Say how many points a plot needs to show its shape over a span of an input."""
