@@ -189,3 +189,13 @@ def test_the_near_rows_give_the_fit_of_all_rows(monkeypatch, sigma):
     assert_allclose(fast.weights.mean, plain.weights.mean, atol=1e-5)
     assert_allclose(fast.weights.variances(), plain.weights.variances(), rtol=1e-3)
     assert fast.trace[-1] == pytest.approx(plain.trace[-1], abs=1e-3)
+
+
+def test_with_no_exact_row_both_schemes_are_one():
+    x, bounds = sample(np.random.default_rng(5), 90)
+    bounds[1] += 0.1
+    problem = posed(0.3, x, bounds, sigma=SIGMAS[1])
+    paper, collapsed = (engine.fit(problem, tolerance=1e-10) for engine in (vb, collapsed_vb))
+    assert_allclose(paper.weights.mean, collapsed.weights.mean, atol=1e-4)
+    assert_allclose(paper.weights.variances(), collapsed.weights.variances(), rtol=1e-3)
+    assert_allclose(paper.sigma, collapsed.sigma, rtol=1e-4)

@@ -13,7 +13,7 @@ import bqr
 from bqr._engines import gibbs, guided, mixing
 from bqr._engines.moves import Proposal
 from bqr._engines.problem import Problem
-from bqr._maths.distributions import InverseGamma, LogDensity
+from bqr._maths.distributions import InverseGamma, Known, LogDensity
 from bqr._maths.features import DenseFeatures, SparseFeatures
 from bqr._maths.intervals import Intervals
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
@@ -220,3 +220,18 @@ def test_a_prior_that_it_cannot_honour_is_refused():
     priors = {"sigma": bqr.priors.HalfNormal(1)}
     with pytest.raises(ValueError, match="'gibbs' cannot honour"):
         bqr.Model("y ~ 1", {"y": np.arange(9.0)}, calibrate=False, priors=priors).fit("gibbs")
+
+
+def test_ellipses_alone_keep_the_posterior_under_a_poor_guide():
+    rng, chains, ones = np.random.default_rng(0), 3000, np.ones(1)
+    features, u = DenseFeatures(np.ones((1, 1))), np.linspace(-6, 6, 2401)
+    problem = Problem(0.2, features, ones, ones, ones, 0 * ones, Prior(np.eye(1)), Known(0.3), None)
+    sites, each = features.sites(4 * ones, -ones), np.ones(chains)
+    cdf = np.cumsum(np.exp(-(1 - u) * (0.2 - (u > 1)) / 0.3 - u**2 / 2))
+    first = np.interp(rng.random((chains, 1)), cdf / cdf[-1], u)
+    guides = [guided.gaussian(problem, sites, np.empty(0))] * chains
+    state = gibbs.State(first, np.empty((chains, 0)), 0.3 * each, guides, each)
+    for _ in range(5):
+        state = gibbs.Sweeper(problem, sites, None).sweep(state, "", rng)
+    assert np.corrcoef(first.T, state.weights.T)[0, 1] < 0.5
+    assert stats.kstest(np.interp(state.weights[:, 0], u, cdf / cdf[-1]), "uniform").pvalue > 0.003

@@ -208,3 +208,16 @@ def test_plot_shows_the_summary_and_keeps_names_as_text():
     plt.close(ax.figure)
     with pytest.raises(ValueError, match="Did you mean 'coverage'"):
         study.plot("cover")
+
+
+def test_a_study_takes_a_censored_response_in_clusters():
+    def censored_pairs(rng):
+        y = np.repeat(rng.normal(size=100), 2) + 0.1 * rng.normal(size=200)
+        return {"y": np.minimum(y, 0.5), "seen": y < 0.5, "pair": np.arange(200) // 2}
+
+    rows = {"formula": "Surv(y, seen) ~ 1"}
+    named = {"rows": rows, "pairs": rows | {"cluster": "pair"}}
+    study = bqr.simulation_study(censored_pairs, lambda *_: 0.0, {"x": [0]}, named, replicates=3)
+    table = study.summary()
+    assert table["rmse"].max() < 0.3
+    assert table["width"][1] / table["width"][0] == pytest.approx(2**0.5, rel=0.2)
