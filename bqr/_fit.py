@@ -9,6 +9,7 @@ import pandas as pd
 
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
+from bqr._data.variables import Variable
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
@@ -17,6 +18,7 @@ from bqr._reports import (
     convergence,
     differences,
     effects,
+    equal_slopes,
     forecasts,
     parameters,
     prediction,
@@ -350,27 +352,30 @@ class Fit:
         per: Any = 1,
         ci_prob: float = 0.95,
         simultaneous: bool = False,
+        quantiles: Any = None,
+        scale: str = "formula",
     ) -> pd.DataFrame:
         """Tabulate the slope of each quantile curve in one input, such as a growth velocity.
 
         Parameters
         ----------
         new : DataFrame or dict, optional
-            The inputs. By default, the training rows.
+            The inputs, as in `predict`.
         x : str, optional
             A column, as it is before any transform. By default, the one that `plot` goes along.
         per : float or str, default 1
             The slope is for this many units of `x`. A date or a duration counts in days, and also
             takes a span: ``"3652.5D"`` gives a trend for each decade.
-        ci_prob, simultaneous
+        ci_prob, simultaneous, quantiles, scale
             As in `predict`.
 
         Returns
         -------
         pandas.DataFrame
-            The table of `predict`, on the formula's scale. ``attrs["per"]`` names the step.
+            The table of `predict`. ``attrs["per"]`` names the step.
         """
-        return slopes.derivative(self._slopes(x, per), self._table(new), ci_prob, simultaneous)
+        own, table, undo = self._slopes(x, per), self._table(new), self._undo(scale)
+        return slopes.derivative(own, table, ci_prob, simultaneous, quantiles, undo)
 
     def contrast(
         self, a: Any, b: Any, *, ci_prob: float = 0.95, scale: str = "formula"
@@ -476,7 +481,7 @@ class Fit:
             A row for each term of `coefficients`, and ``"all"`` for the joint test. It has Wald's
             χ² ``statistic`` under the joint posterior across τ, its ``df`` and its ``p_value``.
         """
-        return slopes.equal_slopes(self._posterior, self._digest.feature_means)
+        return equal_slopes.equal_slopes(self._posterior, self._digest.feature_means)
 
     def effects(
         self, new: Any = None, *, term: str | None = None, ci_prob: float = 0.95
@@ -657,6 +662,8 @@ class Fit:
         at: Any = None,
         ci_prob: float = 0.95,
         simultaneous: bool = False,
+        quantiles: Any = None,
+        scale: str = "formula",
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw the curves' slopes along an input, with their credible bands.
@@ -665,14 +672,14 @@ class Fit:
         ----------
         x, per
             As in `derivative`.
-        by, at, ci_prob, simultaneous, ax
+        by, at, ci_prob, simultaneous, quantiles, scale, ax
             As in `plot`.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        painter, whole = self._painter(), bool(simultaneous)
+        painter, whole = self._painter(quantiles, scale), bool(simultaneous)
         return painter.derivative(self._slopes(x, per), by, at, ci_prob, whole, ax)
 
     def plot_surface(
@@ -861,6 +868,10 @@ class Fit:
     def _digest(self) -> Digest:
         return digest_of(self._posterior.design, self._record)
 
+    @property
+    def _ranges(self) -> dict[Variable, Any]:
+        return dict(zip(inputs(self._posterior.design), self._digest.input_ranges, strict=True))
+
     def _rows(self, remedy: str) -> Rows:
         if self._record.rows is None:
             raise ValueError(f"This fit was saved without its training rows. {remedy}")
@@ -876,7 +887,8 @@ class Fit:
         return prediction.transform_for(self._posterior.design, self._record.rows, scale)
 
     def _slopes(self, x: str | None, per: Any) -> slopes.Slopes:
-        return slopes.Slopes.of(self._posterior, find_input(self._posterior.design, x), per)
+        variable = find_input(self._posterior.design, x)
+        return slopes.Slopes.of(self._posterior, variable, self._ranges, per)
 
     def _caption(self) -> str:
         return wording.caption(self._posterior.calibrated, self._record)
@@ -891,8 +903,7 @@ class Fit:
         from bqr._reports.pictures import Painter, response_label
 
         design, undo = self._posterior.design, self._undo(scale)
-        ranges = dict(zip(inputs(design), self._digest.input_ranges, strict=True))
-        slicer = Slicer(self._posterior, ranges, quantiles, undo)
+        slicer = Slicer(self._posterior, self._ranges, quantiles, undo)
         return Painter(slicer, self._record.rows, self._caption(), response_label(design, undo))
 
 

@@ -43,6 +43,28 @@ def test_a_derivative_is_the_slope_of_predict_and_of_its_draws(data):
     assert (fit.derivative({"x": x}, simultaneous=True)["upper"] > table["upper"]).all()
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"quantiles": [0.6, 0.99]}, {"scale": "response"}], ids=str
+)
+def test_any_curve_that_predict_gives_has_its_derivative(data, options):
+    rng, g = np.random.default_rng(1), np.arange(400) % 20
+    table = data[:400].assign(
+        g=g, y=lambda t: np.exp(t["wave"] + t["x"] * rng.normal(0, 0.3, 20)[g])
+    )
+    fit = bqr.Model("log(y) ~ gp(x) + (x | g)", table, TAUS).fit(random_seed=0)
+    x, step = np.array([1.3, 2.6, 3.4]), 1e-3
+    for group in ({}, {"g": 3}):
+        found, sides = (
+            fit.derivative({"x": x} | group, **options),
+            {"x": np.r_[x - step, x + step]} | group,
+        )
+        means = np.diff(fit.predict(sides, **options)["mean"].to_numpy().reshape(-1, 2, 3), axis=1)
+        np.testing.assert_allclose(found["mean"], means.ravel() / (2 * step), rtol=2e-3, atol=1e-4)
+        draws = fit.predict_draws(sides, draws=4000, **options).to_numpy()[0]
+        ends = np.quantile(draws[..., 3:] - draws[..., :3], [0.16, 0.84], axis=0) / (2 * step)
+        np.testing.assert_allclose(found["sd"], np.ptp(ends, axis=0).ravel() / 2, rtol=0.1)
+
+
 def test_where_lines_are_sorted_their_slopes_are_too(data):
     fit = bqr.Model("wave ~ x", data[:500].eval("wave = x * (y - 2 * x - z)"), TAUS).fit()
     slopes = fit.coefficients().query("term == 'x'")["mean"].to_numpy()

@@ -165,6 +165,10 @@ class Forecast:
         noise = self._central.quantiles(logits)[..., 0] - median
         return self._to_user(median + height + np.exp(log_scale) * noise)
 
+    def remainder_sds(self) -> np.ndarray:
+        """Return the sd that the weights do not carry, with shape (τ, rows)."""
+        return self.posterior.scale * np.sqrt([row_map.remainder() for row_map in self._maps])
+
     @cached_property
     def _mean(self) -> Sample:
         return Sample.at_mean(self.posterior)

@@ -1,5 +1,9 @@
 """Quantiles at any level, or over a population of groups, with bands from draws."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
 import numpy as np
 from scipy.special import ndtr
 
@@ -35,14 +39,16 @@ def bands(
         if len(found) < len(posterior.taus):
             figures = [figure[found] for figure in figures]
         return Bands._make([*figures, flags])
+    blocks = partial(forecasts, posterior, frame, rows)
     if posterior.averaged:
-        figures = list(_from_draws(posterior, frame, rows, levels, probability, simultaneous))
+        figures = list(from_draws(posterior, blocks, rows, levels, probability, simultaneous))
+        figures[2:] = np.sort(figures[2:], axis=1)
         return Bands._make([*figures, posterior.extrapolated(frame, rows)])
 
     taus, after = posterior.taus, np.searchsorted(posterior.taus, levels)
     sides = np.array([np.maximum(after - 1, 0), np.minimum(after, len(taus) - 1)])
     every = np.union1d(levels, taus[sides])
-    drawn = _from_draws(posterior, frame, rows, every, probability, simultaneous)
+    drawn = _ascending(from_draws(posterior, blocks, rows, every, probability, simultaneous))
     *fitted, flags = posterior.bands(frame, rows, probability, simultaneous)
     own, (low, high) = drawn[:, np.searchsorted(every, levels)], np.searchsorted(every, taus[sides])
     # Take out the draws' error at the fitted levels on each side, so that the bands join theirs.
@@ -63,22 +69,22 @@ def _ascending(figures: np.ndarray) -> np.ndarray:
     return figures
 
 
-def _from_draws(
+def from_draws(
     posterior: Posterior,
-    frame: Frame,
+    blocks: Callable[[int], Iterable[tuple[slice, Any]]],
     rows: int,
     levels: np.ndarray,
     probability: float,
     simultaneous: bool,
 ) -> np.ndarray:
-    """Stack the mean, sd, lower and upper."""
+    """Stack the mean, sd, lower and upper. `blocks` does as `forecasts` does, given a width."""
     sample, figures = Sample.of(posterior, _DRAWS), np.empty((4, len(levels), rows))
     width, (mean, sd, lower, upper) = (
         len(sample.weights) * (len(levels) + len(posterior.taus)),
         figures,
     )
     shares = [0.5 - probability / 2, 0.5 + probability / 2, *ndtr([-1, 1])]
-    for part, forecast in forecasts(posterior, frame, rows, width):
+    for part, forecast in blocks(width):
         ends = np.quantile(np.sort(forecast.quantile_draws(levels, sample)), shares, axis=-1)
         mean[:, part], sd[:, part] = forecast.quantiles(levels), (ends[3] - ends[2]) / 2
         lower[:, part] = np.minimum(ends[0], mean[:, part])
@@ -87,10 +93,9 @@ def _from_draws(
         # Stretch each side of the band until it holds its half of the misses of whole curves.
         rng, sides = np.random.default_rng(posterior.seed), figures[2:] - mean
         largest = np.ones((2, len(levels), len(sample.weights)))
-        for part, forecast in forecasts(posterior, frame, rows, width // 8):
+        for part, forecast in blocks(width // 8):
             errors = forecast.quantile_draws(levels, sample, rng) - mean[:, part, None]
             side = sides[:, :, part, None]
             largest = np.maximum(largest, (errors / np.where(side, side, np.inf)).max(axis=2))
         figures[2:] = mean + sides * np.quantile(largest, shares[1], axis=2, keepdims=True)
-        figures[2:].sort(axis=1)
     return figures

@@ -144,10 +144,11 @@ class Slicer:
             for factor, variable in design.variables.items()
         }
         defined = np.all([np.ones(rows), *map(np.isfinite, frame.values())], axis=0)
-        asked = take(frame, defined), int(defined.sum()), ci_prob, simultaneous
+        frame, asked = take(frame, defined), (ci_prob, simultaneous, self.quantiles, self.transform)
         if self.slopes:
-            return self.slopes.at(*asked).restored(defined)
-        return curves(self.posterior, *asked, self.quantiles, self.transform).restored(defined)
+            kept = {name: values[defined] for name, values in numbers.items()}
+            return self.slopes.at(frame, kept, *asked).restored(defined)
+        return curves(self.posterior, frame, int(defined.sum()), *asked).restored(defined)
 
 
 def describe_values(values: Values) -> str:

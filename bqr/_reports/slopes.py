@@ -1,151 +1,180 @@
-"""The curves' derivatives, and the test that coefficients are the same at every level."""
+"""The curves' derivatives: exact for the fitted curves, and central differences for others."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
 
+from bqr._data.transform import Transform
 from bqr._data.variables import Frame, Variable, as_table
-from bqr._errors import warn
-from bqr._maths.gaussian import Gaussian
 from bqr._posterior import levels
+from bqr._posterior.digest import inputs
+from bqr._posterior.forecast import Forecast, Sample, forecasts
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
-from bqr._posterior.weights import GaussianWeights
 from bqr._reports import prediction
 from bqr._reports.prediction import Curves
-from bqr._terms.effects import LinearMap, coefficient_map
+from bqr._terms.design import take
 from bqr._terms.slopes import differentiated
 
-_MOST_COMPARED = 3000
+_FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
+"""A difference spans this share of an input's range, or less where the curve has finer detail."""
 
 
 class Slopes(NamedTuple):
-    """The slopes of some `curves` in the input `x`. `own` has them before any sorting across τ."""
+    """The slopes of some `curves` in the input `x`, for `per` of its units, which `unit` names.
+
+    `own` is the posterior of the fitted curves' slopes, for one unit and before any sorting.
+    """
 
     curves: Posterior
     own: Posterior
     x: str
+    per: float
     unit: str
+    step: float
 
     @classmethod
-    def of(cls, posterior: Posterior, variable: Variable | None, per: Any) -> "Slopes":
-        """Differentiate, for a step of `per` in an input."""
+    def of(
+        cls,
+        posterior: Posterior,
+        variable: Variable | None,
+        ranges: Mapping[Variable, np.ndarray],
+        per: Any,
+    ) -> "Slopes":
+        """Differentiate in an input. `ranges` are those of the `Digest`."""
         if variable is None:
             raise ValueError("The formula has no input, so the curves have no slope. Add one.")
-        name, is_time, step = variable.factor.name, variable.kind != "number", per
+        name, is_time = variable.factor.name, variable.kind != "number"
         design = differentiated(posterior.design, name)
-        if is_time and not isinstance(per, Real):
-            try:
-                step = pd.Timedelta(per) / pd.Timedelta(days=1)
-            except ValueError:
-                step = None
-        if not isinstance(step, Real) or not 0 < float(step) < np.inf:
-            raise ValueError(
-                f"per= must be a positive number or, for a time, a span such as '365.25D'; "
-                f"got {per!r}."
-            )
-        scale, unit = posterior.scale * float(step), "day" if is_time else "unit"
         own = replace(
-            posterior,
-            design=design,
-            centre=0.0,
-            scale=scale,
-            noncrossing=False,
-            law=None,
-            support=Support(),
+            posterior, design=design, centre=0.0, noncrossing=False, law=None, support=Support()
         )
-        return cls(posterior, own, name, unit if step == 1 else f"{float(step):g} {unit}s")
+        size, unit, span = (
+            _read_per(per, is_time),
+            "day" if is_time else "unit",
+            np.ptp(ranges[variable]),
+        )
+        points = max(t.grid_size(span) * (variable.factor in t.factors) for t in design.terms)
+        step = span / max(_FEWEST_STEPS, _STEPS_PER_POINT * points)
+        return cls(posterior, own, name, size, unit if size == 1 else f"{size:g} {unit}s", step)
 
-    def at(self, frame: Frame, rows: int, ci_prob: float, simultaneous: bool) -> Curves:
-        """Give each level the slope of the curve that sorting puts there, and its flags."""
-        found, taus = prediction.curves(self.own, frame, rows, ci_prob, simultaneous), self.own.taus
-        means = levels.means(replace(self.curves, noncrossing=False), frame, rows, taus)
-        if self.curves.noncrossing:
-            order = np.argsort(means, axis=0, kind="stable")
-            means, *fields = (np.take_along_axis(a, order, 0) for a in (means, *found[1:]))
-            found = Curves(taus, *fields)
-        beyond = self.curves.support.excludes(taus, means)
-        return found._replace(extrapolated=found.extrapolated | beyond, beyond=beyond)
-
-
-def derivative(slopes: Slopes, new: Any, ci_prob: float, simultaneous: bool) -> pd.DataFrame:
-    """Tabulate the slopes."""
-    table = as_table(new)
-    for factor in slopes.own.design.groupings:
-        if not prediction.has_column(table, factor.name):
-            raise ValueError(
-                f"A derivative needs the column {factor.name!r}. Give it a new label for a new "
-                f"group's slope, or fit with cluster={factor.name!r} for the population's."
+    def at(
+        self,
+        frame: Frame,
+        numbers: dict[str, np.ndarray],
+        ci_prob: float,
+        simultaneous: bool,
+        quantiles: Any,
+        transform: Transform,
+    ) -> Curves:
+        """Summarise the slopes, at rows that have these raw `numbers`."""
+        posterior, rows = self.curves, len(numbers[self.x])
+        probability = prediction.check_probability(ci_prob)
+        taus = prediction.find_levels(posterior, quantiles, transform)
+        if transform.steps or (found := posterior.positions(taus)) is None:
+            figures = levels.from_draws(
+                posterior,
+                lambda width: self._differences(frame, numbers, transform, width),
+                rows,
+                taus,
+                probability,
+                simultaneous,
             )
-    frame, complete = slopes.own.design.read(table)
-    found = slopes.at(frame, int(complete.sum()), ci_prob, simultaneous)
-    result = prediction.tabulate(slopes.own, table, found.restored(complete))
+            flags = posterior.extrapolated(frame, rows)
+        else:
+            *fitted, flags = self.own.bands(frame, rows, probability, simultaneous)
+            figures = np.array(fitted)
+            if posterior.noncrossing:
+                # Each level takes the slope of the curve that sorting puts there.
+                heights = levels.means(
+                    replace(posterior, noncrossing=False), frame, rows, posterior.taus
+                )
+                figures = np.take_along_axis(figures, heights.argsort(0, kind="stable")[None], 1)
+            figures = figures[:, found]
+        beyond = posterior.support.excludes(taus, levels.means(posterior, frame, rows, taus))
+        beyond = beyond[:: -1 if transform.falls else 1]
+        return Curves._make([transform.levels(taus), *self.per * figures, flags | beyond, beyond])
+
+    def _differences(
+        self, frame: Frame, numbers: dict[str, np.ndarray], transform: Transform, width: int
+    ) -> Iterator[tuple[slice, "_Difference"]]:
+        x, variables = numbers[self.x], self.curves.design.variables
+        moved = [
+            f for f, v in variables.items() if self.x in f.expression.columns() and not v.levels
+        ]
+        steps = np.full(len(x), self.step)
+        if any(factor.expression.operation for factor in moved):
+            # A logarithm or a root bends sharply near zero.
+            steps = np.clip(np.abs(x) / _FEWEST_STEPS, self.step * (x == 0), self.step)
+        sides = [
+            frame | {f: f.expression.evaluate((numbers | {self.x: at}).__getitem__) for f in moved}
+            for at in (x - steps, x + steps)
+        ]
+        for part, own in forecasts(self.own, frame, len(x), 2 * width):
+            low, high = (Forecast(self.curves, take(side, part), own.rows) for side in sides)
+            # A difference holds only the part of a slope's remainder that moves with the height's.
+            held = (high.remainder_sds() - low.remainder_sds()) / (2 * steps[part])
+            rest = np.sqrt(np.maximum(own.remainder_sds() ** 2 - held**2, 0))
+            yield part, _Difference(low, high, steps[part], rest, transform)
+
+
+class _Difference(NamedTuple):
+    """A block of rows at x ∓ step. `rest` is the sd of each τ's slope that their draws lack."""
+
+    low: Forecast
+    high: Forecast
+    steps: np.ndarray
+    rest: np.ndarray
+    transform: Transform
+
+    def quantiles(self, taus: np.ndarray) -> np.ndarray:
+        low, high = (
+            self.transform.quantiles(side.quantiles(taus)) for side in (self.low, self.high)
+        )
+        return (high - low) / (2 * self.steps)
+
+    def quantile_draws(self, taus: np.ndarray, sample: Sample, rng: Any = None) -> np.ndarray:
+        nearest = np.abs(taus[:, None] - self.low.posterior.taus).argmin(axis=1)
+        rise = (self.steps * self.rest[nearest])[..., None] * np.roll(sample.remainders[0], 1)
+        low = self.transform.quantiles(self.low.quantile_draws(taus, sample) - rise)
+        high = self.transform.quantiles(self.high.quantile_draws(taus, sample) + rise)
+        return (high - low) / (2 * self.steps[:, None])
+
+
+def derivative(
+    slopes: Slopes,
+    new: Any,
+    ci_prob: float,
+    simultaneous: bool,
+    quantiles: Any,
+    transform: Transform,
+) -> pd.DataFrame:
+    """Tabulate the slopes."""
+    table, design = as_table(new), slopes.curves.design
+    read, frame, complete = prediction.read(replace(slopes.curves, design=slopes.own.design), table)
+    curves, own = (replace(p, averaged=read.averaged) for p in (slopes.curves, slopes.own))
+    numbers = {v.factor.name: v.read(table)[complete] for v in inputs(design) if not v.levels}
+    found = slopes._replace(curves=curves, own=own).at(
+        frame, numbers, ci_prob, simultaneous, quantiles, transform
+    )
+    result = prediction.tabulate(curves, table, found.restored(complete))
     result.attrs["per"] = slopes.unit
     return result
 
 
-def equal_slopes(posterior: Posterior, means: np.ndarray) -> pd.DataFrame:
-    """Test, by Wald's statistic dᵀV⁻¹d, that the differences d between levels are zero."""
-    (_, *names), to_raw = coefficient_map(posterior.design, means)
-    count = len(posterior.taus)
-    if count < 2 or not names:
+def _read_per(per: Any, is_time: bool) -> float:
+    size = per
+    if is_time and not isinstance(per, Real):
+        try:
+            size = pd.Timedelta(per) / pd.Timedelta(days=1)
+        except ValueError:
+            size = None
+    if not isinstance(size, Real) or not 0 < float(size) < np.inf:
         raise ValueError(
-            "equal_slopes needs at least two quantiles, and a linear or categorical term. For a "
-            "gp(), compare the levels in fit.derivative, or see fit.spread."
+            f"per= must be a positive number or, for a time, a span such as '365.25D'; got {per!r}."
         )
-    if count * len(names) > _MOST_COMPARED:
-        raise ValueError(
-            f"equal_slopes would compare {count * len(names):,} coefficients, and the limit is "
-            f"{_MOST_COMPARED:,}. Fit fewer quantiles."
-        )
-    if not posterior.calibrated:
-        warn(
-            "The paper's model does not have calibrated bands, so these p-values are not to be "
-            "trusted. Fit with calibrate=True."
-        )
-    gaps = np.diff(to_raw(posterior.weights.means.T)[1:].T, axis=0)
-    covariance = _covariance(posterior, lambda u: to_raw(u)[1:])
-    covariance = np.diff(np.diff(covariance, axis=0), axis=2)
-    tests = [_wald(gaps[:, j], covariance[:, j, :, j]) for j in range(len(names))]
-    tests.append(_wald(gaps.ravel(), covariance.reshape(gaps.size, gaps.size)))
-    index = pd.Index([*names, "all"], name="term")
-    return pd.DataFrame(tests, index, ["statistic", "df", "p_value"])
-
-
-def _covariance(posterior: Posterior, linear: LinearMap) -> np.ndarray:
-    """Return that of some coefficients, with shape (τ, coefficient, τ, coefficient).
-
-    A sampler draws each level on its own, so its moments are coupled as those of VB are.
-    """
-    weights, shared = posterior.weights, None
-    is_bridged = not posterior.calibrated or posterior.design.is_linear
-    if isinstance(weights, GaussianWeights):
-        roots = [linear(q.root) for q in (weights.marginals if is_bridged else weights.own)]
-        if weights.inherited and not is_bridged:
-            shared = [q._replace(root=linear(q.root)) for q in weights.inherited]
-    else:
-        draws = (weights.draws - weights.means).reshape(-1, *weights.means.shape)
-        roots = [linear(each) / len(draws) ** 0.5 for each in draws.transpose(1, 2, 0)]
-        if not is_bridged:
-            # These draws share stage 1's error, which is most of it.
-            return np.tensordot(roots, roots, (2, 2))
-    own = [Gaussian(np.zeros(len(root)), _square(root), np.empty(0)) for root in roots]
-    return GaussianWeights(posterior.taus, own, shared).covariance()
-
-
-def _square(root: np.ndarray) -> np.ndarray:
-    """Return a square root of root·rootᵀ that can be inverted, even if coefficients are aliased."""
-    ridge = np.diag(1e-6 * np.linalg.norm(root, axis=1))
-    return np.transpose(np.linalg.qr(np.hstack([root, ridge]).T, mode="r"))
-
-
-def _wald(gaps: np.ndarray, covariance: np.ndarray) -> tuple[float, int, float]:
-    sd = np.sqrt(covariance.diagonal())
-    values, axes = np.linalg.eigh(covariance / np.outer(sd, sd))
-    kept = values > 1e-9 * values[-1]
-    statistic, df = float(((gaps / sd @ axes)[kept] ** 2 / values[kept]).sum()), int(kept.sum())
-    return statistic, df, float(chdtrc(df, statistic))
+    return float(size)
