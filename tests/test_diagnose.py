@@ -1,5 +1,6 @@
 """`diagnose`, the warnings that a fit gives by itself, and the calibration table."""
 
+import re
 import warnings
 from dataclasses import replace
 
@@ -255,3 +256,13 @@ def test_dependence_is_taken_for_a_miss_only_if_it_is_not_declared(kind):
     declared, plain = (bqr.Model("y ~ x", data, TAUS, **given).fit() for given in ({kind: "d"}, {}))
     assert not any("misses" in finding for finding in declared.diagnose())
     assert any("misses" in finding for finding in plain.diagnose())
+
+
+def test_the_report_says_where_a_curve_adapts():
+    data = wave(600)
+    data["y"] += 3 * np.exp(-0.5 * ((data["x"] - 0.3) / 0.01) ** 2)
+    note = quiet_fit("y ~ gp(x)", data).diagnose().checked[-1]
+    low, high = map(
+        float, re.search(r"most flexible for x from (\S+) to ([\d.]*\d)", note).groups()
+    )
+    assert 0.15 < low < 0.3 < high < 0.45

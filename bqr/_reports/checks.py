@@ -12,9 +12,10 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import convergence, response
 from bqr._reports.findings import Findings, at_levels
+from bqr._reports.slices import describe_value
 from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
-from bqr._terms.design import take
+from bqr._terms.design import Design, take
 
 _CLEARLY_NEGATIVE = 0.02
 """In sds of y. The curve must also be below zero by its own sd."""
@@ -46,7 +47,20 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
         )
     if is_mean_field(record):
         found.append(MEAN_FIELD)
-    return Findings(found, checked)
+    return Findings(found, checked + _flexible_places(posterior.design))
+
+
+def _flexible_places(design: Design) -> list[str]:
+    notes = []
+    for term in design.terms:
+        if term.foci:
+            variable = design.variables[term.smooth_inputs[0]]
+            spans = [
+                " to ".join(describe_value(variable, end) for end in ends) for ends in term.foci
+            ]
+            where = f"{variable.factor.name} from {' and from '.join(spans)}"
+            notes.append(f"{term.name} adapts to the data, and is most flexible for {where}.")
+    return notes
 
 
 def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
