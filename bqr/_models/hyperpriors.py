@@ -9,9 +9,9 @@ from bqr._terms.terms import Hyperpriors
 _log_normal = LogDensity.log_normal
 
 LOG_SCALE = Hyperpriors(
-    amplitude=_log_normal(0.15, 2.0),
+    amplitude=_log_normal(0.12, 1.6),
     lengthscale=_log_normal(0.45, 0.7),
-    trend=_log_normal(0.25, 1.5),
+    trend=_log_normal(0.5, 1.5),
     coefficient=_log_normal(0.1, 1.5),
 )
 SKEW = Hyperpriors(
