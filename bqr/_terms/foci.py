@@ -19,10 +19,10 @@ from bqr._terms.prior import Hyperparameter
 
 MOST_FOCI = 8
 _PRICE = 4.0
-"""The log prior odds against one more focus at a given place, which its evidence must repay."""
+"""The log prior odds against one more focus, wherever it is, which its evidence must repay."""
 _WORTH_MOVING = 1.5
 """The gain in log evidence for which the foci are moved, and the model is fitted again."""
-_LEAST_SCORE = 3.0
+_LEAST_SCORE = 3.5
 """In sds. Below this score a search seldom repays the price, so a smooth curve is spared it."""
 _CANDIDATES = 12
 _NARROWEST = 0.5
@@ -140,8 +140,10 @@ class FocusSearch:
         by_offset *= np.exp(-at.theta[2:, None])
         prior = self._hyperprior(len(at.foci))
         by_theta += prior.slope_and_curvature(at.theta)[0]
-        gradient = [by_theta, -by_offset.sum(axis=1), -(by_offset * offsets).sum(axis=1)]
-        return value + prior.kernel(at.theta).sum(), np.concatenate(gradient)
+        gradient = [by_theta, -by_offset.sum(axis=1), 1 - (by_offset * offsets).sum(axis=1)]
+        # A focus has about 1/width places to choose from, so each has a prior chance of width.
+        value += prior.kernel(at.theta).sum() + np.log(widths).sum()
+        return value, np.concatenate(gradient)
 
     def _hyperprior(self, foci: int) -> LogDensity:
         amplitude, lengthscale = (entry.prior for entry in self.entries)
@@ -171,7 +173,7 @@ class FocusSearch:
         high = [
             start.theta + reach,
             (self.x[-1] + 0.1 * span - centres) / widths,
-            [np.log(span)] * count,
+            np.zeros(count),
         ]
         found = optimize.minimize(
             cost,
@@ -194,6 +196,7 @@ class FocusSearch:
         centres = np.concatenate([self.x, thin(self.x, len(self.x) // 3), self.x[-1:]])
         widths = np.interp(centres, self.x, self.gaps)
         widths[len(self.x) :] *= 4
+        widths = np.minimum(widths, 1)
         trials = np.arcsinh((self.x - centres[:, None]) / widths[:, None])
         # zᵀDz and tr D cost little, so they pick the few trials whose variance is worked out.
         pull = z @ matrix
