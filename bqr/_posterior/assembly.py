@@ -6,6 +6,7 @@ from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.law import Law
+from bqr._posterior.monotone import constrained
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
@@ -42,7 +43,7 @@ def assemble(
         draws = np.stack(own, axis=2)
         shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)
         weights = DrawnWeights(draws + shifts, normals)
-    return Posterior(
+    posterior = Posterior(
         prepared.design,
         taus,
         rows.centre,
@@ -55,3 +56,4 @@ def assemble(
         prepared.first and Law.of(prepared.first),
         Support.of(rows),
     )
+    return constrained(posterior, rng)

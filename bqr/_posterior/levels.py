@@ -34,13 +34,16 @@ def bands(
 
     A far tail's draws may have no variance, so `sd` is half the width of their central 68%.
     """
+    if simultaneous and posterior.design.is_monotone:
+        probability, simultaneous = posterior.envelope(frame, rows, probability), False
     if (found := posterior.positions(levels)) is not None:
         *figures, flags = posterior.bands(frame, rows, probability, simultaneous)
         if len(found) < len(posterior.taus):
             figures = [figure[found] for figure in figures]
         return Bands._make([*figures, flags])
     blocks = partial(forecasts, posterior, frame, rows)
-    if posterior.averaged:
+    # The join to the fitted bands, below, varies by row and could undo monotone=.
+    if posterior.averaged or posterior.design.is_monotone:
         figures = list(from_draws(posterior, blocks, rows, levels, probability, simultaneous))
         figures[2:] = np.sort(figures[2:], axis=1)
         return Bands._make([*figures, posterior.extrapolated(frame, rows)])

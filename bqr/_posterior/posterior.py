@@ -1,6 +1,6 @@
 """Prediction: the quantile curves at new rows, for every engine, in the user's units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -114,6 +114,9 @@ class Posterior:
 
     In the `averaged` terms a new group stands for the whole population. The curves here are then
     those of its central group, and `forecast` mixes over the rest.
+
+    Under ``monotone=`` the weights are always draws. `drawn_jointly` says that they are joint
+    across τ, and `contradictions` say where the data go against the constraint.
     """
 
     design: Design
@@ -128,6 +131,8 @@ class Posterior:
     law: Law | None = None
     support: Support = field(default_factory=Support)
     averaged: tuple[int, ...] = ()
+    drawn_jointly: bool = False
+    contradictions: Sequence[str] = ()
 
     def row_maps(self, frame: Frame, rows: int) -> Iterator[RowMap]:
         """Yield the map of each τ."""
@@ -197,6 +202,24 @@ class Posterior:
         sd *= self.scale
         return Bands(mean, sd, lower, upper, extrapolated)
 
+    def envelope(self, frame: Frame, rows: int, probability: float) -> float:
+        """Return the pointwise probability at which a band holds so many whole draws, at every τ.
+
+        Unlike mean ± c·sd, such a band is monotone if the draws are.
+        """
+        rng = np.random.default_rng(self.seed)
+        weights = self.draw_weights(rng)
+        count = weights[..., 0, 0].size
+        depth = np.full((len(self.taus), count), count // 2)
+        for part in chunks(rows, depth.size, _CELLS):
+            values = self.raw_draws(take(frame, part), part.stop - part.start, weights, rng)
+            values = np.moveaxis(values.reshape(count, len(self.taus), -1), 0, -1).copy()
+            ranks = np.empty(values.shape, dtype=int)
+            np.put_along_axis(ranks, values.argsort(), np.arange(count), -1)
+            depth = np.minimum(depth, np.minimum(ranks, count - 1 - ranks).min(axis=1))
+        least = np.quantile(depth, 1 - probability, axis=1).min()
+        return max(1 - 2 * float(least) / (count - 1), probability)
+
     def draw_weights(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
         """Return weights with shape (chain, draw, τ, weights). A sampler gives all, by default."""
         return self.draw_jointly(rng, count).weights
@@ -235,7 +258,8 @@ class Posterior:
 
     @cached_property
     def _bends(self) -> dict[int, Bend]:
-        if self.law is None:
+        # Monotone draws were bent before they were projected.
+        if self.law is None or self.design.is_monotone:
             return {}
         bends = map(self.law.bend, self.taus, self.weights.means)
         return {k: bend for k, bend in enumerate(bends) if bend}

@@ -25,7 +25,11 @@ def warn_if_bad(posterior: Posterior, record: Record) -> None:
     """Warn of what makes a fit untrustworthy. Every fit runs this, so it must stay cheap."""
     if failures := convergence.failures(posterior.taus, record):
         warn(" ".join(failures), ConvergenceWarning)
-    for text in _response_problems(posterior, record) + _patterns(record):
+    for text in [
+        *_response_problems(posterior, record),
+        *_patterns(record),
+        *posterior.contradictions,
+    ]:
         warn(text)
 
 
@@ -34,6 +38,7 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     found = convergence.failures(posterior.taus, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
     found += _response_problems(posterior, record) + _patterns(record)
+    found += posterior.contradictions
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
         found += misses(posterior, record.rows)

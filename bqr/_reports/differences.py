@@ -110,7 +110,8 @@ def find_pair(
 
 def warn_if_not_joint(posterior: Posterior, consequence: str) -> None:
     """Warn that a sampler draws each level's own part on its own."""
-    if isinstance(posterior.weights, DrawnWeights) and len(posterior.taus) > 1:
+    is_sampled = isinstance(posterior.weights, DrawnWeights) and not posterior.drawn_jointly
+    if is_sampled and len(posterior.taus) > 1:
         warn(
             f"{consequence}: this method draws each quantile independently, not jointly across τ. "
             f"Use method='collapsed_vb', whose draws are joint."

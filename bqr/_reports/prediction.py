@@ -10,7 +10,7 @@ import pandas as pd
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Frame, as_table, column, numbers, raw
-from bqr._errors import listing, unknown
+from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels
 from bqr._posterior.forecast import Forecast, Sample
@@ -106,6 +106,13 @@ def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> n
         asked, known = (transform.levels(taus) for taus in (levels[~fitted], posterior.taus))
         among = f"is not among the fitted quantiles, {listing(known.round(9).tolist())}"
         require_law(posterior, f"{asked[0]:g} {among}. Another level")
+        outer = ~fitted & ((levels < posterior.taus[0]) | (levels > posterior.taus[-1]))
+        if outer.any() and posterior.design.is_monotone:
+            warn(
+                f"monotone= holds from the lowest fitted quantile to the highest, so the curve at "
+                f"{transform.levels(levels[outer])[0]:g} may not keep to it. Add that level to the "
+                f"model's quantiles."
+            )
     return np.unique(np.where(fitted, nearest, levels))
 
 

@@ -11,6 +11,7 @@ from bqr._posterior.weights import DrawnWeights
 from bqr._reports.prediction import check_count, predict_draws
 from bqr._stages.preparation import Preparation
 from bqr._terms.bases import TermCovariance
+from bqr._terms.monotone import projected
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,7 +29,7 @@ def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int
         # Calibrated quantiles are all built on one curve; the paper's each have their own.
         drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
         weights, covariances = zip(*drawn * (taus // len(drawn)), strict=True)
-        held = DrawnWeights(np.array([[weights]]))
+        held = DrawnWeights(projected(template.design, np.array(weights))[None, None])
         one = replace(template, weights=held, covariances=list(covariances), law=None)
         curves.append(predict_draws(one, table, None, int(rng.integers(2**63))))
     coords = {dim: curves[0][dim] for dim in curves[0].dims} | {"draw": np.arange(draws)}

@@ -11,6 +11,8 @@ def upgrade_version_1(description: Node) -> None:
         "law": None,
         "normals": None,
         "bridged": False,
+        "drawn_jointly": False,
+        "contradictions": [],
         "support": Support()._asdict(),
     }
     description["record"] |= {"patterned": [], "sampling": {}}

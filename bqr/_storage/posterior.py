@@ -27,7 +27,15 @@ _DISTRIBUTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
     "half_gig": (HalfGIG, ("a", "b")),
 }
 # Fields that the file holds as they are, under their own names.
-_POSTERIOR = ("centre", "scale", "calibrated", "noncrossing", "seed")
+_POSTERIOR = (
+    "centre",
+    "scale",
+    "calibrated",
+    "noncrossing",
+    "seed",
+    "drawn_jointly",
+    "contradictions",
+)
 _RECORD = (
     "method",
     "treatment",

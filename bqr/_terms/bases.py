@@ -19,6 +19,7 @@ from bqr._terms.kernels import JITTER, Focus, Geometry
 
 _MOST_CANDIDATES = 4000
 _LEAST_HOLE = 0.1
+_GAP_POINTS = 24
 
 
 class TermCovariance(NamedTuple):
@@ -274,6 +275,52 @@ class SplineBasis(Basis):
 
 
 @dataclass(frozen=True)
+class UnbrokenBasis(SplineBasis):
+    """A spline that serves every input, as a monotone curve needs: kriging would not keep to it.
+
+    It has knots in the gaps of the data too, and goes on straight past the ends. `filled` marks the
+    intervals that have a row near their middle.
+    """
+
+    @classmethod
+    def through(
+        cls, geometry: Geometry, distinct: np.ndarray, size: int, lengthscale: np.ndarray
+    ) -> "UnbrokenBasis":
+        """Place knots as in any spline, with some more inputs in each wide gap."""
+        x = distinct[:, 0]
+        step = (x[-1] - x[0]) / _GAP_POINTS
+        gaps = np.flatnonzero(np.diff(x) > 2 * step)
+        more = [np.linspace(x[j], x[j + 1], int((x[j + 1] - x[j]) / step) + 1)[1:-1] for j in gaps]
+        inputs = np.sort(np.concatenate([x, *more]))[:, None]
+        knots = SplineBasis.through(geometry, inputs, size, lengthscale).points
+        points = inputs if len(inputs) <= size else knots
+        middles = (points[1:, 0] + points[:-1, 0]) / 2
+        after = np.searchsorted(x, middles)
+        nearest = np.minimum(x[after] - middles, middles - x[after - 1])
+        filled = nearest < max(2 * np.quantile(np.diff(x), 0.8), step)
+        return cls(geometry, points, filled)
+
+    def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the B-splines. The slope at an end is a multiple of the last step between them."""
+        inside = np.clip(x, self.points[0], self.points[-1])
+        columns, values = super().local(inside)
+        past, breaks, degree = (x - inside)[:, 0], self._breaks, self.width - 1
+        before = degree * np.minimum(past, 0) / (breaks[degree + 1] - breaks[0])
+        after = degree * np.maximum(past, 0) / (breaks[-1] - breaks[-degree - 2])
+        values[:, :2] += np.outer(before, [-1, 1])
+        values[:, -2:] += np.outer(after, [-1, 1])
+        return columns, values
+
+    def covers(self, x: np.ndarray) -> np.ndarray:
+        """Cover every input."""
+        return np.ones(len(x), dtype=bool)
+
+    def in_hole(self, x: np.ndarray) -> np.ndarray:
+        """Say which inputs lie between knots that have no row near them."""
+        return ~self.filled[np.searchsorted(self.points[1:-1, 0], x[:, 0])]
+
+
+@dataclass(frozen=True)
 class InducingBasis(Basis):
     """Several inputs: the kernel's own interpolant, at a held lengthscale called the anchor."""
 
@@ -318,4 +365,9 @@ class InducingBasis(Basis):
         return np.broadcast_to(np.arange(self.width), (len(x), self.width)), self.features(x)
 
 
-_SAVED_TYPES = {"exact": Basis, "spline": SplineBasis, "inducing": InducingBasis}
+_SAVED_TYPES = {
+    "exact": Basis,
+    "spline": SplineBasis,
+    "unbroken": UnbrokenBasis,
+    "inducing": InducingBasis,
+}

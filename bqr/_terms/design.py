@@ -99,6 +99,11 @@ class Design:
         return len(self.terms) > 1 and all(isinstance(term, LinearTerm) for term in self.terms)
 
     @cached_property
+    def is_monotone(self) -> bool:
+        """Whether it has a monotone term."""
+        return any(term.direction for term in self.terms)
+
+    @cached_property
     def has_line(self) -> bool:
         """Whether it is linear, or takes some number's effect to be straight."""
         return self.is_linear or any(isinstance(t, LinearTerm) and t.numbers for t in self.terms)

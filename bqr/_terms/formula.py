@@ -22,7 +22,18 @@ _TOKEN = re.compile(
 # is told from it by the plus sign that follows.
 _SPELLINGS = {":": "**+", "^": "**", "\n": " ", "\r": " ", "#": "?", "\0": "?"}
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
-_GP_OPTIONS = ["kernel", "lengthscale", "amplitude", "period", "by", "basis", "shared", "adaptive"]
+_GP_OPTIONS = [
+    "kernel",
+    "lengthscale",
+    "amplitude",
+    "period",
+    "by",
+    "basis",
+    "shared",
+    "adaptive",
+    "monotone",
+]
+DIRECTIONS = {"increasing": 1, "decreasing": -1}
 _EXAMPLE = "such as 'y ~ gp(x)'"
 MOST_TERMS = 2000
 
@@ -45,6 +56,7 @@ class GPSpec(NamedTuple):
     basis: str | int = "auto"
     shared: bool = False
     adaptive: bool | None = None
+    monotone: str | None = None
     multipliers: tuple[Factor, ...] = ()
 
     @property
@@ -137,6 +149,7 @@ def parse(text: str) -> Formula:
     for term in unique.values():
         if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
             raise parser.error(f"The response {response.name!r} cannot also be an input.")
+    parser.check_monotone(list(unique.values()))
     return Formula(text, response, tuple(unique.values()), censoring)
 
 
@@ -160,6 +173,19 @@ class _Parser:
     def check_count(self, terms: int) -> None:
         if terms > MOST_TERMS:
             raise self.error(f"It has more terms than the limit of {MOST_TERMS:,}. Use fewer.")
+
+    def check_monotone(self, terms: list[TermSpec]) -> None:
+        """Refuse a term that could undo a monotone one. A group may depart from the population."""
+        for term in (t for t in terms if isinstance(t, GPSpec) and t.monotone):
+            own = set(term.inputs[0].expression.columns())
+            for other in terms:
+                if other is term or isinstance(other, GroupSpec):
+                    continue
+                if any(own & set(factor.expression.columns()) for factor in other.factors):
+                    raise self.error(
+                        f"{term.name} is monotone, but another term also reads its input, and "
+                        f"could undo that. Leave that term out. For a curve in each group, use by=."
+                    )
 
     def response(self, node: ast.expr) -> tuple[Factor, Censoring | None]:
         match node:
@@ -229,7 +255,9 @@ class _Parser:
             match term:
                 case LinearSpec([Factor(_, False) as x]):
                     spec = self.merged(spec, GroupSpec(grouping, (x,)))
-                case GPSpec(inputs=[_], by=None, multipliers=(), adaptive=None | False):
+                case GPSpec(
+                    inputs=[_], by=None, multipliers=(), adaptive=None | False, monotone=None
+                ):
                     spec = self.merged(spec, GroupSpec(grouping, (), term))
                 case _:
                     raise self.error(
@@ -255,11 +283,13 @@ class _Parser:
         match (b, a) if isinstance(a, GPSpec) else (a, b):
             case LinearSpec(), LinearSpec():
                 return LinearSpec(tuple(dict.fromkeys(a.factors + b.factors)))
-            case LinearSpec([Factor(_, False) as z]), GPSpec(by=None, multipliers=()) as curve:
+            case LinearSpec([Factor(_, False) as z]), GPSpec(
+                by=None, multipliers=(), monotone=None
+            ) as curve:
                 return curve._replace(multipliers=(z,))
         raise self.error(
-            "Linear terms can interact, and one number can multiply a gp() that has no by=, as in "
-            "z:gp(x). Otherwise write gp(x, by=g) or gp(a, b)."
+            "Linear terms can interact, and one number can multiply a gp() that has no by= or "
+            "monotone=, as in z:gp(x). Otherwise write gp(x, by=g) or gp(a, b)."
         )
 
     def factor(self, node: ast.expr) -> Factor:
@@ -332,6 +362,10 @@ class _Parser:
             raise self.error(
                 "Only a gp() of one input, with no period= or lengthscale=, can be adaptive."
             )
+        if spec.monotone is not None and spec.monotone not in DIRECTIONS:
+            raise unknown("value of monotone", spec.monotone, DIRECTIONS)
+        if spec.monotone and (len(inputs) > 1 or spec.period is not None):
+            raise self.error("Only a gp() of one input, with no period=, can be monotone.")
         if spec.period is not None and len(inputs) > 1:
             raise self.error("A periodic gp() takes one input. Add the others as separate terms.")
         return spec

@@ -19,9 +19,10 @@ from bqr._terms.bases import (
     SplineBasis,
     Stencil,
     TermCovariance,
+    UnbrokenBasis,
     distinct_rows,
 )
-from bqr._terms.formula import GPSpec
+from bqr._terms.formula import DIRECTIONS, GPSpec
 from bqr._terms.kernels import FOCUS_SPAN, Focus, Geometry
 from bqr._terms.prior import Prior, Scaled, Stationary
 from bqr._terms.terms import (
@@ -71,6 +72,7 @@ class GPTerm(Term):
     level: int = 0
     multipliers: tuple[Number, ...] = ()
     adaptive: bool = False
+    monotone: str | None = None
     kind = "gp"
 
     @property
@@ -112,6 +114,11 @@ class GPTerm(Term):
         ends = [[c - 2 * w, c + 2 * w] for c, w in sorted(self.basis.geometry.foci)]
         ends = np.clip(x.centre + x.spread * _SPAN_IN_SDS * np.array(ends), x.low, x.high).tolist()
         return [(low, high) for low, high in ends]
+
+    @property
+    def direction(self) -> int:
+        """The sign that ``monotone=`` asks for."""
+        return DIRECTIONS[self.monotone] if self.monotone else 0
 
     @property
     def span(self) -> float:
@@ -307,14 +314,16 @@ class GPTerm(Term):
 
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
         """Return the term on a basis of another size."""
-        return replace(self, basis=_choose_basis(self.basis.geometry, distinct, size, anchor))
+        return self.focused(self.basis.geometry.foci, distinct, size, anchor)
 
     def focused(
         self, foci: tuple[Focus, ...], distinct: np.ndarray, size: int, lengthscale: np.ndarray
     ) -> "GPTerm":
         """Return the term with other foci, on a basis that follows them."""
         geometry = self.basis.geometry._replace(foci=foci)
-        return replace(self, basis=_choose_basis(geometry, distinct, size, lengthscale))
+        return replace(
+            self, basis=_choose_basis(geometry, distinct, size, lengthscale, self.monotone)
+        )
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe its inputs, options and basis."""
@@ -323,6 +332,7 @@ class GPTerm(Term):
             "numbers": [number.to_json(positions) for number in self.numbers],
             "by": self.by and {"variable": positions[self.by], "level": self.level},
             "multipliers": [number.to_json(positions) for number in self.multipliers],
+            "monotone": self.monotone,
             "period": self.period,
             "fixed_amplitude": self.amplitude,
             "fixed_lengthscale": None if self.lengthscale is None else self.lengthscale.tolist(),
@@ -344,6 +354,7 @@ class GPTerm(Term):
             lengthscale=None if lengthscale is None else np.array(lengthscale),
             by=variables[by["variable"]].factor if by else None,
             level=by["level"] if by else 0,
+            monotone=node.get("monotone"),
             multipliers=tuple(Number.from_json(n, variables) for n in node.get("multipliers", ())),
         )
 
@@ -390,6 +401,11 @@ def bind_gp(
     for level, label in enumerate(levels):
         rows = np.flatnonzero(frame[spec.by] == level) if spec.by else slice(None)
         distinct = distinct_rows(x[rows])
+        if spec.monotone and len(distinct) < 2:
+            raise ValueError(
+                f"{name} is monotone, but its input has one value in the level {label!r}, which "
+                f"so has no curve. Leave out that level's rows."
+            )
         size = _first_size(spec, name, len(distinct), counts[rows].sum())
         ranges = tuple(
             n._replace(low=frame[n.factor][rows].min(), high=frame[n.factor][rows].max())
@@ -399,7 +415,7 @@ def bind_gp(
             name=f"{name}[{label}]" if spec.by else name,
             family=name,
             numbers=ranges,
-            basis=_choose_basis(geometry, distinct, size, anchor),
+            basis=_choose_basis(geometry, distinct, size, anchor, spec.monotone),
             automatic=spec.basis == "auto",
             period=period,
             amplitude=amplitude,
@@ -407,6 +423,7 @@ def bind_gp(
             by=spec.by,
             level=level,
             multipliers=multipliers,
+            monotone=spec.monotone,
             adaptive=spec.can_adapt and spec.adaptive is not False,
         )
 
@@ -432,7 +449,11 @@ def _standardise(numbers: tuple[Number, ...], period: float | None, frame: Frame
     return (np.round(cycles % 1, 9) % 1)[:, None]
 
 
-def _choose_basis(geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray) -> Basis:
+def _choose_basis(
+    geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray, monotone: str | None
+) -> Basis:
+    if monotone:
+        return UnbrokenBasis.through(geometry, distinct, max(size, 4), anchor)
     if len(distinct) <= size:
         return Basis(geometry, distinct)
     if distinct.shape[1] == 1:

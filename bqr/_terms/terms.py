@@ -154,6 +154,11 @@ class Term(ABC):
         """The ranges of its smooth input in which it has learnt to be most flexible."""
         return []
 
+    @property
+    def direction(self) -> int:
+        """1 if its `local` coefficients must rise, −1 if they must fall, and otherwise 0."""
+        return 0
+
     def grid_size(self, span: float) -> float:
         """Say how many points a plot needs to show its shape over a span of an input."""
         return 0

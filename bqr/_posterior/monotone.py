@@ -1,0 +1,71 @@
+"""The posterior under ``monotone=``: each draw of each quantile is projected on such curves.
+
+Means, quantiles of draws, and sorting across τ all keep curves monotone.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bqr._errors import listing
+from bqr._posterior.law import SKEW, Law
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._posterior.weights import DrawnWeights, GaussianWeights
+from bqr._terms.design import Design
+from bqr._terms.monotone import distances, projected
+
+_DRAWS = 4 * DEFAULT_DRAWS
+_AMPLE_VALUES = 2**25
+_CONTRADICTED = 12.0
+"""A squared distance in sds from the monotone curves. A flat truth seldom gives half of it."""
+
+
+def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
+    """Project a posterior's draws, if its design has monotone terms."""
+    design, taus = posterior.design, posterior.taus
+    if not design.is_monotone:
+        return posterior
+    count, is_gaussian = None, isinstance(posterior.weights, GaussianWeights)
+    if is_gaussian:
+        count = min(max(_AMPLE_VALUES // (len(taus) * design.size), DEFAULT_DRAWS), _DRAWS)
+        check_drawn_values(count * len(taus) * design.size)
+    drawn, normals = posterior.draw_jointly(rng, count)
+    draws = np.empty(drawn.shape)
+    against: dict[str, list[float]] = {}
+    for k, tau in enumerate(taus.round(9).tolist()):
+        own = drawn[:, :, k].reshape(-1, design.size)
+        if is_gaussian:
+            # The mean is known, so it need not have the error of the draws.
+            own = own - own.mean(axis=0) + posterior.weights.means[k]
+        draws[:, :, k] = projected(design, own).reshape(*drawn.shape[:2], -1)
+        for name, distance in distances(design, own).items():
+            if distance > _CONTRADICTED:
+                against.setdefault(name, []).append(tau)
+    return replace(
+        posterior,
+        weights=DrawnWeights(draws, normals),
+        law=_with_even_skew(posterior.law, design)
+        if posterior.law and taus[1:].size
+        else posterior.law,
+        drawn_jointly=is_gaussian,
+        contradictions=[
+            f"The data clearly go against monotone= in {name}, at τ = {listing(levels)}. Those "
+            f"curves keep to it, so they and their bands miss the data. Check its direction, or "
+            f"leave it out."
+            for name, levels in against.items()
+        ],
+    )
+
+
+def _with_even_skew(law: Law, design: Design) -> Law:
+    """Hold k at its mean along each monotone term.
+
+    A level between two fitted ones is then a fixed blend of their curves, and so is monotone.
+    """
+    skew = law.curves[SKEW]
+    mean, root = skew.mean.copy(), skew.root.copy()
+    for term, columns in zip(design.terms, design.columns, strict=True):
+        if term.direction:
+            shares = law.typical[columns] / law.typical[columns].sum()
+            mean[columns], root[columns] = shares @ mean[columns], shares @ root[columns]
+    return replace(law, curves=[*law.curves[:SKEW], skew._replace(mean=mean, root=root)])
