@@ -116,9 +116,13 @@ def _climb(
                 else min(1.3 * longest, 1)
             )
             step, before = min(step, _LONGEST_MOVE / np.abs(move[shape]).max()), move
+        # How the likelihood bends along the move can be seen from the sampled rows.
+        near, base, tangent = data.abridged, value, gradient
+        if near is not data:
+            base, tangent = model.log_likelihood(weights, near, variance)
         while step > _SHORTEST_STEP:
-            gain = model.log_likelihood(weights + step * move, data, variance, slopes=False)[0]
-            gain = share * (gain - value - step * gradient @ move)
+            gain = model.log_likelihood(weights + step * move, near, variance, slopes=False)[0]
+            gain = share * (gain - base - step * tangent @ move)
             gain += step * (slope - 0.5 * step * dz @ dz)
             if gain > 0.25 * step * slope:
                 break

@@ -11,6 +11,7 @@ from bqr._maths.gaussian import Gaussian, Gram, Sites
 from bqr._maths.linalg import chunks, in_threads, row_norms
 
 _NO_POOLED = np.empty(0)
+_MOST_PAIRS = 6_000_000
 _WIDE = 30
 """From this many columns, a symmetric product repays the square roots that it needs."""
 
@@ -114,11 +115,14 @@ class SparseFeatures(Features):
 
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X."""
-        return self._mix(self._mixer.T, self._matrix.T @ values.T).T
+        return self._mix(self._mixer.T, self._transposed @ values.T).T
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
         p = len(self.mixing)
+        if self._pairs is not None:
+            half = (self._pairs.T @ precision).reshape(p, p)
+            return Gram(self._mixer.T @ (half + half.T) @ self._mixer, _NO_POOLED)
 
         def block(rows: slice) -> sparse.csr_array:
             part = self.take(rows)
@@ -133,6 +137,8 @@ class SparseFeatures(Features):
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
         root = np.ascontiguousarray(self._mix(self._mixer, weights.root))
+        if self._pairs is not None:
+            return np.maximum(2 * (self._pairs @ (root @ root.T).ravel()), 0)
         variance = np.empty(len(self))
 
         def fill(rows: slice) -> None:
@@ -161,6 +167,25 @@ class SparseFeatures(Features):
     @cached_property
     def _matrix(self) -> sparse.csr_array:
         return self._local()
+
+    @cached_property
+    def _transposed(self) -> sparse.csc_array:
+        return self._matrix.T
+
+    @cached_property
+    def _pairs(self) -> sparse.csr_array | None:
+        """Each row's products of two entries of S, with squares halved, if they are few enough.
+
+        A Gram matrix, or the rows' variances, is then one sparse product with a vector.
+        """
+        (rows, width), p = self.values.shape, len(self.mixing)
+        if self.size > p or rows * width**2 > _MOST_PAIRS or p * p > rows * width**2:
+            return None
+        a, b = np.triu_indices(width)
+        values = self.values[:, a] * self.values[:, b] * np.where(a == b, 0.5, 1)
+        cells = self.columns[:, a] * p + self.columns[:, b]
+        starts = np.arange(0, cells.size + 1, len(a), dtype=cells.dtype)
+        return sparse.csr_array((values.ravel(), cells.ravel(), starts), (rows, p * p))
 
     def _local(self, row_factor: np.ndarray | None = None) -> sparse.csr_array:
         rows, width = self.values.shape

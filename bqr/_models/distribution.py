@@ -84,13 +84,21 @@ class Observations:
         return self.sample._replace(counts=self.sample.counts * self.expansion)
 
     @cached_property
-    def rest(self) -> Block | None:
-        """The other rows, if there are any. The sampled ones count for nothing here."""
+    def abridged(self) -> "Observations":
+        """The sampled rows alone, standing for all."""
         if isinstance(self.sampled, slice):
-            return None
+            return self
+        sampling = self.sampling.take(self.sampled)
+        return Observations(self.expanded, slice(None), np.ones(1), self.rounding, sampling)
+
+    @cached_property
+    def rest(self) -> list[Block]:
+        """The other rows, in pieces. The sampled ones count for nothing here."""
+        if isinstance(self.sampled, slice):
+            return []
         counts = self.whole.counts.copy()
         counts[self.sampled] = 0
-        return self.whole._replace(counts=counts)
+        return [piece for _, piece in _pieces(self.whole._replace(counts=counts))]
 
 
 class Curve(NamedTuple):
@@ -210,8 +218,7 @@ class DistributionModel:
         floor, by_lifted = data.rounding + LEAST_SCALE**2, np.zeros((3, self.design.size))
         sd = np.sqrt(variance + floor)
         pieces = [(piece, sd[rows]) for rows, piece in _pieces(data.sample)]
-        if data.rest is not None:
-            pieces += [(piece, data.rounding**0.5) for _, piece in _pieces(data.rest)]
+        pieces += [(piece, data.rounding**0.5) for piece in data.rest]
         for (features, y, counts, bounds), sd in pieces:
             g, s, k = self.at(weights, features)
             nodes, mass = _UNIFORM if data.rounding else _TWO_POINTS if np.any(sd) else _EXACT
@@ -300,7 +307,7 @@ class DistributionModel:
 
 
 def _pieces(block: Block) -> Iterator[tuple[slice, Block]]:
-    parts = list(chunks(len(block.y), 32))
+    parts = list(chunks(len(block.y), 16))
     return ((rows, block.take(rows) if parts[1:] else block) for rows in parts)
 
 

@@ -174,6 +174,7 @@ class Noise:
 
     def __init__(self, gamma: np.ndarray) -> None:
         self.gamma, self._slopes = gamma, np.exp(gamma)
+        self._levels: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return logit F(e). An infinite e stays so."""
@@ -251,8 +252,10 @@ class Noise:
 
     def quantile(self, tau: float, k: np.ndarray) -> tuple[Quantile, np.ndarray]:
         """Return the τ-quantile at each k, and the slope of h in γ at that level."""
-        t = self.invert(special.logit([tau]))
-        basis = _basis(t)[:, 0] * self._slopes
+        if tau not in self._levels:
+            t = self.invert(special.logit([tau]))
+            self._levels[tau] = t, _basis(t)[:, 0] * self._slopes
+        t, basis = self._levels[tau]
         warp = Warp.of(_unwarp(t, k), k)
         by_warped = warp.cosh_t / warp.stretch
         by_logit = by_warped / basis[1].sum()

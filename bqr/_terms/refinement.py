@@ -23,8 +23,8 @@ _ROWS_A_POINT = 3
 _FEWEST_TO_ADAPT = 8
 _PROBES = 100
 _MOST_BINS = 8192
-_WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 4.3, 1.5
-"""How far above zero the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
+_WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 0.9, 1.5
+"""How far above chance the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
 _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
 """A large table shows smaller patterns than these, a variance and a height in sds of the noise."""
 
@@ -214,7 +214,9 @@ def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
 
     A wave correlates neighbours. A peak makes some short run's total too large for its length.
     """
-    wave, peak, bins, width = _WAVE_SDS, _PEAK_SDS, [0, 0], 1
+    # The largest of m normals is about √(2 log m).
+    least_peak = _PEAK_SDS + np.sqrt(2 * np.log(max(len(means), 200)))
+    wave, peak, bins, width = _WAVE_SDS, least_peak, [0, 0], 1
     while len(means) >= 24:
         products = means[1:] * means[:-1]
         z = products.sum() / np.sqrt(products @ products + 1e-300)
@@ -224,7 +226,7 @@ def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
         if (z := height * (4 * width * inputs) ** 0.5) > peak and height > _LEAST_PEAK:
             peak, bins[1] = z, len(means)
         means, width = (means[1::2] + means[:-1:2]) / 2, 2 * width
-    is_clear = max(wave - _WAVE_SDS, peak - _PEAK_SDS) > _CLEAR_SDS
+    is_clear = max(wave - _WAVE_SDS, peak - least_peak) > _CLEAR_SDS
     return Pattern(max(bins), bins[1] > 0, is_clear) if any(bins) else None
 
 
