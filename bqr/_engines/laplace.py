@@ -25,8 +25,9 @@ _LONGEST_MOVE = 0.5
 """Of log s, k or γ, where the likelihood is adjusted, and so is no guide far away."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
-_SMALL_MOVE = 0.02
-"""A squared move of the weights, in posterior sds, for each degree of freedom."""
+_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.3), 2e-5
+"""A squared move of the weights, in posterior sds, for each degree of freedom. The last move is
+made too, and the more rows there are, the nearer to the top it lands."""
 
 
 class Point(NamedTuple):
@@ -84,6 +85,7 @@ def _climb(
     root, converged, damping, last = prior.root(theta), False, 1.0, np.zeros(len(theta))
     longest, before = 1.0, np.zeros(model.size)
     shape = slice(model.curves[1].columns.start, model.gamma.stop)
+    small = np.clip(_SMALL_MOVE_A_ROW * data.whole.counts.sum(), *_SMALL_MOVE)
     ceiling = np.log(data.most_noise_amplitude)
     for _ in range(_MOST_STEPS):
         tick()
@@ -104,7 +106,7 @@ def _climb(
         root, move = fitted.prior, fitted.posterior.mean - weights
         z, dz = root.whiten(weights), root.whiten(move)
         slope, step = pull @ move - z @ dz, 1.0
-        if slope < _SMALL_MOVE * fitted.degrees_of_freedom() and promised < _SMALL_GAIN:
+        if slope < small * fitted.degrees_of_freedom() and promised < max(_SMALL_GAIN, 5 * small):
             converged = True
             break
         # The adjusted likelihood is taken to bend as the rows' own does, in proportion.

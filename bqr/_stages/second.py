@@ -82,7 +82,9 @@ class SecondStage:
         (features, _, counts, _), (_, s, k), c = self.data.expanded, self.sample, tau * (1 - tau)
         q, by_gamma = self.noise.quantile(tau, np.concatenate([self.skews, k]))
         nodes, q = (Quantile(*part) for part in np.split(np.array(q), [len(self.skews)], axis=1))
-        spread, by_logit = self._project(features.collect(self.weight * [self.growth * q.value, q.by_logit]).T).T
+        spread, by_logit = self._project(
+            features.collect(self.weight * [self.growth * q.value, q.by_logit]).T
+        ).T
         root = self.location_root + np.tensordot([nodes.value, nodes.by_skew], self.responses, 2)
         root -= np.outer(by_logit, by_gamma @ self.gamma_root)
         pooled_sd = self._pooled_error(nodes.value @ self.group_scales)
