@@ -11,7 +11,7 @@ from bqr._model import Model
 from bqr._version import __version__
 
 if TYPE_CHECKING:
-    from bqr import baselines, plots
+    from bqr import baselines, plots, pymc
     from bqr._data.files import read_table
     from bqr._estimator import GPQuantileRegressor
     from bqr._validation.comparison import PosteriorComparison, compare_posteriors
@@ -31,6 +31,7 @@ _LAZY = {
     "GPQuantileRegressor": "bqr._estimator",
     "baselines": "bqr.baselines",
     "plots": "bqr.plots",
+    "pymc": "bqr.pymc",
     "read_table": "bqr._data.files",
 }
 
@@ -52,6 +53,7 @@ __all__ = [
     "pinball_loss",
     "plots",
     "priors",
+    "pymc",
     "read_table",
     "simulation_study",
 ]

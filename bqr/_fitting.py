@@ -3,26 +3,24 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines import registry
-from bqr._engines.problem import Problem
+from bqr._engines.problem import Estimate, Problem
 from bqr._errors import unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
 from bqr._models.user_priors import sigma_prior
 from bqr._posterior.assembly import assemble
+from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
-from bqr._stages.preparation import Preparation, prepare
+from bqr._stages.preparation import Preparation, calibrated, prepare
 from bqr._terms.design import Design
-
-if TYPE_CHECKING:
-    import pymc as pm
 
 
 @dataclass
@@ -65,13 +63,49 @@ class Fitter:
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
             prepared, seconds = self._prepare(tick)
             started = time.perf_counter()
-            problems = self._problems(prepared, hyperparameters)
+            held, figures = self._held(prepared, hyperparameters), {}
+            if registry.ENGINES[method].samples_first and prepared.first is not None:
+                first, figures = registry.module(method).fit_first(
+                    prepared.first, prepared.problems, held is None, rng, tick, **options
+                )
+                prepared = calibrated(
+                    first, self.rows, self.taus, prepared.short_bases, lambda text: tick(text, 0)
+                )
+            problems = prepared.problems
+            if held is not None:
+                problems = [
+                    replace(p, prior=p.prior.held(theta), start=p.start._replace(theta=theta))
+                    for p, theta in zip(problems, held, strict=True)
+                ]
             if is_default and not isinstance(problems[0].sigma, LogDensity):
                 estimates = prepared.guides
             else:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
+                estimates = [replace(e, stats=e.stats | figures) for e in estimates]
             posterior = assemble(prepared, estimates, self.rows, self.noncrossing, seed, rng)
-        if hyperparameters == "learn" and registry.ENGINES[method].variational:
+        seconds += time.perf_counter() - started
+        return self.finish(
+            posterior, prepared, problems, estimates, method, options, seconds, held is None
+        )
+
+    def posterior(self, prepared: Preparation, estimates: list[Estimate], seed: int) -> Posterior:
+        """Assemble estimates that no engine has just made."""
+        rng = np.random.default_rng(seed)
+        return assemble(prepared, estimates, self.rows, self.noncrossing, seed, rng)
+
+    def finish(
+        self,
+        posterior: Posterior,
+        prepared: Preparation,
+        problems: list[Problem],
+        estimates: list[Estimate],
+        method: str,
+        options: dict[str, Any],
+        seconds: float,
+        learnt: bool = True,
+    ) -> Fit:
+        """Record how a posterior was made, and warn if it cannot be trusted."""
+        if learnt and registry.ENGINES[method].variational:
             treatment = "optimised"
         else:
             treatment = "integrated" if estimates[0].theta.ndim > 1 else "held"
@@ -79,7 +113,7 @@ class Fitter:
             method=method,
             options=options,
             treatment=treatment,
-            seconds=seconds + time.perf_counter() - started,
+            seconds=seconds,
             estimates=estimates,
             hyperparameters=prepared.hyperparameters(),
             pilot_hyperparameters=prepared.first_hyperparameters(),
@@ -94,20 +128,6 @@ class Fitter:
         )
         warn_if_bad(posterior, record)
         return Fit(posterior, record)
-
-    def to_pymc(self, latent: bool) -> "pm.Model":
-        """Do the work of `Model.to_pymc`."""
-        registry.check_value("latent", latent)
-        from bqr._engines.pymc.readable import Writer
-
-        prepared = self.prepared
-        parts = (
-            prepared.problems,
-            prepared.guides,
-            [j.error for j in prepared.joins] if prepared.joins else None,
-            prepared.hyperparameters(),
-        )
-        return Writer(self.rows, *parts).model(latent)
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
         """Run stage 1 and the default fit once, and return them with the time they took."""
@@ -125,8 +145,8 @@ class Fitter:
             self._prepared = prepared, time.perf_counter() - started
         return self._prepared
 
-    def _problems(self, prepared: Preparation, hyperparameters: str | Fit) -> list[Problem]:
-        """Return the problems, with θ held if that is asked for."""
+    def _held(self, prepared: Preparation, hyperparameters: str | Fit) -> list[np.ndarray] | None:
+        """Return each τ's θ, if it is to be held."""
         if isinstance(hyperparameters, Fit):
             source, labels = hyperparameters._record, prepared.hyperparameters()
             if (
@@ -143,10 +163,7 @@ class Fitter:
         elif hyperparameters == "hold":
             held = prepared.guides
         elif hyperparameters == "learn":
-            return prepared.problems
+            return None
         else:
             raise unknown("value of hyperparameters", hyperparameters, ["learn", "hold"])
-        return [
-            replace(p, prior=p.prior.held(e.theta), start=p.start._replace(theta=e.theta))
-            for p, e in zip(prepared.problems, held, strict=True)
-        ]
+        return [estimate.theta for estimate in held]

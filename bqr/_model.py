@@ -13,13 +13,13 @@ from bqr._fitting import Fitter
 from bqr._maths.pinball import ascending_levels
 from bqr._models.hyperpriors import main_hyperpriors
 from bqr._models.user_priors import checked_priors
-from bqr._posterior.assembly import assemble
 from bqr._reports.display import Card
 from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
 from bqr._terms.design import Design
 from bqr._terms.formula import parse
+from bqr._writing import Writer
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -173,22 +173,54 @@ class Model:
         """
         return self._fitter.fit(method, random_seed, progressbar, hyperparameters, options)
 
-    def to_pymc(self, *, latent: bool = True) -> "pm.Model":
+    def to_pymc(
+        self, *, latent: bool | None = None, part: str = "quantiles", new: Any = None
+    ) -> "pm.Model":
         """Write the model in PyMC, in the data's units, to read, extend or sample.
 
         Parameters
         ----------
-        latent : bool, default True
-            Whether to write the scale mixture, with ``w ~ Exponential(1)`` and a Normal likelihood.
-            False integrates w out, which suits NUTS much better.
+        latent : bool, optional
+            Whether to write the scale mixture, with ``w ~ Exponential(1)`` and a Normal likelihood,
+            as the quantiles are by default. False integrates w out, which samples faster.
+        part : {"quantiles", "distribution"}, default "quantiles"
+            ``"distribution"`` gives the calibrated model's first stage, the law of y.
+        new : DataFrame or dict, optional
+            Rows at which to add the curves ``f_new``.
 
         Returns
         -------
         pymc.Model
             It has the curves ``f``, the scale ``sigma``, ``w`` and the observed ``y``, over the
-            dimensions ``tau`` and ``obs``. The curves are not sorted across τ.
+            dimensions ``tau`` and ``obs``. The curves are not sorted across τ. The first stage has
+            the median ``g``, the scale ``s``, the skew ``k``, the shape ``gamma`` and ``y``.
         """
-        return self._fitter.to_pymc(latent)
+        return Writer(self._fitter).to_pymc(latent, part, new)
+
+    def from_trace(self, idata: Any) -> Fit:
+        """Make a fit from draws of `to_pymc`'s model, or of a model that extends it.
+
+        Parameters
+        ----------
+        idata : InferenceData or DataTree
+            What ``pm.sample()`` or ``pm.fit().sample()`` returned.
+
+        Returns
+        -------
+        Fit
+            Its curves are the trace's ``f``.
+
+        Raises
+        ------
+        ValueError
+            If the trace is from another model, or from other data.
+
+        Warns
+        -----
+        bqr.ConvergenceWarning
+            If the trace's chains did not converge.
+        """
+        return Writer(self._fitter).from_trace(idata)
 
     def prior_draws(
         self, new: Any = None, *, draws: int = 200, random_seed: Any = None
@@ -216,18 +248,18 @@ class Model:
         prior = prepared.design.prior(
             main_hyperpriors(self._rows.scale, self._fitter.densities, self._calibrate)
         )
-        template = assemble(
-            prepared,
-            prepared.guides,
-            self._rows,
-            self._noncrossing,
-            seed,
-            np.random.default_rng(seed),
-        )
+        template = self._fitter.posterior(prepared, prepared.guides, seed)
         alone = replace(prepared, problems=[replace(prepared.problems[0], prior=prior)], first=None)
         with blas_threads(prepared.design.dense_size):
             return prior_draws(template, alone, self._rows.table if new is None else new, draws)
 
     def _card(self) -> Card:
         rows = self._rows.total
-        return model_card(self._design, self._taus, rows, self._calibrate, self._noncrossing)
+        return model_card(
+            self._design,
+            self._taus,
+            rows,
+            self._calibrate,
+            self._noncrossing,
+            self._rows.sampling.names,
+        )

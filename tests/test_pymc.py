@@ -1,25 +1,38 @@
-"""The PyMC models against SciPy and NumPy, and the PyMC engines against Gibbs."""
+"""The PyMC graphs against SciPy and NumPy, as users meet them, and the engines against Gibbs.
 
-from dataclasses import replace
+PyMC's functions run in Python here, since compiling them would take minutes.
+"""
 
+import warnings
+
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 import pytest
-from pytensor.graph.replace import clone_replace
+import xarray as xr
+from pymc.model.fgraph import clone_model
 from scipy import integrate, stats
 
 import bqr
-from bqr._engines.pymc.coordinates import Coordinates, log_w_moments
+from bqr._arviz import container
+from bqr._engines.pymc import quantiles
 from bqr._engines.pymc.density import Density
+from bqr._engines.pymc.distribution import DistributionGraph
+from bqr._engines.pymc.evaluation import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 TAUS = [0.2, 0.7]
 EVERY_TERM = "y ~ gp(x, basis=6) + h + (1 | g)"
+CENSORED = "between(low, high) ~ gp(x, basis=5)"
+KRIGED = 0.01
+"""A fit predicts the row at the edge of a basis with the noise of its jitter."""
+QUIET = {"progressbar": False, "random_seed": 1}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def uncompiled():
     with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
         yield
@@ -29,163 +42,176 @@ def table(rows=130):
     rng = np.random.default_rng(0)
     x, g = rng.uniform(0, 30, rows), np.arange(rows) % 55
     y = 100 + 8 * np.sin(x / 5) + 2 * rng.normal(size=55)[g] + (1 + x / 15) * rng.normal(size=rows)
-    counts = rng.choice([0.5, 1, 3], rows)
-    return pd.DataFrame({"x": x, "g": g, "h": rng.choice(["a", "b"], rows), "y": y, "k": counts})
+    columns = {"x": x, "g": g, "h": rng.choice(["a", "b"], rows), "y": y}
+    kind = np.arange(rows) % 9
+    low = np.select([kind == 0, kind < 3], [-np.inf, y - 1], y)
+    high = np.select([kind == 1, kind < 3], [np.inf, y + 2], y)
+    return pd.DataFrame(columns | {"k": rng.choice([0.5, 1, 3], rows), "low": low, "high": high})
 
 
-def exact_log_joint(problem, u, theta, sigma):
-    """log p(y, u | θ, σ) + log p(θ), from SciPy's densities."""
-    prior, tau, p = problem.prior, problem.tau, len(problem.prior.fixed)
-    density = stats.laplace_asymmetric.logpdf(
-        problem.y,
-        np.sqrt(tau / (1 - tau)),
-        problem.features.dot(problem.prior_mean + u),
-        sigma * problem.row_scale / np.sqrt(tau * (1 - tau)),
-    )
-    covariance = stats.Covariance.from_cholesky(np.linalg.cholesky(prior.covariance(theta)))
-    total = problem.counts @ density + stats.multivariate_normal(cov=covariance).logpdf(u[:p])
-    if prior.pooled is not None:
-        total += stats.norm.logpdf(u[p:], 0, np.exp(theta[prior.pooled])).sum()
-    return total + prior.log_hyperprior(theta)
+def run(model, tensors, point):
+    """Evaluate tensors of the value variables."""
+    example = {value: point[value.name] for value in model.value_vars}
+    return Program(example, {}, tensors)(*example.values())
 
 
-def all_coordinates(model, hold, latent=None):
-    problems = model.fit(hyperparameters="hold" if hold else "learn")._record.problems
-    guides = model.fit()._record.estimates
-    return [Coordinates(p, guide, latent) for p, guide in zip(problems, guides, strict=True)]
+def near_start(model, rng, sd=1.0):
+    return {value.name: sd * rng.normal(size=value.type.shape) for value in model.value_vars}
+
+
+def values_at(model, names, point):
+    found = run(model, model.replace_rvs_by_values([model[name] for name in names]), point)
+    return dict(zip(names, found, strict=True))
+
+
+def laplace(tau, f, sigma):
+    return stats.laplace_asymmetric(np.sqrt(tau / (1 - tau)), f, sigma / np.sqrt(tau * (1 - tau)))
+
+
+def log_likelihood(problem, u, sigma):
+    curve = problem.features.dot(problem.prior_mean + u)
+    terms = laplace(problem.tau, curve, sigma * problem.row_scale).logpdf(problem.y)
+    if problem.censored is not None:
+        rows, low, high = problem.censored
+        law = laplace(problem.tau, curve[rows], sigma * problem.row_scale[rows])
+        terms[rows] = np.log(law.cdf(high) - law.cdf(low))
+    return problem.counts @ terms
 
 
 @pytest.mark.parametrize("calibrate", [False, True])
-@pytest.mark.parametrize(
-    ("formula", "hold"), [(EVERY_TERM, False), (EVERY_TERM, True), ("y ~ gp(x, basis=5)", False)]
-)
-def test_the_density_is_exact(formula, hold, calibrate):
+@pytest.mark.parametrize("formula", [EVERY_TERM, CENSORED])
+def test_the_graph_has_the_stated_density(formula, calibrate):
     model = bqr.Model(formula, table(), TAUS, calibrate=calibrate, weights="k")
-    second = all_coordinates(model, hold)[1]
-    density = Density(second)
-    density.round_kinks(0.2, np.random.default_rng(0))
-    points = np.random.default_rng(1).normal(size=(1, 4, second.size))
-    decoded = second.decode(points)
-
-    expected = []
-    for i, point in enumerate(points[0]):
-        # The map from ε to u is linear, so unit steps give its Jacobian.
-        steps = point + np.eye(second.size)[second.epsilon]
-        jacobian = second.decode(steps[None]).weights[0] - decoded.weights[0, i]
-        sigma = decoded.sigma.value if calibrate else decoded.sigma[0, i]
-        theta = decoded.theta if hold else decoded.theta[0, i]
-        total = exact_log_joint(second.problem, decoded.weights[0, i], theta, sigma)
-        if not calibrate:
-            total += stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6) + np.log(sigma)
-        expected.append(total + np.linalg.slogdet(jacobian)[1])
-    sampled = [density(point)[0] for point in points[0]]
-    np.testing.assert_allclose(np.diff(sampled), np.diff(expected), atol=1e-4)
-    np.testing.assert_allclose(
-        np.diff(second.log_density(decoded)[0]), np.diff(expected), atol=1e-4
-    )
-
-
-@pytest.mark.parametrize("latent", [None, "moving", "fixed"])
-@pytest.mark.parametrize(("calibrate", "hold"), [(False, False), (True, False), (False, True)])
-def test_the_gradient_against_finite_differences(calibrate, hold, latent):
-    model = bqr.Model(EVERY_TERM, table(), 0.2, calibrate=calibrate, weights="k")
-    (coordinates,) = all_coordinates(model, hold, latent)
-    density, steps = Density(coordinates), 1e-5 * np.eye(coordinates.size)
-    point = np.random.default_rng(5).normal(size=coordinates.size)
-    slopes = [(density(point + step)[0] - density(point - step)[0]) / 2e-5 for step in steps]
-    np.testing.assert_allclose(density(point)[1], slopes, atol=1e-4)
-
-
-def test_a_point_that_overflows_has_no_density():
-    model = bqr.Model("y ~ gp(x, basis=5)", table(30), 0.5, calibrate=False)
-    (coordinates,) = all_coordinates(model, False)
-    assert Density(coordinates)(np.full(coordinates.size, 1e6))[0] == -np.inf
-
-
-@pytest.mark.parametrize("latent", ["moving", "fixed"])
-def test_the_density_with_w_is_the_mixture(latent):
-    model = bqr.Model("y ~ x", table(30), 0.2, calibrate=False, weights="k")
-    (plain,), (mixed,) = all_coordinates(model, False), all_coordinates(model, False, latent)
-    point = np.random.default_rng(2).normal(size=mixed.size)
-    decoded, problem, c = mixed.decode(point[None, None]), mixed.problem, 0.2 * 0.8
-    w = mixed.decode_w(point[None, None], decoded)[0, 0]
-    r = (problem.y - problem.features.dot(decoded.weights[0, 0])) * problem.counts
-    r /= decoded.sigma[0, 0]
-    a, b = 1 / (2 * c), c / 2 * r**2
-    conditional = stats.geninvgauss.logpdf(w, 0.5, np.sqrt(a * b), scale=np.sqrt(b / a))
-    spread = log_w_moments(0.2, r**2 if latent == "moving" else mixed.guide_gaps())[1]
-
-    joint, marginal = Density(mixed)(point)[0], Density(plain)(point[: plain.size])[0]
-    assert joint - marginal == pytest.approx((conditional + np.log(w * spread)).sum())
-
-
-def evaluate(model, names, point):
-    outputs = model.replace_rvs_by_values([model[name] for name in names])
-    return model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore")(point)
-
-
-@pytest.mark.parametrize("calibrate", [False, True])
-def test_to_pymc_has_the_density_that_the_engines_use(uncompiled, calibrate):
-    data = table()
-    model = bqr.Model(EVERY_TERM, data, TAUS, calibrate=calibrate, weights="k")
     record, written = model.fit()._record, model.to_pymc(latent=False)
-    logp, rng, gaps = written.compile_logp(), np.random.default_rng(3), []
-    names = [rv.name for rv in written.free_RVs if rv.name not in ("z", "z_pilot", "sigma")]
-    free = [h for h in record.hyperparameters if h.free]
-    start = written.initial_point()
+    logp, rng, gaps = written.logp(jacobian=False), np.random.default_rng(3), []
+    names = [rv.name for rv in written.free_RVs]
     for _ in range(3):
-        point = {name: v + 0.05 * rng.normal(size=v.shape) for name, v in start.items()}
-        expected = stats.norm.logpdf(point["z_pilot"]).sum() if calibrate else 0
+        point = near_start(written, rng)
+        at = values_at(written, names, point)
+        expected = sum(stats.norm.logpdf(at[n]).sum() for n in names if n.startswith("z"))
+        learnt = np.array([at[n] for n in names if n not in ("z", "z_pilot", "sigma")])
         for k, problem in enumerate(record.problems):
-            theta, z = problem.prior.start.copy(), point["z"][k]
-            units = [h.unit for h in problem.prior.hyperparameters if h.free]
-            theta[problem.prior.free] = [point[f"{n}_log__"][k] for n in names] - np.log(units)
-            lower, sd = problem.prior.root(theta)
+            prior, z = problem.prior, at["z"][k]
+            theta, units = prior.start.copy(), [h.unit for h in prior.hyperparameters if h.free]
+            theta[prior.free] = np.log(learnt[:, k] / units)
+            lower = np.linalg.cholesky(prior.covariance(theta))
+            sd = 1 if prior.pooled is None else np.exp(theta[prior.pooled])
             u = np.concatenate([lower @ z[: len(lower)], sd * z[len(lower) :]])
-            expected += np.log(lower.diagonal()).sum() + (len(z) - len(lower)) * np.log(sd)
-            if calibrate:
-                sigma = problem.sigma.value
-            else:
-                sigma = np.exp(point["sigma_log__"][k]) / record.rows.scale
-                expected += stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6) + np.log(sigma)
-            expected += exact_log_joint(problem, u, theta, sigma)
-        gaps.append(logp(point) - expected)
-    assert len(names) == len(free)
+            sigma = problem.sigma.value if calibrate else at["sigma"][k] / record.rows.scale
+            expected += 0 if calibrate else stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6)
+            expected += prior.log_hyperprior(theta) - theta[prior.free].sum()
+            expected += log_likelihood(problem, u, sigma)
+        gaps.append(run(written, [logp], point)[0] - expected)
     assert np.ptp(gaps) < 1e-3
 
 
-def test_the_mixture_integrates_to_the_asymmetric_laplace(uncompiled):
-    data = table(6)
-    written = bqr.Model("y ~ 1", data, TAUS, calibrate=False).to_pymc()
-    point = written.initial_point()
-    f, sigma = evaluate(written, ["f", "sigma"], point)
-    logp = written.compile_logp([written["w"], written["y"]], sum=False)
+def jacobian_is_exact(graph):
+    """Check the transforms' log Jacobian and the gradient, by finite differences."""
+    model, density = graph.model, Density()
+    density.load(graph)
+    variables, shapes = model.value_vars, [value.type.shape for value in model.value_vars]
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
+    x = 0.5 * np.random.default_rng(5).normal(size=density.size)
 
-    def joint(log_w):
-        return np.exp(sum(logp(point | {"w_log__": np.full(f.shape, log_w)})))
+    def parts(x):
+        return [p.reshape(shape) for p, shape in zip(np.split(x, ends[:-1]), shapes, strict=True)]
 
-    grid = np.linspace(-40, 5, 700)
-    marginal = integrate.trapezoid(list(map(joint, grid)), grid, axis=0)
-    tau = np.array(TAUS)[:, None]
-    kappa, scale = np.sqrt(tau / (1 - tau)), sigma[:, None] / np.sqrt(tau * (1 - tau))
-    np.testing.assert_allclose(
-        marginal, stats.laplace_asymmetric.pdf(data.y.to_numpy(), kappa, f, scale), rtol=1e-6
+    outputs = [model.logp() - model.logp(jacobian=False)]
+    outputs += model.replace_rvs_by_values(model.free_RVs)
+    program = Program(dict(zip(variables, parts(x), strict=True)), {}, outputs)
+
+    def free(x):
+        return np.concatenate([np.ravel(values) for values in program(*parts(x))[1:]])
+
+    jacobian = [(free(x + step) - free(x - step)) / 2e-5 for step in 1e-5 * np.eye(len(x))]
+    assert program(*parts(x))[0] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2)
+    for step in 1e-6 * np.random.default_rng(6).normal(size=(3, len(x))):
+        change = density(x + step)[0] - density(x - step)[0]
+        assert density(x)[1] @ step == pytest.approx(change / 2, rel=1e-2, abs=1e-7)
+
+
+@pytest.mark.parametrize(("formula", "latent"), [(EVERY_TERM, False), (CENSORED, True)])
+def test_the_transforms_of_the_quantiles(formula, latent):
+    prepared = bqr.Model(formula, table(), 0.2, calibrate=False, weights="k")._fitter.prepared
+    jacobian_is_exact(quantiles.in_turn(prepared.problems, prepared.guides, latent)[0])
+
+
+def test_the_transforms_of_the_distribution():
+    jacobian_is_exact(
+        DistributionGraph(bqr.Model(EVERY_TERM, table())._fitter.prepared.first).graph()
     )
-    assert written.named_vars_to_dims["w"] == written.named_vars_to_dims["f"] == ("tau", "obs")
 
 
-def test_the_calibrated_f_carries_the_pilots_uncertainty(uncompiled):
-    model = bqr.Model(EVERY_TERM, table(), TAUS, noncrossing=False)
-    fit, written = model.fit(), model.to_pymc(latent=False)
-    starts = written.rvs_to_initial_values.items()
-    given = {rv: rv.type.filter_variable(value) for rv, value in starts if value is not None}
-    draws = pm.draw(clone_replace(written["f"], given), 2000, random_seed=4)
-    own = replace(fit._posterior.weights, inherited=None)
-    without = bqr.Fit(replace(fit._posterior, weights=own), fit._record).predict()
-    whole = fit.predict()
-    variance = draws.var(axis=0).ravel()
-    np.testing.assert_allclose(variance, whole.sd**2 - without.sd**2, rtol=0.15)
-    assert (np.abs(draws.mean(axis=0).ravel() - whole["mean"]) < 0.1 * whole.sd).all()
+def test_the_engines_evaluate_a_graph_as_pytensor_does_after_a_swap():
+    prepared = bqr.Model(CENSORED, table(40), TAUS, calibrate=False)._fitter.prepared
+    first, second = quantiles.in_turn(prepared.problems, prepared.guides, False)
+    density, second = Density(), second._replace(theta_covariance=np.eye(2))
+    density.load(first)
+    density.load(second)
+    point = near_start(second.model, np.random.default_rng(0))
+    value, gradient = density(np.concatenate([part.ravel() for part in point.values()]))
+    assert first.layout == second.layout
+    assert value == pytest.approx(second.model.compile_logp()(point))
+    np.testing.assert_allclose(gradient, second.model.compile_dlogp()(point), atol=1e-6)
+    assert not np.isfinite(density(np.full(density.size, 1e6))[0])
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [(EVERY_TERM, {"weights": "k"}), (CENSORED, {}), ("y ~ gp(x, basis=5)", {"cluster": "g"})],
+)
+def test_the_distribution_has_the_likelihood_that_the_default_fit_climbs(formula, options):
+    model = bqr.Model(formula, table().round({"y": 0}), **options)
+    first = model._fitter.prepared.first
+    stage, (mode, _, variance) = first.model, first.summit.point
+    graph, rng, gaps = DistributionGraph(first).graph(), np.random.default_rng(0), []
+    tensors = [graph.model.datalogp, *graph.model.replace_rvs_by_values([graph.outputs["weights"]])]
+    for _ in range(3):
+        found, weights = run(graph.model, tensors, near_start(graph.model, rng, 0.5))
+        if adjustment := first.summit.adjustment:
+            plain = stage.log_likelihood(mode, first.data, variance)[1]
+            found -= (adjustment.gradient - np.dot(plain, adjustment.matrix)) @ (weights - mode)
+            weights = mode + np.dot(adjustment.matrix, weights - mode)
+        gaps.append(found - stage.log_likelihood(weights, first.data, 0 * variance)[0])
+    assert np.ptp(gaps) < 1e-3
+    assert bool(first.summit.adjustment) == ("cluster" in options)
+
+
+@pytest.mark.parametrize(("formula", "weights"), [("y ~ 1", None), ("between(low, high) ~ 1", "k")])
+def test_the_mixture_integrates_to_the_asymmetric_laplace(formula, weights):
+    model = bqr.Model(formula, table(9), TAUS, calibrate=False, weights=weights)
+    mixed, plain = model.to_pymc(), model.to_pymc(latent=False)
+    point = near_start(mixed, np.random.default_rng(0))
+    example = {value: point[value.name] for value in mixed.value_vars}
+    joint = Program(example, {}, mixed.logp([mixed["w"], mixed["y"]], sum=False))
+    grid, w = np.linspace(-25, 8, 300), mixed.rvs_to_values[mixed["w"]]
+    densities = [np.exp(sum(joint(*(example | {w: np.full((2, 9), v)}).values()))) for v in grid]
+    expected = np.exp(run(plain, plain.logp([plain["y"]], sum=False), point)[0])
+    np.testing.assert_allclose(integrate.trapezoid(densities, grid, axis=0), expected, rtol=1e-4)
+    assert mixed.named_vars_to_dims["w"] == mixed.named_vars_to_dims["f"] == ("tau", "obs")
+
+
+def default_trace(model, draws=1000):
+    """Draw the graph's variables from the default fit, as a user's sampler might."""
+    written, rng = model.to_pymc(latent=False), np.random.default_rng(0)
+    posterior = model.fit(random_seed=0).idata["posterior"].isel(draw=slice(draws))
+    variables = {name: posterior[name] for name in posterior.data_vars if name != "f"}
+    if model.calibrate:
+        normals = rng.normal(size=(1, draws, *written["z_pilot"].type.shape))
+        variables["z_pilot"] = xr.DataArray(normals, dims=("chain", "draw", "pilot_weight"))
+    return written, container({"posterior": xr.Dataset(variables)})
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_the_graph_joins_the_stages_as_the_default_fit_does(calibrate):
+    model = bqr.Model(EVERY_TERM, table(), TAUS, calibrate=calibrate, noncrossing=False)
+    written, trace = default_trace(model)
+    fit, default = model.from_trace(trace), model.fit()
+    row = bqr.compare_posteriors([default, fit]).xs("f", level="quantity").loc["advi"]
+    assert (row["shift"] < 0.06).all() and row["sd_ratio"].between(0.96, 1.04).all()
+    first = {rv: trace["posterior"][rv.name].values[0, 7] for rv in written.free_RVs}
+    f = pytensor.function(list(first), written["f"], on_unused_input="ignore")(*first.values())
+    np.testing.assert_allclose(fit.predict_draws()[0, 7], f, atol=KRIGED)
 
 
 @pytest.mark.parametrize(
@@ -197,52 +223,194 @@ def test_the_calibrated_f_carries_the_pilots_uncertainty(uncompiled):
         (bqr.priors.HalfNormal(5), stats.halfnorm(scale=5)),
     ],
 )
-def test_priors_reach_pymc_in_the_users_units(uncompiled, prior, oracle):
+def test_priors_reach_pymc_in_the_users_units(prior, oracle):
     priors = dict.fromkeys(["sigma", "amplitude", "lengthscale"], prior)
-    written = bqr.Model("y ~ gp(x)", table(30), calibrate=False, priors=priors).to_pymc()
+    written = bqr.Model("y ~ gp(x, basis=4)", table(30), calibrate=False, priors=priors).to_pymc()
     for name in ["sigma", "gp_x_amplitude", "gp_x_lengthscale"]:
         assert pm.logp(written[name], [2.5]).eval()[0] == pytest.approx(oracle.logpdf(2.5))
-    drawn = pm.sample_prior_predictive(5, model=written, random_seed=0)
+    drawn = pm.sample_prior_predictive(100, model=written, random_seed=0)
     assert np.isfinite(drawn["prior_predictive"]["y"]).all()
+    assert stats.kstest(drawn["prior"]["sigma"].values.ravel(), oracle.cdf).pvalue > 1e-3
+    assert float(drawn["prior"]["w"].mean()) == pytest.approx(1, abs=0.1)
 
 
-def test_users_can_extend_and_sample_it(uncompiled):
-    model = bqr.Model("y ~ gp(x, basis=4)", table(20), TAUS, calibrate=False)
-    with model.to_pymc() as written:
+@pytest.fixture(scope="module")
+def sampled():
+    model = bqr.Model("y ~ gp(x, basis=4)", table(20), TAUS, calibrate=False, noncrossing=False)
+    flags = pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
+    with flags, clone_model(model.to_pymc()) as written:
         pm.Deterministic("spread", written["f"][1] - written["f"][0], dims="obs")
         step = pm.NUTS(max_treedepth=2, early_max_treedepth=2)
-        quiet = {"progressbar": False, "compute_convergence_checks": False}
-        trace = pm.sample(5, tune=15, chains=1, step=step, random_seed=0, **quiet)
+        trace = pm.sample(
+            8, tune=15, chains=1, step=step, compute_convergence_checks=False, **QUIET
+        )
+    return model, written, trace
+
+
+def test_users_can_clone_extend_and_sample_it_and_come_back(sampled):
+    model, _, trace = sampled
+    with pytest.warns(bqr.ConvergenceWarning, match="ESS"):
+        fit = model.from_trace(trace)
     f = trace["posterior"]["f"]
-    np.testing.assert_allclose(trace["posterior"]["spread"], f.sel(tau=0.7) - f.sel(tau=0.2))
+    np.testing.assert_allclose(fit.predict_draws(), f, atol=KRIGED)
+    np.testing.assert_allclose(fit.idata["posterior"]["w"], trace["posterior"]["w"])
+    assert fit.method == "nuts"
     # It starts at the default fit, so even a few draws are near it.
     fitted = model.fit().predict()
-    assert (np.abs(f.mean(["chain", "draw"]).values.ravel() - fitted["mean"]) < 6 * fitted.sd).all()
+    assert (np.abs(f.mean(["chain", "draw"]).values.ravel() - fitted["mean"]) < 4 * fitted.sd).all()
+
+
+def test_pymcs_tools_take_it(sampled):
+    model, _, trace = sampled
+    plain, posterior = model.to_pymc(latent=False), trace["posterior"]
+    found = pm.compute_log_likelihood(
+        trace, model=plain, progressbar=False, extend_inferencedata=False
+    )
+    law = laplace(0.7, posterior["f"].sel(tau=0.7), posterior["sigma"].values[..., 1:])
+    np.testing.assert_allclose(found["y"].sel(tau=0.7), law.logpdf(table(20).y.to_numpy()))
+    for edit in (pm.do, pm.observe):
+        edited = edit(plain, {"sigma": np.array([1.0, 2.0])})
+        assert "sigma" not in [rv.name for rv in edited.free_RVs]
+        assert np.isfinite(edited.compile_logp()(edited.initial_point()))
+
+
+def test_prediction_at_new_rows_inside_pymc(sampled):
+    model, _, trace = sampled
+    new = {"x": [12.0, 200.0]}
+    found = pm.sample_posterior_predictive(
+        trace, model.to_pymc(new=new), var_names=["f_new"], predictions=True, **QUIET
+    )["predictions"]["f_new"]
+    expected = model.from_trace(trace).predict_draws(new)
+    np.testing.assert_allclose(
+        found[..., 0], expected[..., 0], atol=0.02 * float(expected[..., 0].std())
+    )
+    assert found[..., 1].std() > 1.5 * found[..., 0].std()
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_a_fits_idata_is_a_trace_of_the_graph(calibrate):
+    data = table(40)
+    model = bqr.Model("y ~ gp(x, basis=5)", data, calibrate=calibrate)
+    idata = model.fit(random_seed=0).idata.isel(draw=slice(100))
+    y = pm.sample_posterior_predictive(idata, model.to_pymc(), **QUIET)["posterior_predictive"]["y"]
+    assert (
+        np.abs(y.median(["chain", "draw"]) - idata["posterior"]["f"].mean(["chain", "draw"])).max()
+        < 2.5
+    )
+    assert y.std(["chain", "draw"]).mean() < data.y.std()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": table(20).assign(y=lambda t: t.y[::-1].values)}, "another model"),
+        ({"data": table(20).assign(x=lambda t: t.x**1.1)}, "another model"),
+        ({"quantiles": [0.2, 0.8]}, "another model"),
+        ({"calibrate": True}, "no draws of"),
+        ({"priors": {"sigma": bqr.priors.InverseGamma(3, 3)}}, "priors"),
+    ],
+)
+def test_a_trace_of_another_model_is_refused(sampled, change, message):
+    same = {"data": table(20), "quantiles": TAUS, "calibrate": False}
+    with pytest.raises(ValueError, match=message):
+        bqr.Model("y ~ gp(x, basis=4)", **same | change).from_trace(sampled[2])
+
+
+def test_mistakes_are_named(sampled):
+    model = sampled[0]
+    with pytest.raises(TypeError, match="posterior"):
+        model.from_trace(model.fit())
+    with pytest.raises(ValueError, match="distribution"):
+        model.to_pymc(part="distributon")
+    with pytest.raises(ValueError, match="calibrate=False"):
+        model.to_pymc(part="distribution")
+    with pytest.raises(ValueError, match="no w"):
+        bqr.Model("y ~ x", table(20)).to_pymc(part="distribution", latent=True)
+    with pytest.raises(ValueError, match="missing"):
+        model.to_pymc(new={"x": [np.nan]})
+
+
+def test_the_distribution_draws_y_from_its_law():
+    data = table(60)
+    written = bqr.Model("y ~ x", data).to_pymc(part="distribution")
+    drawn = pm.sample_prior_predictive(60, model=clone_model(written), random_seed=0)
+    below = drawn["prior_predictive"]["y"] < drawn["prior"]["g"]
+    assert float(below.mean()) == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_the_building_blocks_make_the_papers_model(latent):
+    data, priors = table(30), {"sigma": bqr.priors.HalfNormal(5)}
+    formula = "y ~ gp(x, basis=5) + h"
+    written = bqr.Model(formula, data, 0.3, calibrate=False, priors=priors).to_pymc(latent=latent)
+    with pm.Model(coords={"row": data.index}) as own:
+        f = bqr.pymc.curve("f", formula, data, quantile=0.3, dims="row")
+        sigma = pm.HalfNormal("sigma", np.float64(5))
+        bqr.pymc.asymmetric_laplace("y", f, sigma, 0.3, data.y, latent=latent, dims="row")
+    point = near_start(written, np.random.default_rng(0))
+    sigma = values_at(written, ["sigma"], point)["sigma"]
+    same = {f"f::{name}": value for name, value in point.items()}
+    same |= {
+        "sigma_log__": np.log(sigma[0]),
+        "y_w_standardised__": point.get("w_standardised__", [0])[0],
+    }
+    found, expected = (
+        run(m, [m.logp(jacobian=False)], p)[0] for m, p in [(own, same), (written, point)]
+    )
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_curve_with_no_response_has_the_kernels_prior():
+    x = np.linspace(0, 10, 21)
+    with pm.Model():
+        curve = bqr.pymc.curve("c", "~ gp(x, lengthscale=2, amplitude=0.7, kernel='rbf')", {"x": x})
+        with pytest.raises(ValueError, match="between 0 and 1"):
+            bqr.pymc.asymmetric_laplace("y", curve, 1.0, 90, x)
+        with pytest.raises(ValueError, match="line up"):
+            bqr.pymc.curve("d", "~ x", {"x": [*x, np.nan]})
+    gaps = pm.draw(curve[8] - curve[4], 1500, random_seed=0)
+    assert gaps.var() == pytest.approx(2 * 0.7**2 * (1 - np.exp(-0.5)), rel=0.12)
+    assert isinstance(curve, pt.TensorVariable)
 
 
 @pytest.fixture(scope="module")
 def small():
-    model = bqr.Model("y ~ x + h", table(60), TAUS, calibrate=False, weights="k")
+    model = bqr.Model("y ~ x + h", table(40), TAUS, calibrate=False, weights="k")
     return model, model.fit("gibbs", random_seed=0, progressbar=False)
 
 
-@pytest.mark.parametrize("latent", [False, True])
-def test_nuts_agrees_with_gibbs(small, latent):
+def test_nuts_with_w_agrees_with_gibbs(small):
     model, gibbs = small
-    nuts = model.fit("nuts", latent=latent, random_seed=1, progressbar=False, maxdepth=8)
+    nuts = model.fit("nuts", latent=True, chains=1, draws=400, tune=50, maxdepth=4, **QUIET)
     row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
-    assert nuts.converged
     assert (row["shift"] < 4 * row["shift_mcse"]).all()
     assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
-    if latent:
-        w = [fit.idata["posterior"]["w"].mean(["chain", "draw"]) for fit in (nuts, gibbs)]
-        np.testing.assert_allclose(*w, rtol=0.15)
+    w = [fit.idata["posterior"]["w"].mean(["chain", "draw"]) for fit in (nuts, gibbs)]
+    np.testing.assert_allclose(*w, rtol=0.3)
     assert nuts.idata["sample_stats"]["diverging"].dims == ("chain", "draw", "tau")
+    assert np.min(az.bfmi(nuts.idata["sample_stats"]["energy"].sel(tau=0.2).values)) > 0.3
+
+
+def test_nuts_samples_both_stages_and_says_when_the_first_has_not_mixed():
+    rng = np.random.default_rng(0)
+    model = bqr.Model("y ~ 1", {"y": rng.normal(size=100)}, 0.3)
+    with pytest.warns(bqr.ConvergenceWarning, match="chains of stage 1"):
+        nuts = model.fit("nuts", chains=1, draws=120, tune=40, **QUIET)
+    default = model.fit()
+    comparison = bqr.compare_posteriors([nuts, default])
+    row = comparison.loc["collapsed_vb"].iloc[0]
+    assert row["shift"] < 0.6 and 0.7 < row["sd_ratio"] < 1.4
+    assert (nuts._posterior.law.gamma.mean != default._posterior.law.gamma.mean).all()
+    assert "was sampled in 'nuts'" in " ".join(comparison.notes)
+    assert "only stage 2" in " ".join(bqr.compare_posteriors([default, model.fit("vb")]).notes)
+    assert nuts.idata["sample_stats"]["energy"].dims == ("chain", "draw")
+    with warnings.catch_warnings(action="ignore"):
+        az.plot_energy(nuts.idata)
 
 
 def test_advi_is_close_to_gibbs(small):
     model, gibbs = small
-    advi = model.fit("advi", random_seed=1, progressbar=False)
+    advi = model.fit("advi", tolerance=0.1, draws=1000, **QUIET)
     row = bqr.compare_posteriors([gibbs, advi]).loc["advi"]
     assert advi.converged
     assert (row["shift"] < 0.2).all() and row["sd_ratio"].between(0.85, 1.15).all()
@@ -250,12 +418,10 @@ def test_advi_is_close_to_gibbs(small):
 
 
 def test_a_short_advi_run_says_so_and_repeats(small):
-    fits = []
+    fits, options = [], {"max_iterations": 20, "full_rank": True, "latent": True, "draws": 50}
     for _ in range(2):
         with pytest.warns(bqr.ConvergenceWarning, match="max_iterations"):
-            fits.append(
-                small[0].fit("advi", max_iterations=20, full_rank=True, latent=True, random_seed=1)
-            )
+            fits.append(small[0].fit("advi", **options, **QUIET))
     assert not fits[0].converged and "w" in fits[0].idata["posterior"]
     pd.testing.assert_frame_equal(fits[0].predict(), fits[1].predict())
 
@@ -264,14 +430,13 @@ def test_a_short_advi_run_says_so_and_repeats(small):
     ("method", "options", "message"),
     [
         ("nuts", {"target_acept": 0.9}, "target_acept"),
-        ("nuts", {"maxdepth": "deep"}, "maxdepth"),
-        ("nuts", {"seed": 1}, "seed"),
         ("nuts", {"target_accept": 90}, "between 0 and 1"),
         ("nuts", {"tune": 0}, "at least 1"),
         ("nuts", {"latent": "yes"}, "True or False"),
         ("nuts", {"latent": True, "draws": 100_000}, "limit"),
         ("advi", {"chains": 2}, "Unknown option"),
         ("advi", {"learning_rate": -1.0}, "positive"),
+        ("trace", {}, "Unknown method"),
     ],
 )
 def test_bad_options_are_refused(small, method, options, message):

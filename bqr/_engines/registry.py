@@ -19,30 +19,42 @@ from bqr._errors import unknown
 
 
 class Engine(NamedTuple):
-    """Where an engine lives. `chains` says that its draws are Markov chains."""
+    """Where an engine lives. `chains` says that its draws are Markov chains.
+
+    One that `samples_first` also has `fit_first`, which samples stage 1 of a calibrated model.
+    """
 
     module: str
     description: str
     variational: bool = False
     chains: bool = False
+    samples_first: bool = False
 
 
 ENGINES = {
     "collapsed_vb": Engine("collapsed_vb", "collapsed variational Bayes", variational=True),
     "vb": Engine("vb", "mean-field variational Bayes", variational=True),
     "gibbs": Engine("gibbs", "Gibbs sampling", chains=True),
-    "nuts": Engine("pymc.nuts", "NUTS", chains=True),
+    "nuts": Engine("pymc.nuts", "NUTS", chains=True, samples_first=True),
     "advi": Engine("pymc.advi", "ADVI"),
+    "trace": Engine("", "sampling in PyMC", chains=True),
 }
+METHODS = [name for name, engine in ENGINES.items() if engine.module]
+"""Those that `Model.fit` runs. The other is a user's own sampler, through `Model.from_trace`."""
 _COUNTS = {"max_iterations": 1, "draws": 4, "chains": 1, "tune": 0, "thin": 1, "cores": 1}
 _FLAGS = ("latent", "full_rank")
 
 
+def module(method: str) -> Any:
+    """Import an engine."""
+    return importlib.import_module(f"bqr._engines.{ENGINES[method].module}")
+
+
 def load(method: str, options: dict[str, Any]) -> Callable[..., Any]:
     """Import an engine's `fit`, and check the options against it."""
-    if not isinstance(method, str) or method not in ENGINES:
-        raise unknown("method", method, ENGINES)
-    fit = importlib.import_module(f"bqr._engines.{ENGINES[method].module}").fit
+    if not isinstance(method, str) or method not in METHODS:
+        raise unknown("method", method, METHODS)
+    fit = module(method).fit
     if options:
         parameters = inspect.signature(fit).parameters.values()
         names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]

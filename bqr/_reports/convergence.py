@@ -10,6 +10,8 @@ from bqr._posterior.record import Record
 from bqr._reports.findings import at_levels
 
 _MOST_DIVERGENT = 0.005
+_FIRST_R_HAT, _FIRST_ESS, _FIRST_DIVERGENT = 1.05, 100, 0.02
+"""Stage 1's draws give only a mean and a variance, so they need not resolve its tails."""
 
 
 class Mixing(NamedTuple):
@@ -40,9 +42,10 @@ def failures(taus: np.ndarray, record: Record) -> list[str]:
             f"The fit by {ENGINES[method].description} did not converge at {at_levels(failed)}, "
             f"so its curves and bands may be wrong. Raise {option}, or use another method."
         )
+    found += _first_failures(estimates[0].stats)
     if not record.pilot_converged:
         found.append(
-            "The pilot fit of the centre and spread of y did not converge, so the bands may be "
+            "Stage 1, the fit of the distribution of y, did not converge, so the bands may be "
             "wrong. Use fewer terms, or transform a very skewed y, as in log(y)."
         )
     return found
@@ -51,6 +54,8 @@ def failures(taus: np.ndarray, record: Record) -> list[str]:
 def success(method: str, estimates: list[Estimate]) -> str:
     """Give the evidence that a fit converged. Independent draws have no R-hat."""
     if not ENGINES[method].chains:
+        if estimates[0].trace is None and not ENGINES[method].variational:
+            return "The draws came from an approximation made in PyMC. Check its loss there."
         return f"The fit by {ENGINES[method].description} converged."
     mixing = Mixing.of(estimates)
     text = (
@@ -61,7 +66,29 @@ def success(method: str, estimates: list[Estimate]) -> str:
         most = mixing.divergent.max()
         share = f"At most {100 * most:.2g}%" if most else "None"
         text += f" {share} of the draws diverged."
+    if "first_r_hat" in (stats := estimates[0].stats):
+        text += f" Stage 1 was sampled too: {_first_figures(stats)}."
     return text
+
+
+def _first_figures(stats: dict) -> str:
+    return (
+        f"R-hat reaches {stats['first_r_hat']:.3f}, the bulk ESS falls to "
+        f"{stats['first_ess_bulk']:,.0f}, and {stats['first_divergent']:.1%} of the draws diverged"
+    )
+
+
+def _first_failures(stats: dict) -> list[str]:
+    if "first_r_hat" not in stats or (
+        stats["first_r_hat"] <= _FIRST_R_HAT
+        and stats["first_ess_bulk"] >= _FIRST_ESS
+        and stats["first_divergent"] <= _FIRST_DIVERGENT
+    ):
+        return []
+    return [
+        f"The chains of stage 1, the distribution of y, did not converge: {_first_figures(stats)}. "
+        f"Raise tune=, draws= and target_accept=, or use method='gibbs' for stage 2 alone."
+    ]
 
 
 def _chain_failures(taus: np.ndarray, mixing: Mixing) -> list[str]:

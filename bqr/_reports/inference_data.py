@@ -10,7 +10,9 @@ from bqr._data.rows import Rows
 from bqr._engines.naming import row_labels, variable_names
 from bqr._errors import warn
 from bqr._maths.distributions import HalfGIG, Known
+from bqr._maths.laplace_interval import log_probability
 from bqr._maths.pinball import laplace_log_density
+from bqr._posterior import forecast
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._version import __version__
@@ -61,8 +63,15 @@ def groups(
         unknowns["sigma"] = (_DRAWS, sigma)
     if f is not None and isinstance(estimates[0].w, HalfGIG | np.ndarray):
         unknowns["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
-    if estimates[0].theta.ndim > 1:
-        values = np.exp(by_tau([estimate.theta for estimate in estimates]))
+    thetas = [e.theta[kept] if e.theta.ndim > 1 else e.theta for e in estimates]
+    # With z and θ, even a θ that was held, PyMC can read these draws as a trace of `to_pymc`.
+    is_trace = f is not None and record.problems is not None
+    if is_trace:
+        unknowns["z"] = ((*_DRAWS, "weight"), _normals(posterior, record, weights, thetas, kept))
+    if is_trace or thetas[0].ndim > 1:
+        values = np.stack(
+            [np.exp(theta) + np.zeros((*weights.shape[:2], 1)) for theta in thetas], axis=2
+        )
         for j, name in variable_names(record.hyperparameters).items():
             entry = record.hyperparameters[j]
             unknowns[name] = (_DRAWS, entry.unit * values[..., j], {"long_name": entry.label})
@@ -75,12 +84,24 @@ def groups(
             if np.ndim(value) == 2
         },
     }
+    if len(estimates) == 1:
+        # ArviZ's energy plot and BFMI take no other dimension.
+        stats = variables["sample_stats"].items()
+        variables["sample_stats"] = {name: (_DRAWS[:2], v[1][..., 0]) for name, v in stats}
     coords = {"chain": np.arange(chains), "draw": np.arange(length)[kept[1]], "tau": posterior.taus}
     if rows:
         assert record.row_scales is not None
         coords["obs"], row_scales = row_labels(rows), np.stack(record.row_scales)
         variables["observed_data"] = {"y": ("obs", rows.y.copy())}
         variables["constant_data"] = {"count": ("obs", rows.counts.copy())}
+        if rows.bounds is not None:
+            ends = dict(zip(["low", "high"], rows.bounds, strict=True))
+            variables["constant_data"] |= {name: ("obs", end.copy()) for name, end in ends.items()}
+        elif f is not None and posterior.law is not None:
+            y = forecast.simulate(posterior, rows.frame, len(rows.y), f[..., 0, 0].size, rng)
+            variables["posterior_predictive"] = {
+                "y": (("chain", "draw", "obs"), y.reshape(f[:, :, 0].shape))
+            }
         if known:
             variables["constant_data"]["sigma"] = (_ROWS[2:], sigma[0, 0, :, None] * row_scales)
         if f is not None:
@@ -88,6 +109,13 @@ def groups(
             for k, tau in enumerate(posterior.taus):
                 scales = sigma[:, :, k, None] * row_scales[k]
                 density[:, :, k] = laplace_log_density(rows.y - f[:, :, k], scales, tau)
+                if rows.bounds is not None:
+                    censored = rows.bounds[0] < rows.bounds[1]
+                    (low, high), scales = rows.bounds[:, censored], scales[..., censored]
+                    curves = f[:, :, k][..., censored]
+                    density[:, :, k][..., censored] = log_probability(
+                        low, high, curves, scales, tau
+                    )
             density *= rows.counts
             variables["log_likelihood"] = {"y": (_ROWS, density)}
 
@@ -101,6 +129,25 @@ def groups(
     if note:
         found["posterior"].attrs["note"] = note
     return found
+
+
+def _normals(
+    posterior: Posterior, record: Record, weights: np.ndarray, thetas: list[np.ndarray], kept: Any
+) -> np.ndarray:
+    """Return z = L(θ)⁻¹u. A calibrated fit's u is the departure, before the stages are joined."""
+    rng, normals = np.random.default_rng([posterior.seed, 3]), np.empty_like(weights)
+    for k, (problem, estimate) in enumerate(
+        zip(record.problems or [], record.estimates, strict=True)
+    ):
+        u, theta = estimate.weights, thetas[k]
+        if isinstance(u, np.ndarray):
+            u = u[kept]
+        else:
+            u = u.draw(rng, weights.shape[:2]) if posterior.calibrated else weights[:, :, k]
+        root = problem.prior.root(theta) if theta.ndim == 1 else None
+        for index in np.ndindex(u.shape[:2]):
+            normals[(*index, k)] = (root or problem.prior.root(theta[index])).whiten(u[index])
+    return normals
 
 
 def _thinning(rows: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:

@@ -24,9 +24,7 @@ def model_name(calibrated: bool) -> str:
 
 def is_mean_field(record: Record) -> bool:
     """Say whether the engine treats f and w as independent, which is what narrows the bands."""
-    return record.method == "vb" or (
-        _is_diagonal_advi(record) and bool(record.options.get("latent"))
-    )
+    return record.method == "vb"
 
 
 def caption(calibrated: bool, record: Record) -> str:

@@ -70,7 +70,24 @@ def check_comparable(fits: dict[str, Fit], reference: str) -> list[str]:
             f"are, which adds to the gap. To isolate the approximation, fit each with "
             f"hyperparameters='hold'."
         )
-    return notes
+    return notes + _first_stages(fits)
+
+
+def _first_stages(fits: dict[str, Fit]) -> list[str]:
+    """Say which stages the calibrated fits computed for themselves."""
+    calibrated = [name for name, fit in fits.items() if fit.calibrate]
+    sampled = [n for n in calibrated if "first_r_hat" in fits[n]._record.estimates[0].stats]
+    if not (shared := [name for name in calibrated if name not in sampled]):
+        return []
+    if not sampled:
+        return [
+            "All these fits take stage 1, the distribution of y, from the default fit, so only "
+            "stage 2 is checked. method='nuts' samples both."
+        ]
+    return [
+        f"Stage 1, the distribution of y, was sampled in {listing(sampled)}, and is the default "
+        f"fit's in {listing(shared)}. The gaps between those are of both stages."
+    ]
 
 
 def _same_data(a: Fit, b: Fit) -> bool:

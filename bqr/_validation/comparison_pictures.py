@@ -12,9 +12,8 @@ from bqr._data.variables import Variable
 from bqr._fit import Fit
 from bqr._maths.distributions import Known
 from bqr._posterior.digest import digest_of, inputs
-from bqr._posterior.posterior import Bands
 from bqr._posterior.weights import DrawnWeights
-from bqr._reports.prediction import level_to_plot, predict_draws
+from bqr._reports.prediction import Curves, level_to_plot, predict_draws
 from bqr._reports.slices import Slicer, describe_values, find_input
 from bqr.plots import _comparison as plots
 
@@ -68,7 +67,7 @@ class Pictures:
         """Draw ArviZ's density plot."""
         return plots.density(self._draws(), self.colours, self.response, self.title)
 
-    def _along(self) -> tuple[Any, str, dict[str, Bands]]:
+    def _along(self) -> tuple[Any, str, dict[str, Curves]]:
         varied = {self.along: self.slicer.grid(self.along)} if self.along else {}
         bands = {
             name: replace(self.slicer, posterior=posterior).bands(varied | self.held, self.ci_prob)

@@ -1,4 +1,4 @@
-"""ADVI, by PyMC, on the posterior in guided coordinates.
+"""ADVI, by PyMC, on the graph of the quantile model.
 
 Adam runs in stages, each twice as long as the last and at a lower rate, and a stage's answer is the
 mean of its iterates. Every stage could travel several sds, so when two in a row agree, the fit has
@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor
-import pytensor.tensor as pt
-from pymc.pytensorf import reseed_rngs
 from pytensor.compile.mode import Mode
-from pytensor.gradient import disconnected_grad
-from pytensor.graph.op import Op
 
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc.coordinates import Coordinates
-from bqr._engines.pymc.density import Density
+from bqr._engines.pymc import quantiles
+from bqr._engines.pymc.density import Density, flat_model, uncompiled
+from bqr._engines.pymc.traces import unknowns
 from bqr._maths.linalg import row_norms
 
 MOST_FULL_RANK = 1000
@@ -52,69 +49,48 @@ class Normal(NamedTuple):
         return self.mean + (normals * self.root if self.root.ndim == 1 else normals @ self.root.T)
 
 
-class Target(Op):
-    """Lets PyMC see a `Density`, which can be swapped for another of the same size."""
-
-    itypes = [pt.dvector]  # noqa: RUF012
-    otypes = [pt.dscalar, pt.dvector]  # noqa: RUF012
-    density: Density
-
-    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
-        """Store the log density and its gradient."""
-        value, outputs[1][0] = self.density(inputs[0])
-        outputs[0][0] = np.asarray(value)
-
-
 class Optimiser:
-    """PyMC's ADVI step, built once and run for one quantile after another."""
+    """PyMC's ADVI, compiled once and run for one quantile after another."""
 
-    def __init__(self, size: int, full_rank: bool) -> None:
-        self.target, self.full_rank, self.size = Target(), full_rank, size
-        with pm.Model(model=None) as model:
-            point = pm.Flat("point", shape=size)
-            here = disconnected_grad(point)
-            value, gradient = self.target(here)
-            # The tangent plane has the density's value and gradient, which is all that ADVI uses.
-            pm.Potential("log_density", value + (gradient * (point - here)).sum())
-        inference = (pm.FullRankADVI if full_rank else pm.ADVI)(model=model)
-        self.parameters = inference.approx.groups[0].params_dict
-        self.rate = pytensor.shared(np.float64(0))
-        self.step = inference.objective.step_function(
+    def __init__(self, density: Density, full_rank: bool, seed: int) -> None:
+        self.full_rank, self.size = full_rank, density.size
+        kind = pm.FullRankADVI if full_rank else pm.ADVI
+        self.inference = kind(model=flat_model(density), random_seed=seed)
+        self.parameters = self.inference.approx.params
+        self.start = [parameter.get_value() for parameter in self.parameters]
+        self.rate, self.sums = pytensor.shared(np.float64(0)), list(map(np.zeros_like, self.start))
+        self.inference.fit(
+            1,
             obj_optimizer=pm.adam(learning_rate=self.rate),
-            score=True,
-            # The step runs on NumPy: compiling it would take longer than a typical fit.
+            callbacks=[self._add],
+            progressbar=False,
             # Uncompiled, fused operations would loop in Python.
             compile_kwargs={
                 "mode": Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt")
             },
         )
-        state = [variable for variable in self.step.get_shared() if variable is not self.rate]
-        self.rngs = [v for v in state if isinstance(v.get_value(), np.random.Generator)]
-        self.initial = {v: v.get_value() for v in state if v not in self.rngs}
 
-    def restart(self, coordinates: Coordinates, seed: int) -> None:
-        """Forget the last quantile, and start at the guide."""
-        for variable, value in self.initial.items():
-            variable.set_value(value.copy())
-        self.target.density = Density(coordinates)
-        reseed_rngs(self.rngs, seed)
+    def move_to(self, values: list[np.ndarray]) -> None:
+        """Set the approximation's parameters."""
+        for parameter, value in zip(self.parameters, values, strict=True):
+            parameter.set_value(value)
 
     def stage(self, steps: int, rate: float) -> tuple[Normal, np.ndarray]:
         """Return the mean of the iterates, and the noisy bound at each step."""
         self.rate.set_value(rate)
-        sums = {name: np.zeros_like(p.get_value()) for name, p in self.parameters.items()}
-        bounds = np.empty(steps)
-        for step in range(steps):
-            bounds[step] = -self.step()
-            for name, parameter in self.parameters.items():
-                sums[name] += parameter.get_value(borrow=True)
-        # PyMC keeps each sd, or diagonal entry of the root, as the inverse of its softplus.
-        if not self.full_rank:
-            return Normal(sums["mu"] / steps, np.logaddexp(0, sums["rho"] / steps)), bounds
-        root = np.zeros((self.size, self.size))
-        root[np.tril_indices(self.size)] = sums["L_tril"] / steps
-        np.fill_diagonal(root, np.logaddexp(0, root.diagonal()))
-        return Normal(sums["mu"] / steps, root), bounds
+        self.sums, before = list(map(np.zeros_like, self.start)), len(self.inference.hist)
+        self.inference.refine(steps, progressbar=False)
+        if len(self.inference.hist) < before + steps:
+            # PyMC swallows an interrupt, and returns early.
+            raise KeyboardInterrupt
+        self.move_to([total / steps for total in self.sums])
+        q = self.inference.approx
+        root = np.linalg.cholesky(q.cov.eval()) if self.full_rank else q.std.eval()
+        return Normal(q.mean.eval(), root), -self.inference.hist[before:]
+
+    def _add(self, *_: Any) -> None:
+        for total, parameter in zip(self.sums, self.parameters, strict=True):
+            total += parameter.get_value(borrow=True)
 
 
 def fit(
@@ -136,23 +112,28 @@ def fit(
     guided.check_room(problems, draws)
     if latent:
         guided.check_room_for_latents(problems, draws)
-    optimiser, estimates = None, []
-    for problem, guide in zip(problems, guides, strict=True):
-        coordinates = Coordinates(problem, guide, "fixed" if latent else None)
-        if full_rank and coordinates.size > MOST_FULL_RANK:
+    density, optimiser, estimates = Density(), None, []
+    for problem, graph in zip(problems, quantiles.in_turn(problems, guides, latent), strict=True):
+        tick("preparing", steps=0)
+        density.load(graph)
+        if full_rank and density.size > MOST_FULL_RANK:
             raise ValueError(
-                f"Full-rank ADVI would have {coordinates.size:,} unknowns, and the limit is "
+                f"Full-rank ADVI would have {density.size:,} unknowns, and the limit is "
                 f"{MOST_FULL_RANK:,}. Leave out full_rank= or latent=."
             )
-        if optimiser is None:
-            tick("preparing", steps=0)
-            optimiser = Optimiser(coordinates.size, full_rank)
-        optimiser.restart(coordinates, int(rng.integers(2**31)))
+        if optimiser is None or optimiser.size != density.size:
+            with uncompiled():
+                optimiser = Optimiser(density, full_rank, int(rng.integers(2**30)))
+        optimiser.move_to(optimiser.start)
         # Adam shakes every entry of a full root, so the noise in each sd grows with the size.
-        rate = learning_rate or min(_FIRST_RATE, 0.4 / coordinates.size if full_rank else 1)
+        rate = learning_rate or min(_FIRST_RATE, 0.4 / density.size if full_rank else 1)
         text = f"τ = {problem.tau:g}"
         q, converged, trace = _climb(optimiser, rate, max_iterations, tolerance, tick, text)
-        estimates.append(_estimate(coordinates, q, converged, trace, draws, rng))
+        normals = rng.standard_normal((1, draws, density.size))
+        found = density.decode(q.at(normals), log_density=True)
+        u, theta, sigma, w = unknowns(problem, found)
+        stats = {"log_ratio": found["log_density"] + 0.5 * row_norms(normals)}
+        estimates.append(Estimate(u, theta, sigma, converged, w, trace, stats=stats))
         tick(text)
     return estimates
 
@@ -168,12 +149,14 @@ def _climb(
     q, bounds, steps, converged = None, np.empty(0), _FIRST_STAGE, False
     while not converged and len(bounds) < budget:
         before, taken = q, min(steps, budget - len(bounds))
-        q, more = optimiser.stage(taken, rate)
-        if not (np.isfinite(q.mean).all() and np.isfinite(q.root).all()):
+        try:
+            with uncompiled():
+                q, more = optimiser.stage(taken, rate)
+        except (FloatingPointError, np.linalg.LinAlgError):
             raise ValueError(
                 f"ADVI broke down at {text}: its parameters are no longer finite. Lower "
                 f"learning_rate below {rate:.2g}, or use method='gibbs'."
-            )
+            ) from None
         # A stage too short or too slow to travel one sd would agree with any other.
         fair = before is not None and taken * rate >= 1
         converged = fair and q.distance(before) < tolerance  # type: ignore[arg-type]
@@ -181,21 +164,3 @@ def _climb(
         tick(f"{text}, step {len(bounds)}", steps=0)
     assert q is not None
     return q, converged, bounds
-
-
-def _estimate(
-    coordinates: Coordinates,
-    q: Normal,
-    converged: bool,
-    trace: np.ndarray,
-    draws: int,
-    rng: np.random.Generator,
-) -> Estimate:
-    normals = rng.standard_normal((1, draws, coordinates.size))
-    points = q.at(normals)
-    decoded = coordinates.decode(points)
-    w = coordinates.decode_w(points, decoded) if coordinates.latent else None
-    # The root is lower triangular and w comes last, so the first normals alone give q without w.
-    log_q = -0.5 * row_norms(normals[..., : coordinates.v.start])
-    stats = {"log_ratio": coordinates.log_density(decoded) - log_q}
-    return Estimate(*decoded[:3], converged, w, trace, stats=stats)

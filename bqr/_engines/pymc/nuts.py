@@ -1,29 +1,24 @@
-"""NUTS, by nutpie, on the posterior in guided coordinates."""
+"""NUTS, by nutpie, on the PyMC graphs of both stages."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import nutpie
-from nutpie.compiled_pyfunc import from_pyfunc
 
 from bqr._engines import guided, mixing
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc.coordinates import Coordinates
-from bqr._engines.pymc.density import Density
+from bqr._engines.pymc import quantiles
+from bqr._engines.pymc.density import Density, flat_model, uncompiled
+from bqr._engines.pymc.distribution import DistributionGraph
+from bqr._engines.pymc.traces import STATISTICS, chain_estimate, with_draws
 
-MOST_DIVERGENT_SHARE = 0.005
-_STATISTICS = {
-    "diverging": "diverging",
-    "energy": "energy",
-    "logp": "lp",
-    "depth": "tree_depth",
-    "maxdepth_reached": "reached_max_treedepth",
-    "n_steps": "n_steps",
-    "step_size": "step_size",
-    "mean_tree_accept": "acceptance_rate",
-}
-"""From nutpie's names to ArviZ's."""
+if TYPE_CHECKING:
+    from bqr._stages.first import FirstStage
+
+_DRAWS, _TUNE, _CHAINS = 500, 100, 4
+_FIRST_TARGET = 0.8
 
 
 def fit(
@@ -32,93 +27,131 @@ def fit(
     rng: np.random.Generator,
     tick: Callable[..., None],
     *,
-    draws: int = 1000,
-    tune: int = 200,
-    chains: int = 4,
+    draws: int = _DRAWS,
+    tune: int = _TUNE,
+    chains: int = _CHAINS,
     latent: bool = False,
     target_accept: float | None = None,
     **options: Any,
 ) -> list[Estimate]:
     """Sample with w integrated out, or with it if `latent`. Other options go to `nutpie.sample`."""
     if target_accept is None:
-        target_accept = 0.85 if latent else 0.65
+        target_accept = 0.85 if latent else 0.6
+    settings = _settings(draws, tune, chains, target_accept, options)
+    _check_room(problems, chains * draws, latent)
+    sampler, estimates = Sampler(), []
+    for problem, graph in zip(problems, quantiles.in_turn(problems, guides, latent), strict=True):
+        text = f"τ = {problem.tau:g}"
+        estimates.append(chain_estimate(problem, *sampler.run(graph, settings, rng, tick, text)))
+        tick(text)
+    return estimates
+
+
+def fit_first(
+    first: "FirstStage",
+    problems: list[Problem],
+    learn: bool,
+    rng: np.random.Generator,
+    tick: Callable[..., None],
+    *,
+    draws: int = _DRAWS,
+    tune: int = _TUNE,
+    chains: int = _CHAINS,
+    latent: bool = False,
+    target_accept: float | None = None,
+    **options: Any,
+) -> "tuple[FirstStage, dict[str, float]]":
+    """Return stage 1 with the moments of its draws, and how well they mixed.
+
+    Only a mean and a variance are taken from the draws, so half as many serve.
+    """
+    target_accept = _FIRST_TARGET if target_accept is None else target_accept
+    settings = _settings(max(draws // 2, 4), tune, chains, target_accept, options)
+    _check_room(problems, chains * draws, latent)
+    graph = DistributionGraph(first, learn).graph()
+    found, stats = Sampler().run(graph, settings, rng, tick, "distribution")
+    stage, features = first.model, first.data.whole.features
+    rows = np.unique(np.linspace(0, len(features) - 1, 50).astype(int))
+    lifted = stage.lifted(found["weights"].reshape(-1, stage.size).T)
+    curves = np.vstack([features.take(rows).dot(own) for own in lifted])
+    curves = curves[curves.any(axis=1)].T.reshape(*stats["diverging"].shape, -1)
+    watched = np.concatenate([curves, found["weights"][..., stage.gamma]], axis=2)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat, ess = mixing.r_hat_and_ess(watched)
+    figures = {
+        "first_r_hat": np.nan_to_num(r_hat.max(), nan=np.inf, posinf=np.inf),
+        "first_ess_bulk": np.nan_to_num(ess.min()),
+        "first_divergent": stats["diverging"].mean(),
+    }
+    return with_draws(first, found), {name: float(value) for name, value in figures.items()}
+
+
+class Sampler:
+    """Samples one graph after another, and compiles only when their layout changes."""
+
+    def __init__(self) -> None:
+        self.density, self.compiled = Density(), None
+
+    def run(
+        self,
+        graph: Any,
+        settings: dict[str, Any],
+        rng: np.random.Generator,
+        tick: Callable[..., None],
+        text: str,
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Return draws of the graph's outputs, and the sampler's statistics."""
+        tick(text, steps=0)
+        self.density.load(graph)
+        if self.compiled is None or self.compiled.n_dim != self.density.size:
+            with uncompiled(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Numba will use object mode")
+                self.compiled = nutpie.compile_pymc_model(flat_model(self.density))
+        try:
+            running = nutpie.sample(
+                self.compiled,
+                seed=int(rng.integers(2**63)),
+                blocking=False,
+                progress_bar=False,
+                save_warmup=False,
+                return_raw_trace=False,
+                **settings,
+            )
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise ValueError(
+                f"method='nuts' cannot use the options {settings}: {error}. It takes draws, tune, "
+                f"chains, latent, target_accept, and nutpie.sample's own, such as maxdepth."
+            ) from None
+        trace = _wait(running, tick, text)
+        stats = {new: trace["sample_stats"][old].to_numpy() for old, new in STATISTICS.items()}
+        return self.density.decode(trace["posterior"]["point"].to_numpy()), stats
+
+
+def _settings(
+    draws: int, tune: int, chains: int, target_accept: Any, options: dict[str, Any]
+) -> dict[str, Any]:
     if not (isinstance(target_accept, float) and 0 < target_accept < 1):
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     if tune < 1:
         raise ValueError("NUTS finds its step size while it tunes, so tune must be at least 1.")
-    guided.check_room(problems, chains * draws)
-    if latent:
-        guided.check_room_for_latents(problems, chains * draws)
     # The density holds Python's lock, so chains that ran side by side would only queue for it.
-    settings = {"cores": 1, "target_accept": target_accept}
-    settings |= {"draws": draws, "tune": tune, "chains": chains}
-    if options:
-        _check_options(options)
-
-    estimates = []
-    for problem, guide in zip(problems, guides, strict=True):
-        coordinates = Coordinates(problem, guide, "moving" if latent else None)
-        seed = int(rng.integers(2**63))
-        density = Density(coordinates)
-        if not latent:
-            # This spends about a third of the rejections that `target_accept` allows.
-            density.round_kinks(0.55 * (1 - target_accept), rng)
-        running = _start(density, coordinates.size, seed, settings | options)
-        trace = _wait(running, tick, f"τ = {problem.tau:g}")
-
-        points = trace["posterior"]["point"].to_numpy()
-        decoded = coordinates.decode(points)
-        w = coordinates.decode_w(points, decoded) if latent else None
-        stats = {new: trace["sample_stats"][old].to_numpy() for old, new in _STATISTICS.items()}
-        figures = mixing.assess(problem, *decoded[:3])
-        converged = mixing.has_mixed(figures) and stats["diverging"].mean() < MOST_DIVERGENT_SHARE
-        estimates.append(Estimate(*decoded[:3], bool(converged), w, stats=stats | figures))
-    return estimates
+    own = {"draws": draws, "tune": tune, "chains": chains, "target_accept": target_accept}
+    return {"cores": 1} | own | options
 
 
-def _start(density: Callable[..., Any], size: int, seed: int, settings: dict[str, Any]) -> Any:
-    model = from_pyfunc(
-        size,
-        make_logp_fn=lambda: density,
-        make_expand_fn=lambda *seeds: lambda point: {"point": point},
-        expanded_dtypes=[np.dtype(float)],
-        expanded_shapes=[(size,)],
-        expanded_names=["point"],
-        make_initial_point_fn=lambda seed: np.random.default_rng(seed).uniform(-1, 1, size),
-    )
-    return nutpie.sample(
-        model,
-        seed=seed,
-        blocking=False,
-        progress_bar=False,
-        save_warmup=False,
-        return_raw_trace=False,
-        **settings,
-    )
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    """Let nutpie judge the options on a standard normal, where any error must be theirs."""
-    settings = {"draws": 2, "tune": 10, "chains": 1} | options
-    try:
-        _start(lambda x: (-0.5 * x @ x, -x), 1, 0, settings).wait()
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise ValueError(
-            f"method='nuts' cannot use the options {options}: {error}. It takes draws, tune, "
-            f"chains, latent, target_accept, and nutpie.sample's own, such as cores and maxdepth."
-        ) from None
+def _check_room(problems: list[Problem], draws: int, latent: bool) -> None:
+    guided.check_room(problems, draws)
+    if latent:
+        guided.check_room_for_latents(problems, draws)
 
 
 def _wait(running: Any, tick: Callable[..., None], text: str) -> Any:
     """Keep the bar's clock going, and stop the sampler's threads if the user interrupts."""
     while True:
         try:
-            trace = running.wait(timeout=0.5)
+            return running.wait(timeout=0.5)
         except TimeoutError:
             tick(text, steps=0)
         except KeyboardInterrupt:
             running.cancel()
             raise
-        else:
-            tick(text)
-            return trace

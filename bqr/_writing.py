@@ -1,0 +1,123 @@
+"""Handing a model to PyMC, and taking its trace back. PyMC is imported on first use."""
+
+import zlib
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bqr._data.variables import as_table
+from bqr._engines import registry
+from bqr._engines.naming import row_labels
+from bqr._engines.problem import Estimate
+from bqr._errors import unknown
+from bqr._fit import Fit
+from bqr._fitting import Fitter
+from bqr._posterior.posterior import Posterior
+from bqr._runtime import blas_threads
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+    from bqr._engines.pymc.density import Graph
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Does the work of `Model.to_pymc` and `Model.from_trace`."""
+
+    fitter: Fitter
+
+    def to_pymc(self, latent: bool | None, part: str, new: Any) -> "pm.Model":
+        """Return the graph of one stage."""
+        if latent is not None:
+            registry.check_value("latent", latent)
+        if not isinstance(part, str) or part not in ("quantiles", "distribution"):
+            raise unknown("part", part, ["quantiles", "distribution"])
+        if part == "quantiles":
+            graph = self._quantiles(latent is None or bool(latent))
+            if new is not None:
+                self._add_new(graph, new)
+            return graph.model
+        if not self.fitter.calibrate:
+            raise ValueError(
+                "The paper's model (calibrate=False) has no distribution of y. Leave out part=."
+            )
+        if latent or new is not None:
+            raise ValueError(
+                "part='distribution' has no w and no new rows. Leave out latent= and new=."
+            )
+        from bqr._engines.pymc.distribution import DistributionGraph
+
+        first, rows = self.fitter.prepared.first, self.fitter.rows
+        assert first is not None
+        writer = DistributionGraph(first, centre=rows.centre, scale=rows.scale)
+        return writer.graph(row_labels(rows)).model
+
+    def from_trace(self, trace: Any) -> Fit:
+        """Return the fit whose curves are the trace's own."""
+        from bqr._engines.pymc import traces
+
+        groups, fitter = traces.groups_of(trace), self.fitter
+        prepared, latent = fitter.prepared, "w" in groups["posterior"]
+        with blas_threads(prepared.design.dense_size):
+            draws, stats = traces.read(self._quantiles(latent), groups)
+        is_chain = bool(groups["sample_stats"]) or len(draws["z"]) > 1
+        estimates = []
+        for k, problem in enumerate(prepared.problems):
+            u, theta, sigma, w = traces.unknowns(problem, draws, k)
+            estimates.append(
+                traces.chain_estimate(problem, draws, stats, k)
+                if is_chain
+                else Estimate(u, theta, sigma, w=w)
+            )
+        # The graph has joined the stages already.
+        joined = [
+            replace(estimate, weights=draws["weights"][:, :, k] - problem.prior_mean)
+            for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True))
+        ]
+        posterior = fitter.posterior(replace(prepared, joins=None), joined, 0)
+        if prepared.first is not None:
+            normals = draws["z_pilot"][..., : prepared.first.posterior.root.shape[1]]
+            weights: Any = posterior.weights
+            posterior = replace(posterior, weights=replace(weights, normals=normals))
+        method = "nuts" if "diverging" in stats else "trace" if is_chain else "advi"
+        options = {"from_trace": True, "latent": latent}
+        return fitter.finish(
+            posterior, prepared, prepared.problems, estimates, method, options, 0.0
+        )
+
+    def _quantiles(self, latent: bool) -> "Graph":
+        from bqr._engines.pymc.quantiles import QuantileModel
+
+        fitter, rows, prepared = self.fitter, self.fitter.rows, self.fitter.prepared
+        writer = QuantileModel(
+            prepared.problems,
+            prepared.guides,
+            prepared.hyperparameters(),
+            centre=rows.centre,
+            scale=rows.scale,
+            joins=prepared.joins,
+            y=rows.y,
+        )
+        graph = writer.graph(latent, row_labels(rows))
+        # What a trace's arrays cannot show, such as a prior, is checked by this.
+        formula = "".join(fitter.design.formula.text.split())
+        described = repr((formula, sorted(fitter.priors.items()), fitter.calibrate))
+        with graph.model:
+            writer.arrays.data("fingerprint", np.array(zlib.crc32(described.encode()) % 99991.0))
+        return graph
+
+    def _add_new(self, graph: "Graph", new: Any) -> None:
+        """Add f at new rows, by the default fit's rule for inputs that the basis does not cover."""
+        from bqr._engines.pymc.quantiles import add_new_rows
+
+        prepared, table = self.fitter.prepared, as_table(new)
+        frame, complete = prepared.design.read(table)
+        if not (len(table) and complete.all()):
+            raise ValueError("new= is empty, or has a missing input. Pass complete rows.")
+        posterior: Posterior = self.fitter.posterior(prepared, prepared.guides, 0)
+        maps = list(posterior.row_maps(frame, len(table)))
+        features = np.stack([own.apply(np.eye(prepared.design.size)) for own in maps])
+        remainder_sd = np.sqrt([own.remainder() for own in maps])
+        add_new_rows(graph, features, remainder_sd, posterior.centre, posterior.scale)
