@@ -158,10 +158,11 @@ def test_a_sampler_gives_the_same_other_levels(data):
 
 
 @pytest.mark.filterwarnings("ignore:.*heavy ties")
-def test_the_return_levels_of_fort_collins_are_those_of_a_pareto_fit():
+@pytest.mark.parametrize("response", ["inches", "log(inches)"])
+def test_the_return_levels_of_fort_collins_are_those_of_a_pareto_fit(response):
     rain = bqr.datasets.load("fort_collins_rain")
     levels = 1 - 100 / len(rain) / np.array([10, 100])
-    fit = bqr.Model("log(inches) ~ 1", rain, [0.5, 0.9]).fit()
+    fit = bqr.Model(f"{response} ~ 1", rain, [0.5, 0.9]).fit()
     ten, hundred = fit.predict(rain[:1], quantiles=levels, scale="response")["mean"]
     assert 2.56 < ten < 3.37
     assert 4.14 < hundred < 6.93
