@@ -97,22 +97,23 @@ def test_other_levels_and_z_scores_are_right_far_into_both_tails(fit):
 
 @pytest.mark.parametrize("simultaneous", [False, True])
 def test_other_levels_join_the_fitted_ones_and_never_cross(far, simultaneous):
-    levels = [0.001, 0.4999, 0.5, 0.5001, 0.9, 0.99799, 0.998, 0.99801, 0.9999]
+    levels = [0.001, 0.49999, 0.5, 0.50001, 0.9, 0.9979999, 0.998, 0.9980001, 0.9999]
     table = far.predict(NEW, simultaneous=simultaneous, quantiles=levels)
     fitted = table[table["tau"].isin(far.quantiles)]
     pd.testing.assert_frame_equal(fitted, far.predict(NEW, simultaneous=simultaneous))
     figures = table[FIGURES].to_numpy().reshape(len(levels), -1)
     assert (np.diff(figures, axis=0) > 0).all()
-    np.testing.assert_allclose(figures[[1, 3, 5, 7]], figures[[2, 2, 6, 6]], rtol=0.005)
+    np.testing.assert_allclose(figures[[1, 3, 5, 7]], figures[[2, 2, 6, 6]], rtol=2e-4)
 
 
 def test_a_far_band_is_skewed_as_its_draws_are(far):
     table = far.predict(NEW, quantiles=[0.998, 0.9999])
     assert (table["upper"] - table["mean"] > 1.2 * (table["mean"] - table["lower"])).all()
     draws = far.predict_draws(NEW, draws=20_000, quantiles=[0.998, 0.9999])
-    ends = draws.quantile([0.025, 0.975], ["chain", "draw"]).to_numpy().reshape(2, -1).T
-    errors = np.abs(ends - table[["lower", "upper"]]).max(axis=1)
-    assert (errors < 0.08 * (table["upper"] - table["lower"])).all()
+    values = draws.to_numpy().reshape(20_000, -1)
+    outside = [values < table["lower"].to_numpy(), values > table["upper"].to_numpy()]
+    # The band's own 4,000 draws and these give each share a standard error of 0.0027.
+    np.testing.assert_allclose(np.mean(outside, axis=1), 0.025, atol=0.009)
 
 
 def test_a_simultaneous_band_of_another_level_holds_whole_draws(fit):
