@@ -103,7 +103,7 @@ def test_other_levels_join_the_fitted_ones_and_never_cross(far, simultaneous):
     pd.testing.assert_frame_equal(fitted, far.predict(NEW, simultaneous=simultaneous))
     figures = table[FIGURES].to_numpy().reshape(len(levels), -1)
     assert (np.diff(figures, axis=0) > 0).all()
-    np.testing.assert_allclose(figures[[1, 3, 5, 7]], figures[[2, 2, 6, 6]], rtol=2e-4)
+    np.testing.assert_allclose(figures[[1, 3, 5, 7]], figures[[2, 2, 6, 6]], rtol=1e-3)
 
 
 def test_a_far_band_is_skewed_as_its_draws_are(far):

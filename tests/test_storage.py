@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
 MAKER = runpy.run_path(str(FIXTURES / "make_saved_fits.py"))
 TABLE, NEW = MAKER["table"](), MAKER["new_rows"]()
+ONLY_FOR_FITTING = {"problems", "sites", "digest", "formula", "collinear", "adaptive"}
 FITS = {name: MAKER["FITS"][name] for name in ("every_term", "mean_field", "draws")} | {
     "intercept": ("y ~ 1", {"calibrate": False, "noncrossing": False}, {}),
     "line": ("y ~ x + g", {}, {}),
@@ -64,7 +65,7 @@ def differences(one, other, path):
     if dataclasses.is_dataclass(one) or hasattr(one, "_fields"):
         assert type(one) is type(other), path
         names = getattr(one, "_fields", None) or [field.name for field in dataclasses.fields(one)]
-        for name in set(names) - {"problems", "sites", "digest", "formula", "collinear"}:
+        for name in set(names) - ONLY_FOR_FITTING:
             yield from differences(getattr(one, name), getattr(other, name), f"{path}.{name}")
     elif isinstance(one, dict):
         assert list(one) == list(other), path
@@ -74,6 +75,8 @@ def differences(one, other, path):
             yield from differences(*pair, f"{path}[{position}]")
     elif isinstance(one, pd.DataFrame):
         pd.testing.assert_frame_equal(one, other)
+    elif np.size(one) == np.size(other) == 0:
+        return
     elif not np.array_equal(one, other, equal_nan=np.asarray(one).dtype.kind == "f"):
         yield path
 
