@@ -16,11 +16,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
 MAKER = runpy.run_path(str(FIXTURES / "make_saved_fits.py"))
 TABLE, NEW = MAKER["table"](), MAKER["new_rows"]()
+FILES = sorted(FIXTURES.glob("*/*.nc"))
+EARLIER = [path for path in FILES if path.parent.name != f"version{FORMAT_VERSION}"]
+# Fits of the current version are used everywhere else, so a few of its files will do.
+SOME = [path for path in FILES if path in EARLIER or path.stem in ("no_rows", "censored_clusters")]
 
 
-@pytest.fixture(params=sorted(FIXTURES.glob("*/*.nc")), ids=lambda p: f"{p.parent.name}-{p.stem}")
-def path(request):
-    return request.param
+def each_of(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}-{p.stem}")
 
 
 def assert_as_recorded(fit, path):
@@ -37,16 +40,19 @@ def test_the_current_version_has_its_files():
     assert {path.stem for path in folder.glob("*.nc")} == set(MAKER["FITS"])
 
 
+@each_of(FILES)
 def test_it_reports_what_its_own_release_did(path):
     assert_as_recorded(bqr.load(path), path)
 
 
 @pytest.mark.parametrize("include_data", [True, False])
+@each_of(EARLIER)
 def test_it_can_be_saved_again(path, include_data, tmp_path):
     bqr.load(path).save(tmp_path / "again.nc", include_data=include_data)
     assert_as_recorded(bqr.load(tmp_path / "again.nc"), path)
 
 
+@each_of(SOME)
 def test_every_method_works_or_is_refused_as_in_its_own_release(path):
     fit, has_rows = bqr.load(path), path.stem not in MAKER["WITHOUT_ROWS"]
     formula, of_model, of_fit = MAKER["FITS"][path.stem]
