@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize
 from sklearn.isotonic import isotonic_regression
 
 import bqr
-from bqr._terms.monotone import _rising
+from bqr._terms.monotone import _rising, mode
 
 RISING = 'y ~ gp(x, monotone="increasing")'
 GRID = {"x": np.linspace(-0.5, 1.5, 301)}
@@ -38,6 +39,22 @@ def test_the_projection_is_isotonic_regression():
     weights = 1 / (variances + variances.mean() / 2)
     expected = [isotonic_regression(row, sample_weight=weights) for row in rows]
     assert_allclose(_rising(rows), expected, atol=1e-7)
+
+
+def test_the_mode_is_the_constrained_optimum():
+    design, rng = bqr.Model(RISING[:-1] + ", basis=6)", table())._design, np.random.default_rng(0)
+    draws = rng.normal(size=7) + rng.normal(size=(500, 7)) @ rng.normal(np.eye(7), 0.2)
+    mean, precision = draws.mean(axis=0), np.linalg.inv(np.cov(draws.T, bias=True))
+    steps = np.pad(np.diff(design.terms[1].mixing, axis=0), [(0, 0), (1, 0)])
+    best = optimize.minimize(
+        lambda u: (u - mean) @ precision @ (u - mean),
+        np.zeros(7),
+        constraints=optimize.LinearConstraint(steps, 0),
+    )
+    weights, distances = mode(design, draws)
+    assert best.fun > 0.1
+    assert_allclose(weights, best.x, atol=0.01)
+    assert distances["gp(x)"] == pytest.approx(best.fun, rel=0.01)
 
 
 def test_a_free_curve_dips_on_this_table():

@@ -12,7 +12,7 @@ from bqr._posterior.law import SKEW, Law
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
 from bqr._posterior.weights import DrawnWeights, GaussianWeights
 from bqr._terms.design import Design
-from bqr._terms.monotone import distances, projected
+from bqr._terms.monotone import mode, projected
 
 _DRAWS = 4 * DEFAULT_DRAWS
 _AMPLE_VALUES = 2**25
@@ -37,8 +37,11 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
         if is_gaussian:
             # The mean is known, so it need not have the error of the draws.
             own = own - own.mean(axis=0) + posterior.weights.means[k]
+        # Projection makes noisy draws steeper on average, so take out that bias at the mode.
+        likeliest, distances = mode(design, own)
+        own = own + likeliest - projected(design, own).mean(axis=0)
         draws[:, :, k] = projected(design, own).reshape(*drawn.shape[:2], -1)
-        for name, distance in distances(design, own).items():
+        for name, distance in distances.items():
             if distance > _CONTRADICTED:
                 against.setdefault(name, []).append(tau)
     return replace(

@@ -26,21 +26,24 @@ def projected(design: Design, draws: np.ndarray) -> np.ndarray:
     return draws
 
 
-def distances(design: Design, draws: np.ndarray) -> dict[str, float]:
-    """Return how far each monotone term's mean is from any such curve, in squared sds.
+def mode(design: Design, draws: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+    """Return the likeliest monotone weights under the draws' Gaussian, and each term's distance.
 
-    For steps between coefficients with mean d and covariance LLᵀ, it is min over t ≥ 0 of
-    ‖L⁻¹(t − d)‖².
+    If a term's steps between coefficients have mean d and covariance LLᵀ, its distance in squared
+    sds is the least ‖L⁻¹(t − d)‖² for t ≥ 0. The weights follow t by their regression on the steps.
     """
-    found = {}
+    weights, distances = draws.mean(axis=0), {}
     for term, columns in zip(design.terms, design.columns, strict=True):
         if term.direction:
             steps = term.direction * np.diff(draws[:, columns] @ term.mixing.T)
-            unit = np.eye(steps.shape[1])
+            steps /= steps.std(axis=0)
+            mean, unit = steps.mean(axis=0), np.eye(steps.shape[1])
             whitener = solve_lower(cholesky(np.corrcoef(steps.T) + _JITTER * unit), unit)
-            mean = steps.mean(axis=0) / steps.std(axis=0)
-            found[term.name] = nnls(whitener, whitener @ mean, maxiter=30 * len(unit))[1] ** 2
-    return found
+            nearest, distance = nnls(whitener, whitener @ mean, maxiter=30 * len(unit))
+            pull = whitener @ (nearest - mean) @ whitener
+            weights += (steps - mean) @ pull @ draws / len(draws)
+            distances[term.name] = distance**2
+    return weights, distances
 
 
 def _rising(coefficients: np.ndarray) -> np.ndarray:
