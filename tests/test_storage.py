@@ -102,7 +102,10 @@ def test_arviz_opens_the_file_and_finds_the_fits_idata(saved):
     for group in ("posterior", "log_likelihood", "observed_data"):
         for name, expected in fit.idata[group].data_vars.items():
             xr.testing.assert_equal(opened[group][name], expected)
-            xr.testing.assert_equal(loaded[group][name], expected)
+            # z and the hyperparameters that were held belong to the prior, which is not saved.
+            is_held = "draw" in expected.dims and (expected == expected.isel(draw=0)).all()
+            if name in loaded[group] or not (name == "z" or is_held):
+                xr.testing.assert_equal(loaded[group][name], expected)
     opened.close()
 
 
