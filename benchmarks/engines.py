@@ -1,4 +1,4 @@
-"""Print the two tables of docs/engines.md: the samplers' defaults, and every engine's accuracy.
+"""Print the tables of docs/engines.md: the samplers' defaults, and every engine's accuracy.
 
     python benchmarks/engines.py [--study defaults] [--engines NAME ...] [--workers N]
 
@@ -74,6 +74,25 @@ def accuracy(name: str, folder: str | None, engines: list[str], draws: int) -> p
     return pd.DataFrame(table.loc[engines])
 
 
+def in_pymc(name: str, folder: str | None, draws: int) -> pd.DataFrame:
+    """Compare PyMC's own defaults with a long Gibbs run, and the default fit with NUTS."""
+    import pymc as pm
+    from pymc.model.fgraph import clone_model
+
+    data, quiet = bqr.datasets.load(name, folder=folder), {"random_seed": 1, "progressbar": False}
+    model = bqr.Model(FORMULAS[name], data, QUANTILES, calibrate=False)
+    fits = {"long": model.fit("gibbs", draws=draws, **quiet)}
+    for label, latent in [("pm.sample", False), ("pm.sample with w", True)]:
+        with clone_model(model.to_pymc(latent=latent)):
+            fits[label] = model.from_trace(pm.sample(**quiet))
+    with model.to_pymc(latent=False):
+        fits["pm.fit"] = model.from_trace(pm.fit(**quiet).sample(4000, random_seed=1))
+    calibrated = bqr.Model(FORMULAS[name], data, QUANTILES)
+    both = {"long": calibrated.fit("nuts", **quiet), "default, both stages": calibrated.fit()}
+    table = pd.concat([pd.DataFrame(bqr.compare_posteriors(own, "long")) for own in (fits, both)])
+    return table.xs("f", level="quantity").drop("long", level="method")
+
+
 def ranges(table: pd.DataFrame) -> list[dict[str, str]]:
     """Give each figure's range over data sets and quantiles."""
     columns = {
@@ -109,13 +128,18 @@ def cold(job: Callable[..., Any], *arguments: Any) -> Any:
 def main() -> None:
     """Run the studies that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--study", choices=["defaults", "accuracy"], help="both, if left out")
+    parser.add_argument(
+        "--study", choices=["defaults", "accuracy", "pymc"], help="the first two, if left out"
+    )
     parser.add_argument("--engines", nargs="+", choices=ENGINES)
     parser.add_argument("--data", nargs="+", choices=FORMULAS, default=list(FORMULAS))
     parser.add_argument("--folder", help="a folder that holds lidar.dat")
     parser.add_argument("--draws", type=int, default=3000, help="in each chain of the long run")
     parser.add_argument("--workers", type=int, default=2, help="jobs to run side by side")
     args = parser.parse_args()
+    if args.study == "pymc":
+        show(ranges(pd.concat([in_pymc(name, args.folder, args.draws) for name in args.data])))
+        return
     timed = [] if args.study == "accuracy" else args.engines or ["gibbs", "nuts"]
     names = [] if args.study == "defaults" else args.data
     compared = args.engines or [engine for engine in ENGINES if engine != "gibbs"]

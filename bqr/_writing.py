@@ -82,7 +82,7 @@ class Writer:
             weights: Any = posterior.weights
             posterior = replace(posterior, weights=replace(weights, normals=normals))
         method = "nuts" if "diverging" in stats else "trace" if is_chain else "advi"
-        options = {"from_trace": True, "latent": latent}
+        options = {"from_trace": True}
         return fitter.finish(
             posterior, prepared, prepared.problems, estimates, method, options, 0.0
         )

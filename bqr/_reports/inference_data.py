@@ -65,10 +65,9 @@ def groups(
         unknowns["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
     thetas = [e.theta[kept] if e.theta.ndim > 1 else e.theta for e in estimates]
     # With z and θ, even a θ that was held, PyMC can read these draws as a trace of `to_pymc`.
-    is_trace = f is not None and record.problems is not None
-    if is_trace:
+    if f is not None and record.problems is not None:
         unknowns["z"] = ((*_DRAWS, "weight"), _normals(posterior, record, weights, thetas, kept))
-    if is_trace or thetas[0].ndim > 1:
+    if f is not None or thetas[0].ndim > 1:
         values = np.stack(
             [np.exp(theta) + np.zeros((*weights.shape[:2], 1)) for theta in thetas], axis=2
         )

@@ -24,7 +24,9 @@ def model_name(calibrated: bool) -> str:
 
 def is_mean_field(record: Record) -> bool:
     """Say whether the engine treats f and w as independent, which is what narrows the bands."""
-    return record.method == "vb"
+    return record.method == "vb" or (
+        _is_diagonal_advi(record) and bool(record.options.get("latent"))
+    )
 
 
 def caption(calibrated: bool, record: Record) -> str:

@@ -113,7 +113,8 @@ def fit(
     if latent:
         guided.check_room_for_latents(problems, draws)
     density, optimiser, estimates = Density(), None, []
-    for problem, graph in zip(problems, quantiles.in_turn(problems, guides, latent), strict=True):
+    graphs = quantiles.in_turn(problems, guides, latent, mean_field=True)
+    for problem, graph in zip(problems, graphs, strict=True):
         tick("preparing", steps=0)
         density.load(graph)
         if full_rank and density.size > MOST_FULL_RANK:

@@ -11,17 +11,25 @@ from bqr._maths.laplace_interval import log_probability
 
 
 def add_likelihood(
-    name: str, f: Any, sigma: Any, tau: Any, y: Any, w_name: str | None, dims: Any
+    name: str, f: Any, sigma: Any, tau: Any, y: Any, w_name: str | None, dims: Any, held: Any = None
 ) -> Any:
-    """Add y, and w too if it has a name."""
+    """Add y, and w too if it has a name. w follows the residuals, unless some are `held`."""
     if w_name is None:
         return pm.AsymmetricLaplace(name, **_laplace(f, sigma, tau), observed=y, dims=dims)
-    w = _add_w(w_name, (y - f) / sigma, tau, dims)
+    w = _add_w(w_name, (y - f) / sigma if held is None else held, tau, dims)
     return pm.Normal(name, *_mixture(f, sigma, tau, w), observed=y, dims=dims)
 
 
 def add_general_likelihood(
-    f: Any, sigma: Any, tau: Any, y: Any, counts: Any, ends: Any, latent: bool, dims: Any
+    f: Any,
+    sigma: Any,
+    tau: Any,
+    y: Any,
+    counts: Any,
+    ends: Any,
+    latent: bool,
+    dims: Any,
+    held: Any = None,
 ) -> Any:
     """Add y for rows with frequency weights, or with `ends` (low, high) that differ if censored.
 
@@ -32,7 +40,7 @@ def add_general_likelihood(
     censored = [] if ends is None else list(ends)
     given = [f, sigma, tau, counts, *censored]
     if latent:
-        residual = counts * (y - f) / sigma
+        residual = counts * (y - f) / sigma if held is None else held
         given.append(
             _add_w("w", residual, tau, dims, censored[0] < censored[1] if censored else None)
         )

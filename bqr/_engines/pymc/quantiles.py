@@ -32,7 +32,8 @@ class QuantileModel:
     """Writes the problems' posterior, with y in the units centre + scale·(the problems' y).
 
     `labels` name the entries of θ. `joins` and `y` are those of a calibrated model: its f carries
-    stage 1's error, and its problems' y are shifted from the rows' own.
+    stage 1's error, and its problems' y are shifted from the rows' own. With `mean_field`, w is
+    standardised at the default fit's residuals, so ADVI takes it to be independent of f.
     """
 
     problems: list[Problem]
@@ -43,6 +44,7 @@ class QuantileModel:
     scale: float = 1.0
     joins: "list[Join] | None" = None
     y: np.ndarray | None = None
+    mean_field: bool = False
 
     def graph(self, latent: bool, obs: Any = None) -> Graph:
         """Return the scale mixture if `latent`, and else the asymmetric Laplace."""
@@ -142,12 +144,16 @@ class QuantileModel:
         if self.joins is not None:
             location += data("offset", offset, ROWS)
         tau, sigma = self._constant("level", lambda p: [p.tau]), self._add_sigma()
-        observed = data("y_data", y, ROWS)
+        observed, held = data("y_data", y, ROWS), None
+        if latent and self.mean_field:
+            held = self.arrays.constant(
+                "residual", list(map(_residual, self.problems, self.guides))
+            )
         counts = np.stack([problem.counts for problem in self.problems])
         is_censored = any(problem.censored is not None for problem in self.problems)
         if not is_censored and (counts == 1).all():
             likelihood.add_likelihood(
-                "y", location, sigma, tau, observed, "w" if latent else None, ROWS
+                "y", location, sigma, tau, observed, "w" if latent else None, ROWS, held
             )
             return
         ends = None
@@ -160,7 +166,7 @@ class QuantileModel:
             ends = data("y_low", bounds[0] + offset, ROWS), data("y_high", bounds[1] + offset, ROWS)
         counts = data("count", counts, ROWS)
         likelihood.add_general_likelihood(
-            location, sigma, tau, observed, counts, ends, latent, ROWS
+            location, sigma, tau, observed, counts, ends, latent, ROWS, held
         )
 
     def _add_sigma(self) -> Any:
@@ -181,10 +187,14 @@ class QuantileModel:
         return self.arrays.constant(name, [read(problem) for problem in self.problems])
 
 
-def in_turn(problems: list[Problem], guides: list[Estimate], latent: bool) -> list[Graph]:
+def in_turn(
+    problems: list[Problem], guides: list[Estimate], latent: bool, mean_field: bool = False
+) -> list[Graph]:
     """Return a graph for each τ. They differ only in arrays that can be swapped."""
     return [
-        QuantileModel([p], [guide], p.prior.hyperparameters, Arrays(swappable=True)).graph(latent)
+        QuantileModel(
+            [p], [guide], p.prior.hyperparameters, Arrays(swappable=True), mean_field=mean_field
+        ).graph(latent)
         for p, guide in zip(problems, guides, strict=True)
     ]
 
@@ -205,6 +215,14 @@ def add_new_rows(
 def _mean(guide: Estimate) -> np.ndarray:
     assert isinstance(guide.weights, Gaussian)
     return guide.weights.mean
+
+
+def _residual(problem: Problem, guide: Estimate) -> np.ndarray:
+    """Return each row's RMS residual under the guide, in units of its scale."""
+    assert isinstance(guide.weights, Gaussian) and not isinstance(guide.sigma, np.ndarray)
+    squares = (problem.target() - problem.features.dot(guide.weights.mean)) ** 2
+    squares += problem.features.variance(guide.weights)
+    return np.sqrt(squares) * problem.rates() / np.exp(guide.sigma.mean_log)
 
 
 def _log_sigma(problem: Problem, guide: Estimate, prior: LogDensity) -> tuple[float, float]:
