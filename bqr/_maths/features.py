@@ -11,7 +11,7 @@ from bqr._maths.gaussian import Gaussian, Gram, Sites
 from bqr._maths.linalg import chunks, in_threads, row_norms
 
 _NO_POOLED = np.empty(0)
-_MOST_PAIRS = 6_000_000
+_MOST_PAIRS, _SMALL_PRODUCT = 6_000_000, 2_000_000
 _WIDE = 30
 """From this many columns, a symmetric product repays the square roots that it needs."""
 
@@ -120,8 +120,10 @@ class SparseFeatures(Features):
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
         p = len(self.mixing)
+        if self._small is not None:
+            return self._small.gram(precision)
         if self._pairs is not None:
-            half = (self._pairs.T @ precision).reshape(p, p)
+            half = (self._pairs[1] @ precision).reshape(p, p)
             return Gram(self._mixer.T @ (half + half.T) @ self._mixer, _NO_POOLED)
 
         def block(rows: slice) -> sparse.csr_array:
@@ -136,9 +138,11 @@ class SparseFeatures(Features):
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
+        if self._small is not None:
+            return self._small.variance(weights)
         root = np.ascontiguousarray(self._mix(self._mixer, weights.root))
         if self._pairs is not None:
-            return np.maximum(2 * (self._pairs @ (root @ root.T).ravel()), 0)
+            return np.maximum(2 * (self._pairs[0] @ (root @ root.T).ravel()), 0)
         variance = np.empty(len(self))
 
         def fill(rows: slice) -> None:
@@ -169,14 +173,20 @@ class SparseFeatures(Features):
         return self._local()
 
     @cached_property
+    def _small(self) -> DenseFeatures | None:
+        """X as an array, if it is so small that building a sparse matrix would take longer."""
+        is_small = self.size == len(self.mixing) and len(self) * self.size**2 <= _SMALL_PRODUCT
+        return DenseFeatures(self.to_dense()) if is_small else None
+
+    @cached_property
     def _transposed(self) -> sparse.csc_array:
         return self._matrix.T
 
     @cached_property
-    def _pairs(self) -> sparse.csr_array | None:
+    def _pairs(self) -> tuple[sparse.csr_array, sparse.csc_array] | None:
         """Each row's products of two entries of S, with squares halved, if they are few enough.
 
-        A Gram matrix, or the rows' variances, is then one sparse product with a vector.
+        A Gram matrix, or the rows' variances, is then one product of this or its transpose.
         """
         (rows, width), p = self.values.shape, len(self.mixing)
         if self.size > p or rows * width**2 > _MOST_PAIRS or p * p > rows * width**2:
@@ -185,7 +195,8 @@ class SparseFeatures(Features):
         values = self.values[:, a] * self.values[:, b] * np.where(a == b, 0.5, 1)
         cells = self.columns[:, a] * p + self.columns[:, b]
         starts = np.arange(0, cells.size + 1, len(a), dtype=cells.dtype)
-        return sparse.csr_array((values.ravel(), cells.ravel(), starts), (rows, p * p))
+        pairs = sparse.csr_array((values.ravel(), cells.ravel(), starts), (rows, p * p))
+        return pairs, pairs.T
 
     def _local(self, row_factor: np.ndarray | None = None) -> sparse.csr_array:
         rows, width = self.values.shape

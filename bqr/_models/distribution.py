@@ -29,7 +29,10 @@ LEAST_SCALE = 1e-4
 """Noise below this share of the spread of y is not resolved."""
 _EXACT = np.zeros((1, 1)), np.ones(1)
 _TWO_POINTS = np.array([[-1.0], [1.0]]), np.array([0.5, 0.5])
-_UNIFORM = np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5, np.full(6, 1 / 6)
+ROUNDING_QUADRATURE = (
+    np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5,
+    np.full(6, 1 / 6),
+)
 """Nodes and masses of errors with variance 1. Tied rows would draw a spike to each of only two."""
 _MOST_LOG_SCALE, _MOST_SKEW = 30, 5
 """A trial step may go anywhere. These keep its arithmetic finite."""
@@ -221,7 +224,9 @@ class DistributionModel:
         pieces += [(piece, data.rounding**0.5) for piece in data.rest]
         for (features, y, counts, bounds), sd in pieces:
             g, s, k = self.at(weights, features)
-            nodes, mass = _UNIFORM if data.rounding else _TWO_POINTS if np.any(sd) else _EXACT
+            nodes, mass = (
+                ROUNDING_QUADRATURE if data.rounding else _TWO_POINTS if np.any(sd) else _EXACT
+            )
             g, by_rows = g - nodes * sd, np.empty((3, len(y)))
             for rows, censored in _kinds(bounds):
                 own, masses = (g[:, rows], s[rows], k[rows]), mass[:, None] * counts[rows]

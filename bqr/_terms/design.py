@@ -25,7 +25,7 @@ from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 _MOST_UNPOOLED_GROUPS = 50
-_DENSE_CELLS = 80_000
+_DENSE_CELLS = 100_000
 _WIDE = 200
 """From this many weights, it pays to skip the zeros of a matrix."""
 _COLLINEAR = 0.1
