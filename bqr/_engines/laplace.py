@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bqr._engines.evidence import improve
-from bqr._maths.gaussian import Sites, Update, update
+from bqr._maths.gaussian import Sites, Update, apply_covariance, update
 from bqr._models.dependence import Adjustment, Dependence, Gauge
 from bqr._models.distribution import DistributionModel, Observations
 from bqr._terms.prior import Prior
 
 _MOST_STEPS, _MOST_ROUNDS = 200, 4
+_PLAIN_STEPS, _MEMORY = 4, 3
 _SMALL_CHANGE = 0.12
 """In the logarithm of a design effect."""
 _SHORTEST_STEP = 1e-4
@@ -62,7 +63,10 @@ def climb(
     if data.sampling.is_simple:
         return _climb(model, data, start, tick, None)
     gauge = Gauge(model, data)
-    summit, last = _climb(model, data, start, tick, gauge.measure(start.weights, None)), None
+    summit, last = (
+        _climb(model, data, start, tick, gauge.measure(start.weights, None), _PLAIN_STEPS),
+        None,
+    )
     for _ in range(_MOST_ROUNDS):
         found = gauge.measure(summit.point.weights, summit.update.posterior)
         if last and np.abs(np.log(found.effects / last.effects)).max() < _SMALL_CHANGE:
@@ -78,6 +82,7 @@ def _climb(
     start: Point,
     tick: Callable[[], None],
     dependence: Dependence | None,
+    most_steps: int = _MOST_STEPS,
 ) -> Summit:
     """Step θ and then the weights, until neither promises a gain."""
     prior, (weights, theta, variance) = model.prior, start
@@ -86,8 +91,9 @@ def _climb(
     longest, before = 1.0, np.zeros(model.size)
     shape = slice(model.curves[1].columns.start, model.gamma.stop)
     small = np.clip(_SMALL_MOVE_A_ROW * data.whole.counts.sum(), *_SMALL_MOVE)
+    trail: list[tuple[np.ndarray, np.ndarray]] = []
     ceiling = np.log(data.most_noise_amplitude)
-    for _ in range(_MOST_STEPS):
+    for iteration in range(most_steps):
         tick()
         value, gradient = model.log_likelihood(weights, data, variance)
         gram = model.information(weights, data.expanded)
@@ -109,9 +115,15 @@ def _climb(
         if slope < small * fitted.degrees_of_freedom() and promised < max(_SMALL_GAIN, 5 * small):
             converged = True
             break
+        if adjusted is None or np.isscalar(adjusted.matrix):
+            trail = [*trail[-_MEMORY:], (weights, pull)]
+            if iteration >= _PLAIN_STEPS:
+                move = _quasi_newton(trail, fitted)
+                dz = root.whiten(move)
+                slope = pull @ move - z @ dz
         # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
         share = move @ bend.dot(move) / (move @ gram.dot(move)) if adjusted else 1.0
-        if adjusted:
+        if adjusted and not np.isscalar(adjusted.matrix):
             step = longest = (
                 longest / 2
                 if dz @ root.whiten(before) + move @ bend.dot(before) < 0
@@ -148,3 +160,22 @@ def _climb(
         dependence,
         adjusted,
     )
+
+
+def _quasi_newton(trail: list[tuple[np.ndarray, np.ndarray]], fitted: Update) -> np.ndarray:
+    """Correct the scoring step by L-BFGS, from the last few weights and their gradients.
+
+    Under a wrong formula or law the rows bend unlike the information, and scoring alone crawls.
+    """
+    weights, gradients = map(np.array, zip(*trail, strict=True))
+    steps = np.diff(weights, axis=0)
+    changes = np.array(list(map(fitted.prior.solve, steps))) - np.diff(gradients, axis=0)
+    pairs = [(s, y) for s, y in zip(steps, changes, strict=True) if s @ y > 0]
+    move, shares = gradients[-1] - fitted.prior.solve(weights[-1]), []
+    for s, y in reversed(pairs):
+        shares.append(s @ move / (s @ y))
+        move = move - shares[-1] * y
+    move = apply_covariance(fitted.posterior, move)
+    for (s, y), share in zip(pairs, reversed(shares), strict=True):
+        move = move + (share - y @ move / (s @ y)) * s
+    return move

@@ -101,6 +101,13 @@ class PriorRoot(NamedTuple):
         p = len(self.lower)
         return np.concatenate([solve_lower(self.lower, weights[:p]), weights[p:] / self.pooled_sd])
 
+    def solve(self, weights: np.ndarray) -> np.ndarray:
+        """Return K⁻¹·weights."""
+        z, p = self.whiten(weights), len(self.lower)
+        return np.concatenate(
+            [solve_lower(self.lower, z[:p], transposed=True), z[p:] / self.pooled_sd]
+        )
+
     def after(self, matrix: np.ndarray, *, transposed: bool = False) -> np.ndarray:
         """Return matrix·L, or matrix·Lᵀ."""
         lower = self.lower.T if transposed else self.lower

@@ -26,9 +26,9 @@ def invert_lower(lower: np.ndarray) -> np.ndarray:
     return lapack.dtrtri(lower, lower=1)[0]
 
 
-def solve_lower(lower: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Solve a lower-triangular system."""
-    return lapack.dtrtrs(lower, right, lower=1)[0]
+def solve_lower(lower: np.ndarray, right: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+    """Solve a lower-triangular system, or its transpose."""
+    return lapack.dtrtrs(lower, right, lower=1, trans=transposed)[0]
 
 
 def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
