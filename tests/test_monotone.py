@@ -114,7 +114,7 @@ def test_a_row_is_the_same_alone_and_after_saving(fit, tmp_path):
 )
 @pytest.mark.filterwarnings("ignore::bqr.ConvergenceWarning")
 def test_it_falls_in_each_level_beside_other_terms(calibrate, options):
-    data = table().assign(y=lambda d: np.sin(5 * d["z"]) - d["y"] * d["g"])
+    data = table().assign(y=lambda d: np.sin(5 * d["z"]) - d["y"] * (1 + d["g"]))
     formula = "y ~ gp(x, by=g, monotone=decreasing) + gp(z)"
     fit = bqr.Model(formula, data, [0.05, 0.95], calibrate=calibrate).fit(random_seed=0, **options)
     for level in (0, 1):
