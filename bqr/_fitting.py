@@ -119,6 +119,7 @@ class Fitter:
             pilot_hyperparameters=prepared.first_hyperparameters(),
             pilot_converged=prepared.first is None or prepared.first.summit.converged,
             patterned=prepared.patterned,
+            undeclared=prepared.undeclared,
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self.priors.items()},
             rows=self.rows,

@@ -52,7 +52,9 @@ def test_the_motorcycle_data_fit_untuned(kernel, calibrate, method):
     fit, y = motorcycle(kernel, calibrate, method), bqr.datasets.load("mcycle")["accel"].to_numpy()
     assert fit.converged
     curves = by_tau(fit.predict(), "mean")
-    assert_allclose((y < curves).mean(axis=1), TAUS, atol=0.07)
+    # The paper's posterior puts a share τ under its draws. Its mean can clear many more rows.
+    placed = curves[None] if calibrate else fit.predict_draws(draws=200).to_numpy()[0]
+    assert_allclose((y < placed).mean(axis=(0, 2)), TAUS, atol=0.07)
     flat = bqr.pinball_loss(y, np.tile(np.quantile(y, TAUS), (len(y), 1)), TAUS)
     assert (bqr.pinball_loss(y, curves.T, TAUS) < 0.55 * flat).all()
     low, median, high = by_tau(fit.predict({"times": [8, 21, 31]}), "mean")
@@ -168,7 +170,7 @@ def test_draws_are_joint_across_tau(calibrate):
     odds = taus / (1 - taus)
     separate = np.sqrt(np.minimum.outer(odds, odds) / np.maximum.outer(odds, odds))
     if calibrate:
-        # Curves that share a pilot are more alike than separate estimates are.
+        # Curves that share a first stage are more alike than separate estimates are.
         assert (found > separate - 0.05).all()
         assert found[0, 3] < found[1, 2] < 1
     else:
@@ -192,16 +194,18 @@ def test_calibrated_bands_cover_where_the_papers_do_not():
     x = np.linspace(0.02, 0.98, 25)
     truth = wave_quantiles(x)
 
-    def coverage(calibrate):
-        fits = (fitted("y ~ gp(x)", wave(300, seed), TAUS, calibrate) for seed in range(30))
-        bands = (fit.predict({"x": x}) for fit in fits)
+    def coverage(calibrate, samples):
+        fits = (fitted("y ~ gp(x)", wave(300, seed), TAUS, calibrate) for seed in range(samples))
+        bands = [fit.predict({"x": x}) for fit in fits]
         held = [(by_tau(b, "lower") < truth) & (truth < by_tau(b, "upper")) for b in bands]
-        return np.mean(held, axis=(0, 2))
+        errors = [(by_tau(b, "mean") - truth) / by_tau(b, "sd") for b in bands]
+        return np.mean(held, axis=(0, 2)), np.sqrt(np.mean(np.square(errors), axis=(0, 2)))
 
-    calibrated = coverage(True)
-    assert calibrated.min() > 0.9
-    assert calibrated.mean() < 0.99
-    assert coverage(False).min() < 0.85
+    held, errors = coverage(True, 40)
+    assert held.min() > 0.92
+    # Coverage hardly tells wide bands from right ones. The errors' size, in sds, does.
+    assert_allclose(errors, 0.93, atol=0.13)
+    assert coverage(False, 15)[0].min() < 0.85
 
 
 def test_the_papers_vb_and_its_prediction_load_no_sampler():

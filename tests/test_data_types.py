@@ -235,7 +235,7 @@ def test_weights_may_be_a_column_or_an_array():
         (DAYS.mask(FLAG), "finite"),
         (DAYS * 0, "Every weight is zero"),
         ([1, 2], "Expected 60 weights"),
-        (DAYS.sort_values(), "index differs"),
+        (DAYS.sort_values(), "index of weights= differs"),
         (DAYS / DAYS.sum(), "add up to 1.*mean of 1"),
     ],
 )

@@ -103,10 +103,35 @@ def test_copies_are_found_though_the_response_is_rounded():
     assert "about 2 times" in said("y ~ gp(x)", pd.concat([data, data]))[0]
 
 
-def test_a_few_copies_and_weights_about_one_do_not_warn():
+@pytest.mark.parametrize(
+    ("weights", "digits"),
+    [
+        (lambda rng, n: rng.uniform(0.2, 1.8, n), 9),
+        (lambda rng, n: rng.uniform(200, 900, n), 0),
+        (lambda rng, n: rng.integers(200, 900, n), 9),
+        (lambda rng, n: rng.integers(200, 900, n), 0),
+        (lambda rng, n: rng.choice([1, 10], n, p=[0.7, 0.3]), 9),
+        (lambda rng, n: np.full(n, 0.1), 9),
+    ],
+    ids=["mean 1", "rounded y", "whole", "whole, rounded y", "two strata", "shares"],
+)
+def test_survey_weights_are_sent_to_their_own_argument(weights, digits):
+    data = wave().round(digits).assign(w=weights(np.random.default_rng(0), 300))
+    (text,) = said("y ~ gp(x)", data, weights="w")
+    assert "sampling_weights=" in text
+    assert not said("y ~ gp(x)", data, sampling_weights="w")
+
+
+def test_frequency_tables_are_not_taken_for_surveys():
+    data = wave(20_000).round().assign(sex=np.arange(20_000) % 2)
+    table = data.value_counts().reset_index()
+    assert not said("y ~ gp(x)", table, weights="count")
+    assert not said("y ~ gp(x) + sex", table[table["count"] >= 10], weights="count")
+
+
+def test_a_few_copies_do_not_warn():
     data = wave()
     bqr.Model("y ~ gp(x)", pd.concat([data, data[:60], data[:60], data[:60]]))
-    bqr.Model("y ~ gp(x)", data, weights=np.linspace(0.2, 1.8, len(data)))
 
 
 @pytest.mark.parametrize("formula", ["y ~ gp(x)", "y ~ 1", "log(y) ~ 1", "y ~ C(x)"])

@@ -20,7 +20,12 @@ _TAIL_STEPS = 12
 """A power-law tail makes a jump of this many of its own mean steps once in 10,000 samples."""
 _FEWEST_CONTINUOUS = 20
 _ROWS_COMPARED = 5000
-_LEAST_MEAN_WEIGHT, _MOST_MEAN_WEIGHT = 0.25, 20
+_LEAST_MEAN_WEIGHT, _MOST_MEAN_WEIGHT = 0.25, 2.5
+_LEAST_SURVEY_WEIGHT = 10
+_SURVEY = (
+    "weights= counts how often a row was seen; pass a survey's or other relative weights as "
+    "sampling_weights=."
+)
 _FAR_THRESHOLD = 5
 """In sds of the response."""
 
@@ -45,16 +50,33 @@ def warn_of_far_values(name: str, values: np.ndarray, *, is_sorted: bool) -> Non
     )
 
 
-def warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> None:
-    """Warn if the distinct rows count for far less than one each, as shares of a whole would."""
-    if counts.mean() >= _LEAST_MEAN_WEIGHT:
-        return
-    distinct = len(np.unique(_hashes(columns, slice(None), len(counts))))
-    if counts.sum() < _LEAST_MEAN_WEIGHT * distinct:
-        warn(
-            f"The weights add up to {counts.sum():g}, so {distinct:,} different rows count as only "
-            f"that many, and the curves will be stiff. Scale relative weights to a mean of 1."
+def warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> bool:
+    """Warn if the weights cannot be counts of the distinct rows, and say whether that is so.
+
+    A frequency table has whole counts, and lists each row once or has some rare ones.
+    """
+    least, most = counts.min(), counts.max()
+    if least < _LEAST_SURVEY_WEIGHT and _is_whole(counts).all():
+        return False
+    totals = np.bincount(pd.factorize(_hashes(columns, slice(None), len(counts)))[0], counts)
+    if totals.mean() < _LEAST_MEAN_WEIGHT:
+        finding = (
+            f"The weights add up to {counts.sum():g}, so {len(totals):,} different rows count as "
+            f"only that many, and the curves will be stiff."
         )
+    elif least < most and _is_whole(counts).mean() < 0.75 and not _is_whole(totals).all():
+        finding = "The weights are not whole numbers, and as a survey's they give wrong bands."
+    elif _LEAST_SURVEY_WEIGHT <= least < most and _FEWEST_CONTINUOUS <= len(totals) < 0.9 * len(
+        counts
+    ):
+        finding = (
+            f"Equal rows have weights of their own, from {least:g} to {most:g}, as in a survey. "
+            f"The bands are those of {counts.sum():,.0f} rows."
+        )
+    else:
+        return False
+    warn(f"{finding} {_SURVEY}")
+    return True
 
 
 def warn_of_repeated_rows(
@@ -86,7 +108,7 @@ def warn_of_repeated_rows(
             f"The weights or repeats say that each row was seen about {times.mean():,.0f} times, "
             f"exactly, though the response is continuous. The curves may run through single rows, "
             f"and the bands will be too narrow. If a join copied rows, drop the copies, as with "
-            f"data.drop_duplicates(); scale a survey's or other relative weights to a mean of 1."
+            f"data.drop_duplicates(). {_SURVEY}"
         )
 
 
@@ -105,12 +127,17 @@ def warn_of_other_units(
         converted = np.median(np.abs(response.evaluate(lambda _: given) - centre)) / scale
         suspect = distance > max(_FAR_THRESHOLD, 2 * converted) and np.isfinite(converted)
         example = f": pass {response.evaluate(lambda _: typical):.6g} for {typical:g}"
+        example += ". Or pass scale='response'"
     if suspect:
         warn(
             f"The threshold {typical:g} is read on the scale of {response.text}, where it lies "
             f"{distance:,.0f} sds from the data. If it is in the data's own units, transform it "
             f"as the formula does{example}."
         )
+
+
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return np.abs(values - np.round(values)) < 1e-6 * values
 
 
 def _is_compact(values: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """The training rows: read, checked, and rid of the rows that cannot be used."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bqr._data import plausibility
+from bqr._data.candidates import Candidate, find_candidates
 from bqr._data.censoring import Censoring, stand_in
 from bqr._data.expressions import Expression, Factor
 from bqr._data.sampling import Sampling, read_sampling
@@ -24,7 +26,8 @@ class Rows:
 
     `table` holds the user's own columns, and `kept` marks these rows in the table as it was given.
     `y` is in the user's units, and `counts` say how many rows each stands for. If any is censored,
-    `bounds` has every row's (low, high], and that row's `y` is only a stand-in.
+    `bounds` has every row's (low, high], and that row's `y` is only a stand-in. `candidates` are
+    the other columns that could be a cluster or a time.
     """
 
     table: pd.DataFrame
@@ -36,6 +39,7 @@ class Rows:
     counts: np.ndarray
     bounds: np.ndarray | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    candidates: Sequence[Candidate] = ()
 
     @classmethod
     def read(
@@ -77,7 +81,7 @@ class Rows:
             bounds = censoring.read(response, table)
             # A row that may lie anywhere says nothing.
             kept[kept] = known = np.isfinite(bounds).any(axis=0)
-            table, bounds = table[known], _checked_bounds(bounds[:, known])
+            table, bounds = table[known], _checked_bounds(bounds[:, known], is_interval)
         y = response.read(table) if bounds is None else stand_in(bounds)
         if not kept.all():
             counts, sampling = counts[kept], sampling.take(kept)
@@ -87,7 +91,9 @@ class Rows:
         variables = {f: Variable.learn(f, table, numeric=must) for f, must in inputs.items()}
         frame = {factor: variable.read(table) for factor, variable in variables.items()}
         bounds = None if bounds is None or (bounds[0] == bounds[1]).all() else bounds
-        rows = cls(table, kept, response, variables, frame, y, counts, bounds, sampling)
+        used = {*columns, *(name for name in arguments.values() if isinstance(name, str))}
+        others = [] if sampling.is_dependent else find_candidates(given, kept, used)
+        rows = cls(table, kept, response, variables, frame, y, counts, bounds, sampling, others)
         _warn_if_implausible(rows)
         return rows
 
@@ -103,6 +109,7 @@ class Rows:
             counts=self.counts[own],
             bounds=None if self.bounds is None else self.bounds[:, own],
             sampling=self.sampling.take(own),
+            candidates=(),
         )
 
     @cached_property
@@ -210,18 +217,28 @@ def _warn_if_implausible(rows: Rows) -> None:
         )
     if rows.bounds is not None:
         plausibility.warn_of_far_values(rows.response.factor.name, ordered, is_sorted=True)
-    plausibility.warn_of_relative_weights([rows.y, *inputs], rows.sampling.frequencies(rows.counts))
+    frequencies = rows.sampling.frequencies(rows.counts)
+    if plausibility.warn_of_relative_weights([rows.y, *inputs], frequencies):
+        return
     if (exact := rows.exact) and exact.sampling.cluster is None:
         inputs, counts = list(exact.frame.values()), exact.sampling.frequencies(exact.counts)
         plausibility.warn_of_repeated_rows(exact.y, exact.y_quantiles.values, inputs, counts)
 
 
-def _checked_bounds(bounds: np.ndarray) -> np.ndarray:
-    """Refuse rows that all leave y open on one side, since then nothing bounds it."""
-    if not np.isfinite(bounds).all(axis=0).any():
+def _checked_bounds(bounds: np.ndarray, is_interval: bool) -> np.ndarray:
+    """Refuse rows that are all open, unless they were inspected once each, at varied limits."""
+    finite = np.isfinite(bounds)
+    if finite.all(axis=0).any():
+        return bounds
+    is_current_status = (
+        bool(finite.any(axis=1).all()) and len(np.unique(bounds[finite])) >= FEWEST_ROWS
+    )
+    if not (is_current_status and is_interval):
         raise ValueError(
             "All rows are censored, so the spread of y cannot be learnt. Check the coding of the "
             "event or status: a fit needs some rows that were seen exactly, or between two limits."
+            + " If each row was inspected once, write between(low, high)."
+            * is_current_status
         )
     return bounds
 
@@ -235,5 +252,5 @@ def _check_enough(counts: np.ndarray) -> None:
     if total < FEWEST_ROWS - 1e-9:
         raise ValueError(
             f"Too few rows: the weights add up to {total:g}, and a fit needs {FEWEST_ROWS}. A "
-            f"weight counts how often its row was seen, so scale relative weights to a mean of 1."
+            f"weight counts how often its row was seen; pass relative weights as sampling_weights=."
         )

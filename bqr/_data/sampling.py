@@ -86,6 +86,24 @@ class Sampling:
         weights *= (frequencies @ weights) / (frequencies @ weights**2)
         return frequencies * weights, replace(settled, weights=weights)
 
+    def check_groups(self, groups: dict[str, np.ndarray], labels: list[np.ndarray]) -> None:
+        """Refuse clusters made of whole `groups`, unless they are among the formula's `labels`.
+
+        The groups' effects would take in their cluster's, and leave no dependence to be seen.
+        """
+        if (cluster := self.cluster) is None:
+            return
+        if any(_is_nested(cluster, codes) and _is_nested(codes, cluster) for codes in labels):
+            return
+        for name, codes in groups.items():
+            if _is_nested(codes, cluster):
+                outer = self.names["cluster"]
+                raise ValueError(
+                    f"Each cluster of {outer!r} is made of whole groups of {name!r}, whose effects "
+                    f"would hide it, so the bands would be too narrow. Write (1 | {outer}/{name}) "
+                    f"in place of cluster=, or leave out the term of {name!r}."
+                )
+
     def arguments(self, counts: np.ndarray) -> dict[str, Any]:
         """Return the keywords of `Model` that declare this again."""
         return {
@@ -94,6 +112,13 @@ class Sampling:
             "cluster": self.cluster,
             "serial": self.time,
         }
+
+
+def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Say whether rows that share an `inner` code always share the `outer` one."""
+    owner = np.zeros(inner.max() + 1, outer.dtype)
+    owner[inner] = outer
+    return bool((owner[inner] == outer).all())
 
 
 def read_sampling(

@@ -56,7 +56,8 @@ class Gram(NamedTuple):
 
     def scaled(self, factor: float) -> "Gram":
         """Multiply every λ by a factor."""
-        return Gram(factor * self.columns, factor * self.pooled)
+        coupling = None if self.coupling is None else factor * self.coupling
+        return Gram(factor * self.columns, factor * self.pooled, coupling)
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector, or a matrix of column vectors."""

@@ -35,6 +35,7 @@ class Record:
     `digest` stands in for the rows in coefficients, effects and plots. Only a saved fit has one.
     `patterned` names the terms along which the residuals hold a pattern.
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
+    `undeclared` has the columns in which the noise is correlated, and the argument for each.
     """
 
     method: str
@@ -53,3 +54,4 @@ class Record:
     digest: Digest | None = None
     patterned: Sequence[str] = ()
     sampling: dict[str, str] = field(default_factory=dict)
+    undeclared: dict[str, str] = field(default_factory=dict)

@@ -28,6 +28,7 @@ def warn_if_bad(posterior: Posterior, record: Record) -> None:
     for text in [
         *_response_problems(posterior, record),
         *_patterns(record),
+        *_undeclared(posterior, record),
         *posterior.contradictions,
     ]:
         warn(text)
@@ -37,7 +38,9 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     """Run every check."""
     found = convergence.failures(posterior.taus, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
-    found += _response_problems(posterior, record) + _patterns(record)
+    found += (
+        _response_problems(posterior, record) + _patterns(record) + _undeclared(posterior, record)
+    )
     found += posterior.contradictions
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
@@ -91,6 +94,21 @@ def _patterns(record: Record) -> list[str]:
         f"detail and the bands are too narrow. The basis is too small for the data, a fixed "
         f"amplitude or lengthscale holds it back, or neighbouring rows are not independent. Give "
         f"a cycle its own gp(x, period=...), raise basis=, or fit a shorter range."
+    ]
+
+
+def _undeclared(posterior: Posterior, record: Record) -> list[str]:
+    needs = "" if posterior.calibrated else ", with calibrate=True"
+    wording = {
+        "cluster": "Rows that share a value of {0} have correlated noise, so the bands are too "
+        "narrow. If it labels subjects, sites or other groups, pass cluster={1}{2}, or give it a "
+        "term in the formula.",
+        "serial": "The noise is correlated along {0}, so the bands are too narrow, and a curve may "
+        "follow runs of noise. If the rows are a series, pass serial={1}{2}.",
+    }
+    return [
+        wording[argument].format(repr(name), "data.index" if name == "index" else repr(name), needs)
+        for name, argument in record.undeclared.items()
     ]
 
 

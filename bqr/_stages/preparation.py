@@ -19,6 +19,7 @@ from bqr._models.user_priors import VAGUE_SIGMA
 from bqr._stages.first import FirstStage, Search
 from bqr._stages.join import Join
 from bqr._stages.second import SecondStage
+from bqr._stages.undeclared import undeclared
 from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
 from bqr._terms.prior import Hyperparameter, Prior
@@ -34,6 +35,7 @@ class Preparation:
     `guides` are the collapsed-VB fits. The paper's model uses stage 1 only as a start, so it has
     no `first`, `joins` or `factors`; these say how far each of stage 1's curves moves a quantile.
     `short_bases` and `patterned` name the terms that are too coarse, by two checks.
+    `undeclared` has the columns in which the noise is correlated, and the argument for each.
     """
 
     design: Design
@@ -41,6 +43,7 @@ class Preparation:
     guides: list[Estimate]
     short_bases: list[str]
     patterned: list[str]
+    undeclared: dict[str, str]
     first: FirstStage | None = None
     joins: list[Join] | None = None
     factors: list[list[float]] | None = None
@@ -97,7 +100,9 @@ def prepare(
         if larger is None or not enlargements_left:
             break
         design, block = larger, search.block(larger)
-    return Preparation(design, problems, guides, refiner.short, first.patterned)
+    return Preparation(
+        design, problems, guides, refiner.short, first.patterned, undeclared(first, rows)
+    )
 
 
 def calibrated(
@@ -114,7 +119,15 @@ def calibrated(
         tick(f"τ = {tau:g}")
     factors = list(map(second.factors, taus))
     return Preparation(
-        second.design, problems, guides, short, first.patterned, first, joins, factors
+        second.design,
+        problems,
+        guides,
+        short,
+        first.patterned,
+        undeclared(first, rows),
+        first,
+        joins,
+        factors,
     )
 
 

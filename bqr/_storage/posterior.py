@@ -116,6 +116,7 @@ def write_record(record: Record) -> Node:
     return {name: getattr(record, name) for name in _RECORD} | {
         "options": {name: _plain(value) for name, value in record.options.items()},
         "priors": record.user_priors,
+        "undeclared": record.undeclared,
         "hyperparameters": [
             h._asdict() | {"prior": asdict(h.prior)} for h in record.hyperparameters
         ],
@@ -133,6 +134,7 @@ def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | No
         estimates=_read_estimates(node["estimates"]),
         hyperparameters=[Hyperparameter(**entry) for entry in entries],
         user_priors=node["priors"],
+        undeclared=node.get("undeclared", {}),
         rows=rows,
         row_scales=row_scales,
         problems=None,

@@ -57,6 +57,9 @@ class Design:
         design = cls(formula, rows.response, rows.variables, tuple(terms))
         if refusal := design.refusal(len(rows.y)):
             raise ValueError(refusal)
+        labels = {f: rows.frame[f] for f, variable in rows.variables.items() if variable.levels}
+        groups = {f.name: codes for f, codes in labels.items() if f in design.groupings}
+        rows.sampling.check_groups(groups, list(labels.values()))
         return replace(design, collinear=design._collinear(rows))
 
     @cached_property
