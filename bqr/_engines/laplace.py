@@ -85,16 +85,14 @@ def _climb(
     most_steps: int = _MOST_STEPS,
 ) -> Summit:
     """Step θ and then the weights, until neither promises a gain."""
-    prior, (weights, theta, variance) = model.prior, start
-    prior = prior.reweighted(theta, weights**2)
-    root, converged, damping, last = prior.root(theta), False, 1.0, np.zeros(len(theta))
+    point, prior = start, model.prior.reweighted(start.theta, start.weights**2)
+    root, converged, damping, last = prior.root(point.theta), False, 1.0, 0 * point.theta
     longest, before = 1.0, np.zeros(model.size)
-    shape = slice(model.curves[1].columns.start, model.gamma.stop)
     small = np.clip(_SMALL_MOVE_A_ROW * data.whole.counts.sum(), *_SMALL_MOVE)
     trail: list[tuple[np.ndarray, np.ndarray]] = []
-    ceiling = np.log(data.most_noise_amplitude)
     for iteration in range(most_steps):
         tick()
+        weights, theta, variance = point
         value, gradient = model.log_likelihood(weights, data, variance)
         gram = model.information(weights, data.expanded)
         adjusted = dependence.adjust(weights, data, gradient, gram) if dependence else None
@@ -104,62 +102,81 @@ def _climb(
         # The information is not the rows' own curvature, so θ and the weights can chase each other.
         damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
         theta, last = moved, moved - theta
-        if theta[-1] > ceiling:
-            theta = np.append(theta[:-1], ceiling)
-            held = prior.hyperparameters[-1]._replace(start=ceiling, free=False)
-            prior = replace(prior, hyperparameters=[*prior.hyperparameters[:-1], held])
+        if theta[-1] > np.log(data.most_noise_amplitude):
+            prior, theta = _holding_last(prior, theta, np.log(data.most_noise_amplitude))
             fitted = update(prior.root(theta), sites)
-        root, move = fitted.prior, fitted.posterior.mean - weights
-        z, dz = root.whiten(weights), root.whiten(move)
-        slope, step = pull @ move - z @ dz, 1.0
-        if slope < small * fitted.degrees_of_freedom() and promised < max(_SMALL_GAIN, 5 * small):
+        point, root = point._replace(theta=theta), fitted.prior
+        move, uphill = fitted.posterior.mean - weights, pull - root.solve(weights)
+        if uphill @ move < small * fitted.degrees_of_freedom() and promised < max(
+            _SMALL_GAIN, 5 * small
+        ):
             converged = True
             break
+
+        first_step, share = 1.0, 1.0
         if adjusted is None or np.isscalar(adjusted.matrix):
             trail = [*trail[-_MEMORY:], (weights, pull)]
-            if iteration >= _PLAIN_STEPS:
-                move = _quasi_newton(trail, fitted)
-                dz = root.whiten(move)
-                slope = pull @ move - z @ dz
-        # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
-        share = move @ bend.dot(move) / (move @ gram.dot(move)) if adjusted else 1.0
-        if adjusted and not np.isscalar(adjusted.matrix):
-            step = longest = (
-                longest / 2
-                if dz @ root.whiten(before) + move @ bend.dot(before) < 0
-                else min(1.3 * longest, 1)
-            )
-            step, before = min(step, _LONGEST_MOVE / np.abs(move[shape]).max()), move
-        # How the likelihood bends along the move can be seen from the sampled rows.
-        near, base, tangent = data.abridged, value, gradient
-        if near is not data:
-            base, tangent = model.log_likelihood(weights, near, variance)
-        while step > _SHORTEST_STEP:
-            gain = model.log_likelihood(weights + step * move, near, variance, slopes=False)[0]
-            gain = share * (gain - base - step * tangent @ move)
-            gain += step * (slope - 0.5 * step * dz @ dz)
-            if gain > 0.25 * step * slope:
-                break
-            # Go to the top of the parabola with this slope and gain, within limits.
-            step *= np.clip(0.5 / (1 - gain / (step * slope)), 0.2, 0.7) if gain > -np.inf else 0.2
+            move = _quasi_newton(trail, fitted) if iteration >= _PLAIN_STEPS else move
         else:
+            turned = move @ (root.solve(before) + bend.dot(before)) < 0
+            longest, before = longest / 2 if turned else min(1.3 * longest, 1), move
+            reach = np.abs(move[model.curves[1].columns.start : model.gamma.stop]).max()
+            first_step = min(longest, _LONGEST_MOVE / reach)
+        if adjusted:
+            # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
+            share = move @ bend.dot(move) / (move @ gram.dot(move))
+        bent = _bending(model, data, point, move, (value, gradient))
+        step = _line_search(bent, share, uphill @ move, move @ root.solve(move), first_step)
+        if not step and (iteration < _PLAIN_STEPS or len(trail) < 2):
             break
-        weights = weights + step * move
-        variance = data.sample.features.variance(model.location(fitted.posterior))
+        trail = trail if step else []
+        fresh = data.sample.features.variance(model.location(fitted.posterior))
+        # On a few rows s and the variance of g can swing against each other.
+        variance = fresh if iteration < _PLAIN_STEPS else (variance + fresh) / 2
+        point = Point(weights + step * move, theta, variance)
         if prior.groups:
-            prior = prior.reweighted(theta, weights**2 + fitted.posterior.variances())
+            prior = prior.reweighted(theta, point.weights**2 + fitted.posterior.variances())
             root = prior.root(theta)
     bound = value - fitted.divergence() + prior.log_hyperprior(theta)
-    return Summit(
-        Point(weights, theta, variance),
-        prior,
-        sites,
-        fitted,
-        bound,
-        converged,
-        dependence,
-        adjusted,
-    )
+    return Summit(point, prior, sites, fitted, bound, converged, dependence, adjusted)
+
+
+def _holding_last(prior: Prior, theta: np.ndarray, value: float) -> tuple[Prior, np.ndarray]:
+    """Hold the last entry of θ at a value."""
+    *others, entry = prior.hyperparameters
+    held = replace(prior, hyperparameters=[*others, entry._replace(start=value, free=False)])
+    return held, np.append(theta[:-1], value)
+
+
+def _bending(
+    model: DistributionModel,
+    data: Observations,
+    point: Point,
+    move: np.ndarray,
+    known: tuple[float, np.ndarray],
+) -> Callable[[float], float]:
+    """Return the log likelihood along a move, less its tangent. The sampled rows show that well."""
+    (weights, _, variance), near = point, data.abridged
+    value, gradient = known if near is data else model.log_likelihood(weights, near, variance)
+
+    def bent(step: float) -> float:
+        there = model.log_likelihood(weights + step * move, near, variance, slopes=False)[0]
+        return there - value - step * gradient @ move
+
+    return bent
+
+
+def _line_search(
+    bent: Callable[[float], float], share: float, slope: float, prior_curvature: float, step: float
+) -> float:
+    """Return a step that gains a quarter of what the slope promises, or 0 if there is none."""
+    while step > _SHORTEST_STEP:
+        gain = share * bent(step) + step * (slope - 0.5 * step * prior_curvature)
+        if gain > 0.25 * step * slope:
+            return step
+        # Go to the top of the parabola with this slope and gain, within limits.
+        step *= np.clip(0.5 / (1 - gain / (step * slope)), 0.2, 0.7) if gain > -np.inf else 0.2
+    return 0.0
 
 
 def _quasi_newton(trail: list[tuple[np.ndarray, np.ndarray]], fitted: Update) -> np.ndarray:
