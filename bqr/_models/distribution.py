@@ -73,8 +73,12 @@ class Observations:
 
     @property
     def most_noise_amplitude(self) -> float:
-        """The ceiling of θ's last entry. Ties would draw the law into spikes, so theirs is low."""
-        return 0.3 if self.rounding else 2.0
+        """The ceiling of θ's last entry.
+
+        Ties would draw the law into spikes. Intervals leave parts of it unseen, where it would
+        trade against s and k along a ridge too bent for a Gaussian.
+        """
+        return 0.3 if self.rounding else 2.0 if self.whole.bounds is None else 0.4
 
     @cached_property
     def sample(self) -> Block:
