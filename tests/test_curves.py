@@ -208,6 +208,16 @@ def test_calibrated_bands_cover_where_the_papers_do_not():
     assert coverage(False, 15)[0].min() < 0.85
 
 
+def test_each_rows_sigma_is_the_one_that_calibrates():
+    # Stage 1 gives most of a band, so coverage alone hardly shows a σ that is too small.
+    data = wave(3000)
+    model = bqr.Model("y ~ gp(x)", data, TAUS)
+    for tau, problem in zip(TAUS, model._fitter.prepared.problems, strict=True):
+        density = stats.norm.pdf(stats.norm.ppf(tau)) / (0.15 + 0.3 * data["x"])
+        sigmas = model._rows.scale * problem.sigma.value * problem.row_scale
+        assert_allclose(sigmas, tau * (1 - tau) / density, rtol=0.25)
+
+
 def test_the_papers_vb_and_its_prediction_load_no_sampler():
     script = """
 import sys, bqr
