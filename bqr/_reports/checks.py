@@ -93,7 +93,7 @@ def _patterns(record: Record) -> list[str]:
         f"The residuals hold a pattern along {listing(record.patterned)}, so the curves miss "
         f"detail and the bands are too narrow. The basis is too small for the data, a fixed "
         f"amplitude or lengthscale holds it back, or neighbouring rows are not independent. Give "
-        f"a cycle its own gp(x, period=...), raise basis=, or fit a shorter range."
+        f"a cycle its own gp(x, period=...), raise basis=, or for a series pass serial=."
     ]
 
 

@@ -14,6 +14,7 @@ from scipy.special import chdtrc, ndtr
 from bqr._data.candidates import Candidate
 from bqr._data.rows import Rows
 from bqr._maths.linalg import thin
+from bqr._models.distribution import LEAST_SCALE
 from bqr._stages.first import FirstStage
 
 _FALSE_ALARMS = 0.004
@@ -21,6 +22,8 @@ _FALSE_ALARMS = 0.004
 _TIME = re.compile(r"(\b|_)(t|time|date|year|month|week|day)s?(\b|_)", re.IGNORECASE)
 _MOST_INPUTS = 6
 _MOST_SCORE = 2.5
+_NO_NOISE = 10 * LEAST_SCALE
+"""Residuals this small are the error of the basis, which is smooth."""
 _FEWEST_TIMES = 24
 _LEAST_EXCESS = 0.2
 """A long table shows dependence that adds less than this share to the variance of a mean."""
@@ -70,6 +73,11 @@ def undeclared(first: FirstStage, rows: Rows) -> dict[str, str]:
             own = block.y - block.features.dot(others)
             if (p := _redness(candidate, rows.frame[factor], own)) < _FALSE_REDNESS / len(inputs):
                 found[candidate.name] = p, "serial"
+    if (
+        found
+        and np.median(first.model.at(first.summit.point.weights, block.features)[1]) < _NO_NOISE
+    ):
+        return {}
     # Each argument takes one column, so name the clearest.
     best = {found[name][1]: name for name in sorted(found, key=found.__getitem__, reverse=True)}
     return {name: argument for argument, name in best.items()}
@@ -110,7 +118,9 @@ def _within(
     squares = scores * scores
     own, fourth = np.bincount(codes, squares), np.bincount(codes, squares * squares)
     pairs = sums * sums - own
-    if pairs.sum() <= _LEAST_EXCESS * variance * len(codes):
+    # Copies of a row have a warning of their own, unless their weights make up for them.
+    are_copies = sums @ (sums / sizes) > (1 - 1e-9) * own.sum()
+    if are_copies or pairs.sum() <= _LEAST_EXCESS * variance * len(codes):
         return 1.0
     shares = (sizes > 1) / sizes
     mean, spread = own @ shares, 2 * (own * own - fourth) @ shares**2
