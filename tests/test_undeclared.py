@@ -107,7 +107,8 @@ def test_independent_rows_raise_at_most_one_alarm_in_fifty():
     alarms = 0
     for seed in range(50):
         (formula, response), (data, noise) = cases[seed % 5], table(200, seed)
-        data = data.assign(y=response(data, noise), day=pd.date_range("2020", periods=200))
+        data, noise = data[:: 1 + seed % 2], noise[:: 1 + seed % 2]
+        data = data.assign(y=response(data, noise), day=pd.to_datetime(data["t"], unit="D"))
         data = data.assign(y_seen=data["y"] < 0.8, user_id=data["t"] // 5)
         alarms += bool(advised(formula, data.sort_values("y")))
     assert alarms <= 1

@@ -27,7 +27,7 @@ _NO_NOISE = 10 * LEAST_SCALE
 _FEWEST_TIMES = 24
 _LEAST_EXCESS = 0.2
 """A long table shows dependence that adds less than this share to the variance of a mean."""
-_ROWS_A_PIECE, _MOST_PIECES = 25, 40
+_ROWS_A_PIECE, _FEWEST_PIECES, _MOST_PIECES = 25, 8, 40
 _FLEXIBLE, _FALSE_REDNESS, _DEGREE = 0.08, 0.01, 5
 """A fit with this many degrees of freedom for each row may have taken the noise for its curve."""
 _ROUGHNESS_SLACK = 30
@@ -145,7 +145,9 @@ def _roughness(sizes: np.ndarray, sums: np.ndarray, scores: np.ndarray) -> float
 def _detrended(scores: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Take out a straight line in each of many ranges of an input."""
     some = np.sort(thin(values, 100 * _MOST_PIECES))
-    count = min(max(len(values) // _ROWS_A_PIECE, 1), _MOST_PIECES)
+    # A short table gets shorter pieces, since a few long ones cannot follow a curve.
+    fewest = min(2 * len(values) // _ROWS_A_PIECE, _FEWEST_PIECES)
+    count = min(max(len(values) // _ROWS_A_PIECE, fewest, 1), _MOST_PIECES)
     pieces = np.searchsorted(some[len(some) * np.arange(1, count) // count], values, "right")
     sizes, values = (
         np.maximum(np.bincount(pieces), 1),
