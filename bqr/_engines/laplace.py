@@ -62,17 +62,18 @@ def climb(
     """
     if data.sampling.is_simple:
         return _climb(model, data, start, tick, None)
-    gauge = Gauge(model, data)
-    summit, last = (
-        _climb(model, data, start, tick, gauge.measure(start.weights, None), _PLAIN_STEPS),
-        None,
-    )
+    gauge, total, last = Gauge(model, data), data.whole.counts.sum(), None
+    first = gauge.measure(start.weights, None) if data.abridged is data else None
+    summit = _climb(model, data, start, tick, first, _PLAIN_STEPS)
     for _ in range(_MOST_ROUNDS):
         found = gauge.measure(summit.point.weights, summit.update.posterior)
         if last and np.abs(np.log(found.effects / last.effects)).max() < _SMALL_CHANGE:
             break
         last = gauge.in_full(summit.point.weights, found)
         summit = _climb(model, data, summit.point, tick, last)
+        if last.effects.max() * model.size < _SMALL_CHANGE * total:
+            # The curves can take too little of the noise to change the measurement.
+            break
     return summit
 
 

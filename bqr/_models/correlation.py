@@ -15,7 +15,7 @@ from scipy.optimize import nnls
 from bqr._data.sampling import Sampling
 from bqr._maths.linalg import cholesky, chunks, solve_lower
 
-_RANGE_RATIO = 1.7
+_RANGE_RATIO, _MOST_RANGES = 1.5, 20
 _LONGEST_RANGE = 0.1
 """As a share of a lone series. Slower waves cannot be told from the curve."""
 _MOST_SHAPES = 5
@@ -53,6 +53,7 @@ class Pairs:
         order = self.order = np.lexsort(keys)
         sampling, self.counts, self.slopes = sampling.take(order), counts[order], slopes[order]
         self.frequencies = sampling.frequencies(self.counts)
+        self._own_share = 0.5 + 0.5 / self.frequencies
         cluster = np.zeros(len(order), int) if sampling.cluster is None else sampling.cluster
         self._joined = np.diff(cluster, prepend=-1) == 0
         time = np.zeros(len(order)) if sampling.time is None else sampling.time
@@ -68,7 +69,8 @@ class Pairs:
             spans = np.bincount(cluster, self._gaps)
             longest = min(_LONGEST_RANGE * spans.sum(), spans.max())
             count = 1 + max(int(np.log(longest / shortest) / np.log(_RANGE_RATIO)), 0)
-            self.shapes += [Shape(_RANGE_RATIO**-j / shortest) for j in range(count)]
+            ranges = np.geomspace(shortest, max(longest, shortest), min(count, _MOST_RANGES))
+            self.shapes += [Shape(rate) for rate in (1 / ranges).tolist()]
 
     def products(
         self, shape: Shape, weights: np.ndarray, blocks: Iterable[tuple[slice, np.ndarray]]
@@ -79,8 +81,11 @@ class Pairs:
         """
         total, carried = 0.0, 0.0
         for rows, values in blocks:
-            factor = weights[rows] * self.slopes[rows, shape.slopes].prod(axis=1)
-            decay = self._joined[rows] * np.exp(-np.minimum(shape.rate * self._gaps[rows], 50))
+            factor, decay = weights[rows], self._joined[rows].astype(float)
+            for j in shape.slopes:
+                factor = factor * self.slopes[rows, j]
+            if shape.rate:
+                decay *= np.exp(np.maximum(-shape.rate * self._gaps[rows], -50))
             band = np.empty((2, len(decay)), order="F")
             band[1, :-1] = -decay[1:]
             values = np.multiply(values, factor[:, None], order="F")
@@ -88,7 +93,8 @@ class Pairs:
             sums[0] += decay[0] * carried
             sums = lapack.dtbtrs(band, sums, uplo="L", diag="U", overwrite_b=True)[0]
             carried = sums[-1].copy()
-            sums -= values * (0.5 + 0.5 / self.frequencies[rows])[:, None]
+            # A row's copies count half here, and half in the transpose.
+            sums -= values * self._own_share[rows, None]
             total = total + values.T @ sums
         return total + np.transpose(total)
 
@@ -125,13 +131,24 @@ class Pairs:
         gave it. They add to its products, but are no evidence for a shape.
         """
         shapes = [s for s in self.shapes if self.overlap({s: 1}, {s: 1}) > self._least_total]
-        products = {s: self._diagonal(s, self._weights, scores) for s in shapes}
-        seen = {s: products[s][0] - self.overlap({s: 1}, floor) for s in shapes}
-        # The error was itself worked out from the correlation, so it may not outweigh the evidence.
-        spread = {s: np.sqrt(self._noise * self.overlap({s: 1}, {s: 1})) for s in shapes}
-        whole = {
-            s: seen[s] + min(products[s][1:].sum(), max(seen[s], 0) + spread[s]) for s in shapes
+        seen = {
+            s: self._diagonal(s, self._weights, scores[:, :1])[0] - self.overlap({s: 1}, floor)
+            for s in shapes
         }
+        whole: Correlation = {}
+
+        def with_error(wanted: list[Shape]) -> tuple[Correlation, float]:
+            for s in set(wanted) - set(whole):
+                # The error came from the correlation itself, so it may not outweigh the evidence.
+                most = max(seen[s], 0) + np.sqrt(self._noise * self.overlap({s: 1}, {s: 1}))
+                error = (
+                    self._diagonal(s, self._weights, scores[:, 1:]).sum()
+                    if scores[0, 1:].size
+                    else 0
+                )
+                whole[s] = seen[s] + min(error, most)
+            return self._least_squares(wanted, whole)
+
         # Clusters were declared, so their height needs no evidence.
         chosen = [HEIGHT] if HEIGHT in shapes else []
         while len(chosen) < _MOST_SHAPES:
@@ -142,14 +159,14 @@ class Pairs:
                     {s: rho for s, rho in c.items() if s.rate > shape.rate} for c in (floor, fitted)
                 ]
                 noise = self._noise * (sum(map(self.design_effect, faster)) - 1) ** 2
-                if self._least_squares([*chosen, shape], seen)[1] > explained + _LEAST_GAIN * noise:
-                    trials.append(shape)
+                gain = self._least_squares([*chosen, shape], seen)[1] - explained
+                if gain > _LEAST_GAIN * noise:
+                    trials.append((gain, shape))
             if not trials:
                 break
-            chosen.append(
-                max(trials, key=lambda shape: self._least_squares([*chosen, shape], whole)[1])
-            )
-        return self._least_squares(chosen, whole)[0]
+            best = [shape for _, shape in sorted(trials)[-3:]]
+            chosen.append(max(best, key=lambda shape: with_error([*chosen, shape])[1]))
+        return with_error(chosen)[0]
 
     @cached_property
     def _noise(self) -> float:

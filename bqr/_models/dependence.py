@@ -220,8 +220,9 @@ def _pinball_by_kind(tau: float) -> np.ndarray:
 
 def _score_features(features: Features, s: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield blocks of (x/s, x)."""
-    for rows in chunks(len(s), 2 * features.size):
-        x = features.take(rows).dot(np.eye(features.size))
+    identity = np.eye(features.size)
+    for rows in chunks(len(s), 2 * features.size, 2**17):
+        x = features.take(rows).dot(identity)
         yield rows, np.hstack([x / s[rows, None], x])
 
 
