@@ -169,4 +169,7 @@ def _read(table: pd.DataFrame, given: Any, argument: str, name: str) -> np.ndarr
             f"rows; got shape {np.shape(values)}."
         )
     own, labels = pd.DataFrame({name: values}), argument == "cluster"
+    if labels and own[name].dtype.kind in "iu":
+        # Naming each of very many levels would take longer than the fit.
+        return pd.factorize(own[name], sort=True)[0]
     return Variable.learn(Factor(Expression(name), labels), own, numeric=not labels).read(own)

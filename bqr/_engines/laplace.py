@@ -117,7 +117,7 @@ def _climb(
         first_step, share = 1.0, 1.0
         if adjusted is None or np.isscalar(adjusted.matrix):
             trail = [*trail[-_MEMORY:], (weights, pull)]
-            move = _quasi_newton(trail, fitted) if iteration >= _PLAIN_STEPS else move
+            move = _quasi_newton(trail, fitted) if iteration >= _PLAIN_STEPS and trail[1:] else move
         else:
             turned = move @ (root.solve(before) + bend.dot(before)) < 0
             longest, before = longest / 2 if turned else min(1.3 * longest, 1), move

@@ -36,7 +36,7 @@ def main_hyperpriors(
     """
     line = calibrate and not any(key.endswith("amplitude") for key in priors)
     return Hyperpriors(
-        amplitude=_log_normal(0.3, 2.5) if line else _log_normal(1.5, 1.5),
+        amplitude=_log_normal(0.3, 2.2) if line else _log_normal(1.5, 1.5),
         lengthscale=_log_normal(1.0, 1.0),
         trend=_log_normal(1.0, 1.5) if line else None,
         main=True,
