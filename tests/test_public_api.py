@@ -78,7 +78,7 @@ def library_lines():
 
 
 def option_lines():
-    for method in registry.ENGINES:
+    for method in registry.METHODS:
         arguments = parameters(registry.load(method, {}))
         options = [p for p in arguments if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         yield f"options of method={method!r}: {signature(options)}"
