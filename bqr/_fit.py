@@ -28,7 +28,9 @@ from bqr._reports import (
     wording,
 )
 from bqr._reports.findings import Findings
+from bqr._reports.least_squares import mean_coefficients
 from bqr._reports.slices import Slicer, find_input
+from bqr._reports.wide import laid_out
 from bqr._runtime import blas_threads, seed_from
 
 if TYPE_CHECKING:
@@ -42,7 +44,8 @@ class Fit:
     """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`.
 
     Tables are in the data's units, and a row with a missing input gives NaN. Each plot takes `ax`
-    and returns it, and its title names the model and the held inputs.
+    and returns it, and its title names the model and the held inputs. A plot in panels takes an
+    array of axes, and returns the first.
     """
 
     def __init__(self, posterior: Posterior, record: Record) -> None:
@@ -172,6 +175,7 @@ class Fit:
         *,
         quantiles: Any = None,
         scale: str = "formula",
+        wide: bool | str = False,
     ) -> pd.DataFrame:
         """Tabulate the quantile curves, with their credible bands.
 
@@ -189,6 +193,9 @@ class Fit:
             which the paper's model does not have.
         scale : {"formula", "response"}, default "formula"
             ``"response"`` undoes a monotone transform of the response, such as ``log(y)``.
+        wide : bool or str, default False
+            True gives a centile table: the estimates, with the inputs as its index and a column for
+            each τ. A format, such as ``"{mean:.1f} ({lower:.1f}, {upper:.1f})"``, gives it as text.
 
         Returns
         -------
@@ -199,7 +206,7 @@ class Fit:
             beyond it, and a quantile that censoring hides.
         """
         with blas_threads(self._posterior.design.dense_size):
-            return prediction.predict(
+            table = prediction.predict(
                 self._posterior,
                 self._table(new),
                 ci_prob,
@@ -207,6 +214,7 @@ class Fit:
                 quantiles,
                 self._undo(scale),
             )
+        return laid_out(table, wide)
 
     def predict_draws(
         self,
@@ -378,7 +386,13 @@ class Fit:
         return slopes.derivative(own, table, ci_prob, simultaneous, quantiles, undo)
 
     def contrast(
-        self, a: Any, b: Any, *, ci_prob: float = 0.95, scale: str = "formula"
+        self,
+        a: Any,
+        b: Any,
+        *,
+        ci_prob: float = 0.95,
+        quantiles: Any = None,
+        scale: str = "formula",
     ) -> pd.DataFrame:
         """Tabulate each quantile at the inputs `a`, minus the same quantile at `b`.
 
@@ -386,7 +400,7 @@ class Fit:
         ----------
         a, b : DataFrame or dict
             Inputs, paired by position. A single row is paired with every row of the other.
-        ci_prob, scale
+        ci_prob, quantiles, scale
             As in `predict`.
 
         Returns
@@ -395,7 +409,7 @@ class Fit:
             One block for each τ, with the index of `a`. It has the inputs, suffixed ``_a`` and
             ``_b``, then the columns of `predict`.
         """
-        return differences.contrast(self._posterior, a, b, ci_prob, self._undo(scale))
+        return differences.contrast(self._posterior, a, b, ci_prob, quantiles, self._undo(scale))
 
     def spread(
         self,
@@ -430,7 +444,9 @@ class Fit:
         table, undo = self._table(new), self._undo(scale)
         return differences.spread(self._posterior, table, lower, upper, ci_prob, undo)
 
-    def coefficients(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
+    def coefficients(
+        self, *, ci_prob: float = 0.95, least_squares: bool = False, wide: bool | str = False
+    ) -> pd.DataFrame:
         """Tabulate the coefficients of the intercept and of linear and categorical terms.
 
         They apply to the inputs as given: the intercept is at 0 and at each first level, and a
@@ -441,13 +457,25 @@ class Fit:
         ----------
         ci_prob : float, default 0.95
             The probability of the interval.
+        least_squares : bool, default False
+            Whether to add a last block, with no ``tau``, for the same formula by least squares. Its
+            confidence intervals allow for unequal spread, and for clusters, times and weights.
+        wide : bool or str, default False
+            True gives the estimates, with a row for each term and a column for each τ. A format,
+            such as ``"{mean:.3f} ({sd:.3f})"``, gives them as text.
 
         Returns
         -------
         pandas.DataFrame
             One block for each τ: ``term``, ``tau``, ``mean``, ``sd``, ``lower`` and ``upper``.
         """
-        return effects.coefficients(self._posterior, self._digest.feature_means, ci_prob)
+        design, means = self._posterior.design, self._digest.feature_means
+        table = effects.coefficients(self._posterior, means, ci_prob)
+        if least_squares:
+            rows = self._rows("Least squares needs them, so leave least_squares= out.")
+            block = mean_coefficients(design, rows, means, ci_prob)
+            table = pd.concat([table, block], ignore_index=True)
+        return laid_out(table, wide)
 
     def coefficient_draws(
         self, *, draws: int | None = None, random_seed: Any = None
@@ -489,7 +517,8 @@ class Fit:
         """Tabulate each term's effect. They add up to the curve, before any sorting across τ.
 
         Every term but ``(1 | g)`` is centred on the training rows, so the ``"Intercept"`` here is
-        the average height of the curve.
+        the average height of the curve. The effect of ``z:gp(x)`` is z times its coefficient, with z
+        measured from its mean if ``gp(x)`` is a term too; `derivative` in z gives the coefficient.
 
         Parameters
         ----------
@@ -540,13 +569,14 @@ class Fit:
         *,
         by: str | None = None,
         at: Any = None,
-        ci_prob: float = 0.95,
+        ci_prob: float | None = 0.95,
         simultaneous: bool = False,
         quantiles: Any = None,
         scale: str = "formula",
-        ax: "Axes | None" = None,
+        panels: bool = False,
+        ax: Any = None,
     ) -> "Axes":
-        """Draw the data, and the quantile curves with their credible bands.
+        """Draw the data, and the quantile curves with their credible bands and their centiles.
 
         Parameters
         ----------
@@ -559,20 +589,23 @@ class Fit:
             Values for the other inputs. By default a number is held at its median, a category at
             its commonest level, and ``(1 | g)`` at a new group. The points drawn are the rows that
             have the held levels, whatever their other numbers.
-        ci_prob : float, default 0.95
-            The probability of the bands.
+        ci_prob : float or None, default 0.95
+            The probability of the bands. None draws a centile chart, which has none.
         simultaneous : bool, default False
             Whether a band holds its whole curve at once.
         quantiles, scale
             As in `predict`.
-        ax : matplotlib.axes.Axes, optional
-            By default, a new figure's.
+        panels : bool, default False
+            Whether each level of `by` has its own panel.
+        ax : matplotlib.axes.Axes or array of them, optional
+            By default, a new figure's. An array holds the panels.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(quantiles, scale).curves(x, by, at, ci_prob, bool(simultaneous), ax)
+        painter = self._painter(quantiles, scale)
+        return painter.curves(x, by, at, ci_prob, bool(simultaneous), ax, panels)
 
     def plot_fan(
         self,
@@ -664,7 +697,8 @@ class Fit:
         simultaneous: bool = False,
         quantiles: Any = None,
         scale: str = "formula",
-        ax: "Axes | None" = None,
+        panels: bool = False,
+        ax: Any = None,
     ) -> "Axes":
         """Draw the curves' slopes along an input, with their credible bands.
 
@@ -672,7 +706,7 @@ class Fit:
         ----------
         x, per
             As in `derivative`.
-        by, at, ci_prob, simultaneous, quantiles, scale, ax
+        by, at, ci_prob, simultaneous, quantiles, scale, panels, ax
             As in `plot`.
 
         Returns
@@ -680,7 +714,39 @@ class Fit:
         matplotlib.axes.Axes
         """
         painter, whole = self._painter(quantiles, scale), bool(simultaneous)
-        return painter.derivative(self._slopes(x, per), by, at, ci_prob, whole, ax)
+        return painter.derivative(self._slopes(x, per), by, at, ci_prob, whole, ax, panels)
+
+    def plot_contrast(
+        self,
+        a: Any = None,
+        b: Any = None,
+        *,
+        x: str | None = None,
+        at: Any = None,
+        ci_prob: float = 0.95,
+        quantiles: Any = None,
+        scale: str = "formula",
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw each quantile at the inputs `a` minus the same at `b`, with credible bands.
+
+        Parameters
+        ----------
+        a, b : dict or DataFrame, optional
+            The inputs to compare, such as ``{"sex": "f"}`` and ``{"sex": "m"}``. Both may also have
+            the same values along the axis. By default, the second level of the first category and
+            its first level, or else a high and a low value of the first number.
+        x : str, optional
+            The input to plot along. By default the first GP's that is not compared. With none, the
+            difference is drawn against τ.
+        at, ci_prob, quantiles, scale, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self._painter(quantiles, scale).contrast(a, b, x, at, ci_prob, ax)
 
     def plot_surface(
         self,
@@ -743,22 +809,30 @@ class Fit:
         terms: str | Sequence[str] | None = None,
         *,
         ci_prob: float = 0.95,
-        ax: "Axes | None" = None,
+        least_squares: bool = False,
+        panels: bool | None = None,
+        ax: Any = None,
     ) -> "Axes":
         """Draw coefficients against τ, with credible bands.
 
         Parameters
         ----------
         terms : str or sequence of str, optional
-            At most 7 names from `coefficients`. By default, the first after the intercept.
-        ci_prob, ax
+            Names from `coefficients`. By default, all but the intercept.
+        ci_prob, least_squares
+            As in `coefficients`.
+        panels : bool, optional
+            Whether each coefficient has its own panel. A new figure has panels by default for more
+            than 7 coefficients, or for several with least squares.
+        ax
             As in `plot`.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().coefficients(self.coefficients(ci_prob=ci_prob), terms, ci_prob, ax)
+        table = self.coefficients(ci_prob=ci_prob, least_squares=least_squares)
+        return self._painter().coefficients(table, terms, ci_prob, panels, ax)
 
     def plot_calibration(
         self,
@@ -767,7 +841,8 @@ class Fit:
         x: str | None = None,
         bins: int = 8,
         ci_prob: float = 0.95,
-        ax: "Axes | None" = None,
+        panels: bool = False,
+        ax: Any = None,
     ) -> "Axes":
         """Draw the share of points below each curve, by bin, against binomial limits.
 
@@ -775,8 +850,10 @@ class Fit:
         ----------
         rows, x, bins, ci_prob
             As in `calibration`.
-        ax : matplotlib.axes.Axes, optional
-            By default, a new figure's.
+        panels : bool, default False
+            Whether each τ has its own panel.
+        ax
+            As in `plot`.
 
         Returns
         -------
@@ -786,7 +863,9 @@ class Fit:
 
         table = self.calibration(rows, x=x, bins=bins, ci_prob=ci_prob)
         xlabel, title = table.attrs["x"], self._caption_on(rows)
-        return plots.calibration(table, ci_prob=ci_prob, xlabel=xlabel, title=title, ax=ax)
+        return plots.calibration(
+            table, ci_prob=ci_prob, xlabel=xlabel, title=title, panels=panels, ax=ax
+        )
 
     def plot_worm(
         self,

@@ -50,11 +50,11 @@ def spread(
 
 
 def contrast(
-    posterior: Posterior, a: Any, b: Any, ci_prob: float, transform: Transform
+    posterior: Posterior, a: Any, b: Any, ci_prob: float, quantiles: Any, transform: Transform
 ) -> pd.DataFrame:
     """Tabulate f(a) − f(b), in a block of pairs for each τ."""
     probability, (first, second) = check_probability(ci_prob), _paired(as_table(a), as_table(b))
-    pairs, taus = len(first), posterior.taus
+    pairs, taus = len(first), find_levels(posterior, quantiles, transform)
     # Read as one table, so that a new group has the same code on both sides, and only then.
     sides = [beside_inputs(posterior, table, {}) for table in (first, second)]
     if lacking := sorted(set(sides[0]) ^ set(sides[1])):
@@ -68,6 +68,7 @@ def contrast(
     sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
     figures = np.empty((4, len(taus), complete.sum()))
     flags, cost = np.empty(figures.shape[1:], dtype=bool), 2 * sample.weights[..., 0].size
+    cost *= -(-len(taus) // len(posterior.taus))
     for part in chunks(complete.sum(), cost, min(_CELLS, _MOST_PAIRS * cost)):
         piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
         block = Forecast(posterior, piece, 2 * count)

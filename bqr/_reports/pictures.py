@@ -14,15 +14,17 @@ from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable
 from bqr._errors import listing, unknown
-from bqr._reports import effects
+from bqr._reports import differences, effects
 from bqr._reports.findings import at_levels
 from bqr._reports.prediction import Curves, level_to_plot, require_law
-from bqr._reports.slices import Slicer, Values, describe_values, find_input
+from bqr._reports.slices import Slicer, Values, as_columns, describe_values, find_input
 from bqr._reports.slopes import Slopes
 from bqr._terms.design import Design
 from bqr._terms.effects import effect_names, per_unit
 from bqr.plots._distribution import ReturnLevels, return_levels
-from bqr.plots._style import COLOURS, GREY
+from bqr.plots._panels import are_several
+from bqr.plots._style import COLOURS, GREY, plain
+from bqr.plots._terms import against_levels
 
 _MAP_SIZE = 80
 _FARTHEST = 0.15
@@ -43,13 +45,26 @@ class Painter:
     is_effect: bool = False
     tau: float | None = None
 
-    def curves(self, x: Any, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any) -> Axes:
+    def curves(
+        self,
+        x: Any,
+        by: Any,
+        at: Any,
+        ci_prob: float | None,
+        whole: bool,
+        ax: Any,
+        panels: bool = False,
+    ) -> Axes:
         """Draw the curves along one input. `whole` asks for simultaneous bands."""
         along = find_input(self.slicer.posterior.design, x)
-        split = self._split(by, along, at)
+        split = self._split(by, along, at, panels or are_several(ax))
+        if whole and ci_prob is None:
+            raise ValueError(
+                "simultaneous=True asks for bands, and ci_prob=None for none. Drop one."
+            )
         varied = self._mesh(*((v, self.slicer.grid(v)) for v in (along, split) if v))
         held = self.slicer.held(varied, at)
-        bands = self.slicer.bands(varied | held, ci_prob, whole)
+        bands = self.slicer.bands(varied | held, 0.95 if ci_prob is None else ci_prob, whole)
         taus = bands.taus
         rows = np.tile(np.arange(bands.mean.shape[1]), len(taus))
         table = pd.DataFrame({n: getattr(bands, n).ravel() for n in ("mean", "lower", "upper")})
@@ -63,7 +78,7 @@ class Painter:
             points = points and (*points, names[self._observed(split, held)])
         if self.tau is not None:
             table = table[table["tau"] == taus[level_to_plot(taus, self.tau)]]
-        ax = plots.curves(
+        first = plots.curves(
             table,
             "x",
             by="level" if split else None,
@@ -72,9 +87,14 @@ class Painter:
             xlabel=_name(along),
             ylabel=self.ylabel,
             title=self._title(held) + "\nsimultaneous bands" * whole,
+            panels=panels,
             ax=ax,
         )
-        return self._scaled(ax, along)
+        for panel in _drawn_on(first, ax):
+            self._scaled(panel, along)
+            if self.slicer.slopes:
+                _mark_zero(panel)
+        return first
 
     def fan(self, x: Any, at: Any, regions: Any, ax: Any) -> Axes:
         """Draw the regions between the curves along one input."""
@@ -206,32 +226,88 @@ class Painter:
         return painter.curves(x, None, at, ci_prob, False, ax)
 
     def derivative(
-        self, slopes: Slopes, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any
+        self, slopes: Slopes, by: Any, at: Any, ci_prob: float, whole: bool, ax: Any, panels: bool
     ) -> Axes:
         """Draw the slopes along their own input."""
         ylabel = f"change in {self.ylabel}\nper {slopes.unit} of {slopes.x}"
         painter = replace(
             self, slicer=replace(self.slicer, slopes=slopes), ylabel=ylabel, rows=None
         )
-        ax = painter.curves(slopes.x, by, at, ci_prob, whole, ax)
-        if np.prod(ax.get_ylim()) < 0:
-            ax.axhline(0, color=GREY, linewidth=0.8)
-        return ax
+        return painter.curves(slopes.x, by, at, ci_prob, whole, ax, panels)
 
-    def coefficients(self, table: pd.DataFrame, terms: Any, ci_prob: float, ax: Any) -> Axes:
-        """Draw chosen coefficients: by default the first few, without the intercept."""
-        names, title = table["term"].unique().tolist(), self.caption
+    def contrast(self, a: Any, b: Any, x: Any, at: Any, ci_prob: float, ax: Any) -> Axes:
+        """Draw the quantiles at `a` less those at `b`, along an input or else against τ."""
+        slicer = self.slicer
+        along, grid, sides = self._compared(a, b, x)
+        held = slicer.held(grid | sides[0], at)
+        first, second = (as_columns(held | grid | side) for side in sides)
+        table = differences.contrast(
+            slicer.posterior, first, second, ci_prob, slicer.quantiles, slicer.transform
+        )
+        # A new group flags every row, though it is the same on both sides.
+        table["extrapolated"] &= not any(v.levels and k == len(v.levels) for v, k in held.items())
+        name = " minus ".join(f"({describe_values(side)})" for side in sides)
+        title = self._title(held)
+        if along:
+            table["x"] = table[f"{along.factor.name}_a"]
+            labels: dict[str, Any] = {"xlabel": _name(along), "title": f"{title}\n{name}"}
+            ax = plots.curves(table, "x", ci_prob=ci_prob, ax=ax, **labels)
+        else:
+            far = table["tau"][table["extrapolated"]].to_numpy()
+            title += f"\nbeyond the data at {at_levels(far)}" if far.size else ""
+            ax = against_levels(table, ci_prob, f"{title}\n{name}", ax)
+        ax.set_ylabel(plain(f"difference in {self.ylabel}"))
+        ax.axhline(0, color=GREY, linewidth=0.8)
+        return self._scaled(ax, along)
+
+    def coefficients(
+        self, table: pd.DataFrame, terms: Any, ci_prob: float, panels: bool | None, ax: Any
+    ) -> Axes:
+        """Draw chosen coefficients, in their order: by default all but the intercept."""
+        names = table["term"].unique().tolist()
         if terms is None:
-            terms = names[1 : 1 + len(COLOURS)] or names
-            if len(names) - 1 > len(terms):
-                title += f"\nthe first {len(terms)} of {len(names) - 1} coefficients"
-        terms = [terms] if isinstance(terms, str) else list(terms)
+            terms = names[1:] or names
+        terms = [terms] if isinstance(terms, str) else list(dict.fromkeys(terms))
         for term in terms:
             if term not in names:
                 raise unknown("coefficient", term, names)
-        return plots.coefficients(
-            table[table["term"].isin(terms)], ci_prob=ci_prob, title=title, ax=ax
-        )
+        chosen = table.set_index("term").loc[terms].reset_index()
+        return plots.coefficients(chosen, ci_prob=ci_prob, title=self.caption, panels=panels, ax=ax)
+
+    def _compared(
+        self, a: Any, b: Any, x: Any
+    ) -> tuple[Variable | None, dict[Variable, Any], list[dict[Variable, Any]]]:
+        """Return a contrast's axis, the values along it, and one value of each compared input."""
+        slicer, design = self.slicer, self.slicer.posterior.design
+        along = None if x is None else find_input(design, x)
+        given = [slicer.read(a), slicer.read(b)]
+        free = [v for v in slicer.ranges if v != along and v.factor not in design.groupings]
+        if a is None and b is None and free:
+            v = min(free, key=lambda v: len(v.levels) < 2)
+            values = slicer.examples(v, 2)
+            given = [{v: values[-1:]}, {v: values[:1]}]
+        if not given[0] or given[0].keys() != given[1].keys():
+            raise ValueError(
+                "a and b must give values of the same inputs, such as {'sex': 'f'} and "
+                f"{{'sex': 'm'}}. The model's are: {listing(design.input_columns) or 'none'}."
+            )
+        grid = {v: k for v, k in given[0].items() if any(np.ptp(side[v]) for side in given)}
+        sides = [{v: k[0] for v, k in side.items() if v not in grid} for side in given]
+        if grid:
+            v = next(iter(grid))
+            is_shared = np.array_equal(given[0][v], given[1][v])
+            if len(grid) > 1 or along not in (None, v) or not is_shared or not sides[0]:
+                raise ValueError(
+                    "Only the input along the axis may vary in a and b, and alike in both. Give "
+                    "one value of each input to compare, or tabulate with fit.contrast."
+                )
+            return v, grid, sides
+        if along in sides[0]:
+            raise ValueError(f"a and b hold {x!r}, so it cannot vary. Choose another x.")
+        smooth = [f.expression.columns()[0] for t in design.terms for f in t.smooth_inputs]
+        inputs = (find_input(design, name) for name in smooth)
+        along = along or next((each for each in inputs if each not in sides[0]), None)
+        return along, {along: slicer.grid(along)} if along else {}, sides
 
     def _examples(self, at: Any) -> dict[Variable, np.ndarray]:
         """Read a few rows of inputs: by default three values of the first."""
@@ -243,8 +319,8 @@ class Painter:
             return {first: self.slicer.examples(first, len(COLOURS))}
         return varied
 
-    def _split(self, by: Any, along: Variable | None, at: Any) -> Variable | None:
-        """Choose the category that gets a colour for each level: by default a GP's ``by=``."""
+    def _split(self, by: Any, along: Variable | None, at: Any, panels: bool) -> Variable | None:
+        """Choose the category whose levels get colours or panels: by default a GP's ``by=``."""
         design, given = self.slicer.posterior.design, self.slicer.read(at)
         free = [v for v in self.slicer.ranges if v.levels and v != along and v not in given]
         if by is not None:
@@ -256,7 +332,10 @@ class Painter:
         suited = [
             v
             for v in sorted(free, key=lambda v: v.factor not in shaping)
-            if len(v.levels) <= (len(COLOURS) if v.factor in shaping or self.is_effect else 3)
+            if (
+                panels
+                or len(v.levels) <= (len(COLOURS) if v.factor in shaping or self.is_effect else 3)
+            )
             and v.factor not in design.groupings
         ]
         return suited[0] if suited else None
@@ -319,6 +398,16 @@ def response_label(design: Design, transform: Transform) -> str:
     if censoring and censoring.kind == "between":
         ends.append(censoring.second)
     return " to ".join(end.columns()[0] if transform.steps else end.text for end in ends)
+
+
+def _drawn_on(first: Axes, given: Any) -> list[Axes]:
+    """Find all the axes of a plot, from the one that it returned and its ``ax=``."""
+    return first.figure.axes if given is None else [a for a in np.ravel(given) if a.has_data()]
+
+
+def _mark_zero(ax: Axes) -> None:
+    if np.prod(ax.get_ylim()) < 0:
+        ax.axhline(0, color=GREY, linewidth=0.8)
 
 
 def _labels(varied: Values) -> list[str]:

@@ -151,6 +151,20 @@ class Slicer:
         return curves(self.posterior, frame, int(defined.sum()), *asked).restored(defined)
 
 
+def as_columns(values: Values) -> pd.DataFrame:
+    """Write values as a user's table. A column that is both a number and a grouping is a number."""
+    rows, columns = max(map(np.size, values.values())), {}
+    for variable in sorted(values, key=lambda v: not v.levels):
+        own, levels = np.broadcast_to(values[variable], rows), variable.levels
+        if levels:
+            own = own.astype(int)
+            # Longer than any known label, so they name new groups.
+            new = [f"{max(levels, key=len)} {k}" for k in range(own.max() + 1 - len(levels))]
+            variable = replace(variable, levels=(*levels, *new))
+        columns[variable.factor.name] = variable.restore(own)
+    return pd.DataFrame(columns)
+
+
 def describe_values(values: Values) -> str:
     """Write one value for each of some inputs, as in ``age = 30, sex = f``."""
     parts = [f"{v.factor.name} = {describe_value(v, value)}" for v, value in values.items()]

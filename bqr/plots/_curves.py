@@ -7,7 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from bqr.plots._labels import MOST_LABELS, End, label_ends
 from bqr.plots._marks import Scale, band, band_entry, line, require, scatter, unsupported_entry
+from bqr.plots._panels import Panels, are_several
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
 
 _DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
@@ -19,13 +21,14 @@ def curves(
     *,
     by: str | None = None,
     points: tuple[Any, ...] | None = None,
-    ci_prob: float = 0.95,
+    ci_prob: float | None = 0.95,
     xlabel: str | None = None,
     ylabel: str = "y",
     title: str = "",
-    ax: Axes | None = None,
+    panels: bool = False,
+    ax: Any = None,
 ) -> Axes:
-    """Draw quantile curves with their credible bands.
+    """Draw quantile curves with their credible bands, and name each at its end.
 
     Parameters
     ----------
@@ -35,73 +38,125 @@ def curves(
     x : str
         The column to plot along. A category gets points and bars in place of lines and bands.
     by : str, optional
-        A column of at most 7 levels. The levels then differ in colour, and the τ in dashes.
+        A column whose levels differ in colour, and the τ in dashes. More than 7 need `panels`.
     points : tuple of array_like, optional
         The data as ``(x, y)``, or with `by` as ``(x, y, levels)``. At most 5,000 are drawn.
         For censored rows, y has two columns: the ends of each interval.
-    ci_prob : float, default 0.95
-        The probability of the table's bands, for the legend.
+    ci_prob : float or None, default 0.95
+        The probability of the table's bands, for the legend. None draws a centile chart: no
+        bands, and all the curves in one colour.
     xlabel, ylabel, title : str, optional
         Plain text.
-    ax : matplotlib.axes.Axes, optional
-        By default, a new figure's.
+    panels : bool, default False
+        Whether each level of `by` has its own panel. All have the same limits.
+    ax : matplotlib.axes.Axes or array of them, optional
+        By default, a new figure's. An array holds the panels.
 
     Returns
     -------
     matplotlib.axes.Axes
-        Of more than 7 quantiles, five get a band and the rest are thin grey lines.
+        Of more than 7 quantiles, five get a band and the rest are thin grey lines. Of panels, the
+        first is returned.
     """
-    require(table, [x, "tau", "mean", "lower", "upper", *([by] if by else [])])
-    groups = table[by].to_numpy() if by else np.zeros(len(table))
-    levels, taus = pd.Index(groups).dropna().unique(), np.unique(table["tau"])
-    if len(levels) > len(COLOURS):
-        raise ValueError(
-            f"by= has {len(levels)} levels, and the limit is {len(COLOURS)}. Plot a few at a time."
-        )
-    ax, scale = axes(ax), Scale(table[x])
-    chosen = taus[highlighted(len(taus))].tolist()
+    require(
+        table, [x, "tau", "mean", *(["lower", "upper"] if ci_prob else []), *([by] if by else [])]
+    )
+    scale, groups = Scale(table[x]), table[by].to_numpy() if by else np.zeros(len(table))
+    levels = pd.Index(groups).dropna().unique()
+    codes = levels.get_indexer(groups)
+    if not (panels or are_several(ax)):
+        if len(levels) > len(COLOURS):
+            raise ValueError(
+                f"by= has {len(levels)} levels, and the limit is {len(COLOURS)}. Plot a few at a "
+                f"time, or pass panels=True."
+            )
+        ax = axes(ax)
+        legend = _draw(ax, table, x, scale, codes, levels if by else None, points, ci_prob)
+        return finish(ax, scale.label(ax.xaxis, xlabel or x), ylabel, title, legend)
+    if not by:
+        raise ValueError("Panels need a category to split the curves. Name one with by=.")
+    grid, legend = Panels(ax, len(levels), (4.6, 4.2) if len(levels) < 3 else (3.4, 3.0)), {}
+    for k, panel in enumerate(grid.axes):
+        own, block = points, table[codes == k]
+        if points is not None and points[2:]:
+            rows = levels.get_indexer(points[2]) == k
+            own = pd.Series(points[0])[rows], np.asarray(points[1])[rows]
+        legend |= _draw(panel, block, x, scale, np.zeros(len(block), int), None, own, ci_prob)
+        label = scale.label(panel.xaxis, xlabel or x)
+    grid.share_limits()
+    return grid.finish(list(map(str, levels)), label, ylabel, title, legend)
+
+
+def _draw(
+    ax: Axes,
+    table: pd.DataFrame,
+    x: str,
+    scale: Scale,
+    codes: np.ndarray,
+    levels: pd.Index | None,
+    points: tuple[Any, ...] | None,
+    ci_prob: float | None,
+) -> dict[str, Any]:
+    """Draw on one axes, and return its legend. `codes` gives each row's place in `levels`."""
+    taus, by, count = np.unique(table["tau"]), levels is not None, codes.max() + 1
+    is_named = not scale.is_category and count * len(taus) <= MOST_LABELS
+    is_chart = is_named and ci_prob is None
+    chosen = (taus if is_chart else taus[highlighted(len(taus))]).tolist()
     legend: dict[str, Any] = {}
-    is_flagged = "extrapolated" in table and table["extrapolated"].any()
-    for (level, tau), block in table.groupby([levels.get_indexer(groups), table["tau"].to_numpy()]):
-        at = scale(block[x])
-        order = np.argsort(at)
-        at, (mean, lower, upper) = at[order], block[["mean", "lower", "upper"]].to_numpy()[order].T
-        if level < 0 or tau not in chosen:
-            if level >= 0 and not by:
+    ends, is_flagged = [], "extrapolated" in table and table["extrapolated"].any()
+    for (level, tau), block in table[codes >= 0].groupby([codes[codes >= 0], "tau"]):
+        block = block.iloc[np.argsort(scale(block[x]))]
+        at, mean = scale(block[x]), block["mean"].to_numpy(dtype=float)
+        last = np.flatnonzero(np.isfinite(at + mean))[-1:]
+        if tau not in chosen:
+            if not by:
                 ax.plot(at, mean, "_" if scale.is_category else "-", color=GREY, linewidth=0.3)
+                ends += [End(at[i], mean[i], tau, GREY) for i in last if is_named]
             continue
         k = chosen.index(tau)
-        style: dict[str, Any] = {"color": COLOURS[level if by else k]}
+        style: dict[str, Any] = {"color": COLOURS[level if by or is_chart else k]}
+        limits = block[["lower", "upper"]].to_numpy(dtype=float).T if ci_prob else None
         if scale.is_category:
-            slot = level * len(chosen) + k
-            at = at + 0.6 * ((slot + 0.5) / (len(levels) * len(chosen)) - 0.5)
+            at = at + 0.6 * ((level * len(chosen) + k + 0.5) / (count * len(chosen)) - 0.5)
             few = len(scale.levels) < 50
-            ax.vlines(at, lower, upper, linewidth=1.5 if few else 0.3, **style)
+            if limits is not None:
+                ax.vlines(at, *limits, linewidth=1.5 if few else 0.3, **style)
             style |= {"marker": MARKERS[k], "linestyle": "", "markersize": 6 if few else 2}
         else:
-            band(ax, at, lower, upper, style["color"])
-            style["linestyle"] = _DASHES[_dash(k, len(chosen))] if by else "-"
-        flags = block["extrapolated"].to_numpy(dtype=bool)[order] if is_flagged else False
+            if limits is not None:
+                band(ax, at, limits[0], limits[1], style["color"])
+            if is_chart:
+                style["linewidth"] = 2.2 if tau == 0.5 else 1.1
+            elif by:
+                style["linestyle"] = _DASHES[_dash(k, len(chosen))]
+            ends += [End(at[i], mean[i], tau, style["color"]) for i in last]
+        flags = block["extrapolated"].to_numpy(dtype=bool) if is_flagged else False
         line(ax, at, mean, flags, **style)
-        legend[f"τ = {tau:g}"] = Line2D([], [], **(style | {"color": "black"} if by else style))
+        if not is_chart:
+            legend[f"τ = {tau:g}"] = Line2D([], [], **(style | {"color": "black"} if by else style))
     # From the top down, as the curves lie.
     legend = dict(reversed(legend.items()))
-    if by:
+    if levels is not None:
         legend |= {str(v): Line2D([], [], color=c) for v, c in zip(levels, COLOURS, strict=False)}
     elif len(chosen) < len(taus):
         legend["the other quantiles"] = Line2D([], [], color=GREY, linewidth=0.5)
+    elif is_chart:
+        legend["centiles"] = Line2D([], [], color=COLOURS[0], linewidth=1.1)
     if is_flagged:
         legend |= unsupported_entry("beyond the data", is_point=scale.is_category)
-    if scale.is_category:
+    if ci_prob and scale.is_category:
         bar = Line2D([], [], color=GREY, marker="|", markersize=12, linestyle="")
         legend[f"{100 * ci_prob:g}% credible interval"] = bar
-    else:
+    elif ci_prob:
         legend |= band_entry(ci_prob, "a curve")
     if points is not None:
-        palette = np.array([*COLOURS, GREY])
-        colours = palette[levels.get_indexer(points[2])] if by and points[2:] else GREY
+        colours: Any = "#AAAAAA" if is_chart else GREY
+        if levels is not None and points[2:]:
+            colours = np.array([*COLOURS, GREY])[levels.get_indexer(points[2])]
         legend |= scatter(ax, scale, points[0], points[1], colours)
-    return finish(ax, scale.label(ax.xaxis, xlabel or x), ylabel, title, legend)
+    if 0 < len(ends) <= MOST_LABELS:
+        label_ends(ax, ends)
+    return legend
 
 
 def _dash(k: int, count: int) -> int:

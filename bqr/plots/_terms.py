@@ -6,53 +6,104 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from bqr.plots._marks import Scale, band, band_entry, require, scatter
+from bqr.plots._panels import Panels, are_several
 from bqr.plots._style import COLOURS, GREY, MARKERS, add_legend, axes, finish, plain, swatch
+
+_MEAN: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2}
+_MEAN_LIMITS: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0}
 
 
 def coefficients(
-    table: pd.DataFrame, *, ci_prob: float = 0.95, title: str = "", ax: Axes | None = None
+    table: pd.DataFrame,
+    *,
+    ci_prob: float = 0.95,
+    title: str = "",
+    panels: bool | None = None,
+    ax: Any = None,
 ) -> Axes:
     """Draw coefficients against τ, with their credible bands.
 
     Parameters
     ----------
     table : pandas.DataFrame
-        Rows of `bqr.Fit.coefficients`, for at most 7 coefficients.
+        Rows of `bqr.Fit.coefficients`. Those with no ``tau`` are drawn as least squares.
     ci_prob : float, default 0.95
         The probability of the table's intervals, for the legend.
     title : str, optional
         Plain text.
-    ax : matplotlib.axes.Axes, optional
-        By default, a new figure's.
+    panels : bool, optional
+        Whether each coefficient has its own panel. A new figure has panels by default for more
+        than 7 coefficients, or for several with least squares.
+    ax : matplotlib.axes.Axes or array of them, optional
+        By default, a new figure's. An array holds the panels.
 
     Returns
     -------
     matplotlib.axes.Axes
+        Of panels, the first.
     """
     require(table, ["term", "tau", "mean", "lower", "upper"])
-    if (count := table["term"].nunique()) > len(COLOURS):
-        raise ValueError(
-            f"Got {count} coefficients, and the limit is {len(COLOURS)}. Choose a few."
-        )
-    ax, legend = axes(ax), dict[str, Any]()
-    for k, (term, rows) in enumerate(table.groupby("term", sort=False, observed=True)):
-        taus, mean, lower, upper = rows.sort_values("tau")[
-            ["tau", "mean", "lower", "upper"]
-        ].T.values
-        if len(taus) > 1:
-            band(ax, taus, lower, upper, COLOURS[k])
-        else:
-            ax.vlines(taus, lower, upper, color=COLOURS[k], linewidth=8, alpha=0.25)
-        marker = MARKERS[k] if len(taus) <= 25 else ""
-        legend[str(term)] = ax.plot(taus, mean, color=COLOURS[k], marker=marker, markersize=4)[0]
-    if table["lower"].min() < 0 < table["upper"].max():
+    blocks = {str(term): rows for term, rows in table.groupby("term", sort=False, observed=True)}
+    has_mean = table["tau"].isna().any()
+    if panels is None:
+        panels = ax is None and len(blocks) > (1 if has_mean else len(COLOURS))
+    is_split = panels or are_several(ax)
+    mean_colour = COLOURS[1] if is_split or len(blocks) == 1 else GREY
+    shared = band_entry(ci_prob, "a coefficient")
+    if has_mean:
+        shared["least squares"] = Line2D([], [], color=mean_colour, **_MEAN)
+        limits = Line2D([], [], color=mean_colour, **_MEAN_LIMITS)
+        shared[f"its {100 * ci_prob:g}% confidence interval"] = limits
+    if is_split:
+        grid = Panels(ax, len(blocks), (2.5, 2.0))
+        for panel, rows in zip(grid.axes, blocks.values(), strict=True):
+            drawn = _coefficient(panel, rows, 0, mean_colour)
+            _frame(panel, rows)
+        legend = {"quantile regression": drawn} | shared
+        return grid.finish(list(blocks), "quantile level τ", "coefficient", title, legend)
+    ax = axes(ax)
+    legend = {
+        term: _coefficient(ax, rows, k, mean_colour if len(blocks) == 1 else None)
+        for k, (term, rows) in enumerate(blocks.items())
+    }
+    _frame(ax, table)
+    return finish(ax, "quantile level τ", "coefficient", title, legend | shared)
+
+
+def against_levels(table: pd.DataFrame, ci_prob: float, title: str, ax: Axes | None) -> Axes:
+    """Draw one difference against τ."""
+    ax = axes(ax)
+    legend = {"difference": _coefficient(ax, table, 0, None)} | band_entry(ci_prob, "it")
+    ax.set_xlim(0, 1)
+    return finish(ax, "quantile level τ", "", title, legend)
+
+
+def _coefficient(ax: Axes, rows: pd.DataFrame, k: int, mean_colour: str | None) -> Line2D:
+    """Draw the k-th coefficient. Each time that the colours run out, the markers shift by one."""
+    colour, marker = COLOURS[k % len(COLOURS)], MARKERS[(k + k // len(COLOURS)) % len(MARKERS)]
+    figures = rows.sort_values("tau")[["tau", "mean", "lower", "upper"]].to_numpy(dtype=float)
+    is_mean = np.isnan(figures[:, 0])
+    taus, mean, lower, upper = figures[~is_mean].T
+    if len(taus) > 1:
+        band(ax, taus, lower, upper, colour)
+    else:
+        ax.vlines(taus, lower, upper, color=colour, linewidth=8, alpha=0.25)
+    every = 1 + len(taus) // 26
+    (drawn,) = ax.plot(taus, mean, color=colour, marker=marker, markersize=3.5, markevery=every)
+    for row in figures[is_mean, 1:]:
+        for height, style in zip(row, (_MEAN, _MEAN_LIMITS, _MEAN_LIMITS), strict=True):
+            ax.plot([0, 1], [height, height], color=mean_colour or colour, **style)
+    return drawn
+
+
+def _frame(ax: Axes, rows: pd.DataFrame) -> None:
+    if rows["lower"].min() < 0 < rows["upper"].max():
         ax.axhline(0, color=GREY, linewidth=0.8)
     ax.set_xlim(0, 1)
-    legend |= band_entry(ci_prob, "a coefficient")
-    return finish(ax, "quantile level τ", "coefficient", title, legend)
 
 
 def surface(
