@@ -517,8 +517,8 @@ class Fit:
         """Tabulate each term's effect. They add up to the curve, before any sorting across τ.
 
         Every term but ``(1 | g)`` is centred on the training rows, so the ``"Intercept"`` here is
-        the average height of the curve. The effect of ``z:gp(x)`` is z times its coefficient, with z
-        measured from its mean if ``gp(x)`` is a term too; `derivative` in z gives the coefficient.
+        the average height of the curve. The effect of ``z:gp(x)`` is z times its coefficient, with
+        z measured from its mean if ``gp(x)`` is a term too. `derivative` gives the coefficient.
 
         Parameters
         ----------
