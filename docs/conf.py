@@ -14,11 +14,13 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
 default_role = "py:obj"
-# Fit gets most of its methods from private base classes.
+# The baselines inherit their score.
 autodoc_default_options = {"members": True, "inherited-members": True}
 autodoc_typehints = "none"
 napoleon_google_docstring = False
 napoleon_use_ivar = True
+# Without this, an attribute such as coef_ loses its underscore.
+strip_signature_backslash = True
 napoleon_use_param = False
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
