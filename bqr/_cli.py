@@ -15,7 +15,7 @@ import pandas as pd
 from bqr import datasets
 from bqr._data.files.options import Options
 from bqr._data.files.reader import read_file
-from bqr._engines.registry import ENGINES
+from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
 from bqr._model import Model
 from bqr._reports.prediction import check_probability
@@ -129,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--method",
         default="collapsed_vb",
-        help=f"one of {', '.join(ENGINES)} (default: %(default)s)",
+        help=f"one of {', '.join(METHODS)} (default: %(default)s)",
     )
     fit.add_argument(
         "--no-calibrate",

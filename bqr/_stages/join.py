@@ -7,7 +7,7 @@ The rows serve both stages, and Cov(U, e) = HV. So with the smoother S = ΣH,
     Var(f − truth) = V + [Σ + Σ(J − H)Σ − SVSᵀ].
 
 An engine's deviations from its mean are mapped to the bracket, and R·z is added, with one z for
-all quantiles. docs/method.md has the derivation.
+all quantiles. docs/model.md has the derivation.
 """
 
 from typing import NamedTuple
