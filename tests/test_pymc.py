@@ -18,7 +18,7 @@ from scipy import integrate, stats
 
 import bqr
 from bqr._arviz import container
-from bqr._engines.pymc import quantiles
+from bqr._engines.pymc import kinks, quantiles, tape
 from bqr._engines.pymc.density import Density
 from bqr._engines.pymc.distribution import DistributionGraph
 from bqr._engines.pymc.evaluation import Program
@@ -125,6 +125,9 @@ def jacobian_is_exact(graph):
 
     jacobian = [(free(x + step) - free(x - step)) / 2e-5 for step in 1e-5 * np.eye(len(x))]
     assert program(*parts(x))[0] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2)
+    assert isinstance(density.slopes, tape.Tape)
+    through_numpy = density._program(density._slope_tensors)(x)
+    np.testing.assert_allclose(density.slopes(x), np.hstack(through_numpy), rtol=1e-6, atol=1e-6)
     for step in 1e-6 * np.random.default_rng(6).normal(size=(3, len(x))):
         change = density(x + step)[0] - density(x - step)[0]
         assert density(x)[1] @ step == pytest.approx(change / 2, rel=1e-2, abs=1e-7)
@@ -142,7 +145,24 @@ def test_the_transforms_of_the_distribution():
     )
 
 
-def test_the_engines_evaluate_a_graph_as_pytensor_does_after_a_swap():
+def test_rounded_kinks_change_the_gradient_and_not_the_density():
+    prepared = bqr.Model(CENSORED, table(40), 0.2, calibrate=False)._fitter.prepared
+    graph, rng = (
+        quantiles.in_turn(prepared.problems, prepared.guides, False)[0],
+        np.random.default_rng(0),
+    )
+    exact, nudged = Density(), Density()
+    exact.load(graph)
+    nudged.load(kinks.rounded(graph, prepared.problems[0], prepared.guides[0], 0.2, rng))
+    points = rng.normal(size=(200, exact.size))
+    a, b = (np.array([np.hstack(density(x)) for x in points]) for density in (exact, nudged))
+    np.testing.assert_allclose(a[:, 0], b[:, 0])
+    assert 0.01 < np.std(a[:, 1:] - b[:, 1:]) < 0.3 * np.std(a[:, 1:])
+
+
+@pytest.mark.parametrize("most", [0, tape._MOST_NUMBERS])
+def test_the_engines_evaluate_a_graph_as_pytensor_does_after_a_swap(most, monkeypatch):
+    monkeypatch.setattr(tape, "_MOST_NUMBERS", most)
     prepared = bqr.Model(CENSORED, table(40), TAUS, calibrate=False)._fitter.prepared
     first, second = quantiles.in_turn(prepared.problems, prepared.guides, False)
     density, second = Density(), second._replace(theta_covariance=np.eye(2))
@@ -377,6 +397,17 @@ def test_a_curve_with_no_response_has_the_kernels_prior():
 def small():
     model = bqr.Model("y ~ x + h", table(40), TAUS, calibrate=False, weights="k")
     return model, model.fit("gibbs", random_seed=0, progressbar=False)
+
+
+@pytest.mark.parametrize("most", [0, tape._MOST_NUMBERS])
+def test_nuts_agrees_with_gibbs_on_a_tape_and_through_numpy(small, most, monkeypatch):
+    monkeypatch.setattr(tape, "_MOST_NUMBERS", most)
+    model, gibbs = small
+    nuts = model.fit("nuts", **QUIET, **({} if most else {"chains": 1, "draws": 300, "tune": 50}))
+    row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
+    assert nuts.converged == bool(most)
+    assert (row["shift"] < 4 * row["shift_mcse"]).all()
+    assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
 
 
 def test_nuts_with_w_agrees_with_gibbs(small):

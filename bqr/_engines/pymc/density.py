@@ -4,6 +4,7 @@ Zero is the default fit, since that is where the graph's transforms put it.
 """
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,22 +13,28 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import Op, rewrite_graph
+from pytensor.gradient import disconnected_grad, grad_undefined
+from pytensor.graph import Op, graph_replace, rewrite_graph
+from pytensor.link.numba.dispatch import numba_funcify
 
+from bqr._engines.pymc import machine
 from bqr._engines.pymc.arrays import Arrays
 from bqr._engines.pymc.evaluation import Program
+from bqr._engines.pymc.tape import flattened
 
 
 class Graph(NamedTuple):
     """A model, and the tensors of it that a fit is made from.
 
-    The learnt hyperparameters are its first variables, and have about `theta_covariance`.
+    The learnt hyperparameters are its first variables, and have about `theta_covariance`. A `nudge`
+    is a slope and a tensor: the slope is added to the log density's gradient in that tensor.
     """
 
     model: pm.Model
     outputs: dict[str, Any]
     arrays: Arrays
     theta_covariance: np.ndarray
+    nudge: tuple[Any, ...] = ()
 
     @property
     def layout(self) -> list[tuple[str, Any]]:
@@ -49,54 +56,58 @@ class Density:
         arrays = [shared.get_value(borrow=True) for shared in graph.arrays.shared.values()]
         self._given = dict(zip(self._shared, arrays, strict=True))
         sd = np.sqrt(graph.theta_covariance.diagonal())
-        self._root = np.linalg.cholesky(graph.theta_covariance) / sd[:, None]
-        self._slopes = self._program(self._slope_tensors)
+        self._given[self._root] = np.linalg.cholesky(graph.theta_covariance) / sd[:, None]
+        self.slopes = flattened(self._program(self._slope_tensors))
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the log density and its gradient, which are −∞ and NaN where arithmetic fails."""
         try:
-            with np.errstate(all="ignore"):
-                value, *parts = self._slopes(*self._values(point))
+            found = self.slopes(np.array(point))
         except (np.linalg.LinAlgError, ArithmeticError):
+            found = np.full(1, np.nan)
+        if not math.isfinite(found[0]):
             return -np.inf, np.full(self.size, np.nan)
-        gradient, count = np.concatenate([part.ravel() for part in parts]), len(self._root)
-        gradient[:count] = gradient[:count] @ self._root
-        return value, gradient
+        return found[0], found[1:]
 
     def decode(self, points: np.ndarray, log_density: bool = False) -> dict[str, np.ndarray]:
         """Return the graph's outputs, and "log_density" if asked, at points (chain, draw)."""
-        function = self._program(self._tensors if log_density else self._tensors[:-1])
-        found = [function(*self._values(x)) for x in points.reshape(-1, self.size)]
+        program = self._program(self._tensors if log_density else self._tensors[:-1])
+        function = flattened(program)
+        found = np.array([function(np.array(x)) for x in points.reshape(-1, self.size)])
+        shapes = [np.shape(program.values[slot]) for slot in program.outputs]
+        ends = np.cumsum([math.prod(shape) for shape in shapes])[:-1]
         return {
-            name: np.reshape(values, points.shape[:2] + np.shape(values[0]))
-            for name, values in zip(self._names, zip(*found, strict=True), strict=False)
+            name: part.reshape(points.shape[:2] + shape)
+            for name, part, shape in zip(
+                self._names, np.split(found, ends, 1), shapes, strict=False
+            )
         }
 
-    def _values(self, point: np.ndarray) -> list[np.ndarray]:
-        point, count = point.copy(), len(self._root)
-        point[:count] = self._root @ point[:count]
-        return [point[piece].reshape(shape) for piece, shape in self._pieces]
-
     def _program(self, outputs: list[Any]) -> Program:
-        example = zip(self._variables, self._values(np.zeros(self.size)), strict=True)
         with np.errstate(all="ignore"):
-            return Program(dict(example), self._given, outputs)
+            return Program({self._point: np.zeros(self.size)}, self._given, outputs)
 
     def _compile(self, graph: Graph) -> None:
         model, self._shared = graph.model, list(graph.arrays.shared.values())
-        values = self._variables = model.value_vars
-        ends = np.cumsum([np.prod(value.type.shape, dtype=int) for value in values]).tolist()
-        shapes = [value.type.shape for value in values]
-        self._pieces = list(zip(map(slice, [0, *ends], ends), shapes, strict=True))
-        self.size, self._layout, self._names = (
-            ends[-1],
-            graph.layout,
-            [*graph.outputs, "log_density"],
-        )
+        self._layout, self._names = graph.layout, [*graph.outputs, "log_density"]
+        ends = np.cumsum([math.prod(value.type.shape) for value in model.value_vars]).tolist()
+        self.size, count = ends[-1], len(graph.theta_covariance)
+        self._point = point = pt.tensor("point", shape=(self.size,))
+        self._root = pytensor.shared(np.eye(count), shape=(count, count))
+        if count:
+            point = pt.concatenate([pt.dot(self._root, point[:count]), point[count:]])
+        pieces = {
+            value: point[start:end].reshape(value.type.shape)
+            for value, start, end in zip(model.value_vars, [0, *ends], ends, strict=False)
+        }
         # PyMC has put the transforms, but not their Jacobians, in this form. They then share steps.
-        density = rewrite_graph(model.logp(), include=["canonicalize"])
-        self._tensors = [*model.replace_rvs_by_values(list(graph.outputs.values())), density]
-        self._slope_tensors = [density, *pt.grad(density, values)]
+        nudge = model.replace_rvs_by_values(list(graph.nudge)) if graph.nudge else []
+        terms: Any = rewrite_graph([model.logp(), *nudge], include=["canonicalize"])
+        density, *nudge = graph_replace(terms, pieces)
+        steered = density + (disconnected_grad(nudge[0]) * nudge[1]).sum() if nudge else density
+        self._slope_tensors = [density, pt.grad(steered, self._point)]
+        outputs = model.replace_rvs_by_values(list(graph.outputs.values()))
+        self._tensors = [*graph_replace(outputs, pieces, strict=False), density]
 
 
 class _Call(Op):
@@ -116,6 +127,43 @@ class _Call(Op):
         return [cotangents[0] * outputs[1]]
 
     L_op = pullback
+
+
+class _Run(Op):
+    """Runs a `Tape` of a density, given its arrays. Compiled, it needs nothing of Python."""
+
+    __props__ = ()
+    itypes = [  # noqa: RUF012
+        pt.dvector,
+        pt.TensorType("uint64", (None, None)),
+        pt.TensorType("uint32", (None,)),
+        pt.dvector,
+    ]
+    otypes = [pt.dvector]  # noqa: RUF012
+
+    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = machine.runner()(*inputs)
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        """Differentiate the first entry, the log density, whose gradient is the rest."""
+        others = [grad_undefined(self, j, inputs[j]) for j in range(1, 4)]
+        return [cotangents[0][0] * outputs[0][1:], *others]
+
+    L_op = pullback
+
+
+numba_funcify.register(_Run, lambda op, **_: machine.runner())
+
+
+def taped_model(size: int) -> pm.Model:
+    """Return a model whose one variable, "point", has the density in its shared `Tape.arrays`."""
+    arrays = [
+        pytensor.shared(np.zeros((1,) * kind.ndim, kind.dtype), name)
+        for name, kind in zip(["instructions", "places", "constants"], _Run.itypes[1:], strict=True)
+    ]
+    with pm.Model(model=None) as model:
+        pm.Potential("log_density", _Run()(pm.Flat("point", shape=size), *arrays)[0])
+    return model
 
 
 def flat_model(density: Density) -> pm.Model:

@@ -1,12 +1,12 @@
 """Runs a PyTensor graph as plain calls to NumPy and LAPACK.
 
-Numba and C take minutes to compile a graph with two Cholesky factors and their gradient, which then
-spends its time in LAPACK either way. PyTensor's own Python mode is several times slower than this.
+Numba and C take minutes to compile a graph with two Cholesky factors and their gradient, and
+PyTensor's own Python mode is several times slower than this. `tape` goes on from here.
 """
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.compile import ViewOp
@@ -27,6 +27,16 @@ from bqr._maths.linalg import cholesky
 _THREE_INPUTS = {Switch: np.where, Clip: lambda x, low, high: np.minimum(np.maximum(x, low), high)}
 
 
+class Step(NamedTuple):
+    """One call, with the slots that it reads and writes. `index` is that of a constant slice."""
+
+    operation: Callable[..., Any]
+    sources: list[int]
+    targets: list[int]
+    node: Any
+    index: Any
+
+
 class Program:
     """The steps from some inputs to some outputs, found by one evaluation at `example` values.
 
@@ -35,25 +45,31 @@ class Program:
     """
 
     def __init__(self, example: dict[Any, Any], given: dict[Any, Any], outputs: list[Any]) -> None:
-        self._values = list(example.values())
+        self.values = list(example.values())
         self._slots = {variable: slot for slot, variable in enumerate(example)}
         self._varying, self._given = set(self._slots.values()), given
         self._known: dict[Any, list[int]] = {}
-        self._steps: list[tuple[Callable[..., Any], list[int], list[int]]] = []
+        self._steps: list[Step] = []
         for node in toposort(outputs, blockers=list(example)):
             self._slots.update(zip(node.outputs, self._trace(node), strict=True))
-        self._outputs = list(map(self._slot, outputs))
-        needed, steps = set(self._outputs), []
+        self.outputs = list(map(self._slot, outputs))
+        needed = set(self.outputs)
+        self.steps: list[Step] = []
+        self._program: list[Any] = []
         for step in reversed(self._steps):
-            if needed.intersection(step[2]):
-                last_read = set(step[1]) & self._varying - needed
-                needed.update(step[1])
-                steps.append((*step, [j for j in last_read if np.size(self._values[j]) > 200]))
-        self._program: list[Any] = steps[::-1]
+            if needed.intersection(step.targets):
+                last_read = set(step.sources) & self._varying - needed
+                needed.update(step.sources)
+                self.steps.append(step)
+                self._program.append(
+                    (*step[:3], [j for j in last_read if np.size(self.values[j]) > 200])
+                )
+        self.steps.reverse()
+        self._program.reverse()
 
     def __call__(self, *inputs: Any) -> list[Any]:
         """Return the outputs' values."""
-        values = [*inputs, *self._values[len(inputs) :]]
+        values = [*inputs, *self.values[len(inputs) :]]
         read = values.__getitem__
         for operation, sources, targets, spent in self._program:
             if len(targets) == 1:
@@ -63,7 +79,7 @@ class Program:
             # Memory that is used again at once is still in the cache.
             for slot in spent:
                 values[slot] = None
-        return list(map(read, self._outputs))
+        return list(map(read, self.outputs))
 
     def _slot(self, variable: Any) -> int:
         if variable not in self._slots:
@@ -82,19 +98,19 @@ class Program:
         return self._slots[variable]
 
     def _is_one(self, slot: int) -> bool:
-        return slot not in self._varying and bool(np.all(self._values[slot] == 1))
+        return slot not in self._varying and bool(np.all(self.values[slot] == 1))
 
     def _store(self, results: list[Any]) -> list[int]:
-        self._values += results
-        return list(range(len(self._values) - len(results), len(self._values)))
+        self.values += results
+        return list(range(len(self.values) - len(results), len(self.values)))
 
     def _trace(self, node: Any) -> list[int]:
-        op, sources = node.op, list(map(self._slot, node.inputs))
+        op, sources, index = node.op, list(map(self._slot, node.inputs)), None
         if isinstance(op, ViewOp | SpecifyShape | CheckAndRaise):
             return sources[:1]
         if (key := (op, *sources)) in self._known:
             return self._known[key]
-        values, operation = [self._values[slot] for slot in sources], _operation(node)
+        values, operation = [self.values[slot] for slot in sources], _operation(node)
         if isinstance(getattr(op, "scalar_op", None), Second):
             shape = np.broadcast_shapes(*map(np.shape, values))
             if shape == np.shape(values[1]):
@@ -103,11 +119,12 @@ class Program:
         if isinstance(op, Subtensor | IncSubtensor):
             count = 1 + isinstance(op, IncSubtensor)
             if not self._varying.intersection(sources[count:]):
-                operation = _indexing(op, indices_from_subtensor(values[count:], op.idx_list))
+                index = indices_from_subtensor(values[count:], op.idx_list)
+                operation = _indexing(op, index)
                 sources, values = sources[:count], values[:count]
         if operation is np.multiply:
             for factor, other in (sources, sources[::-1]):
-                if self._is_one(factor) and np.shape(self._values[other]) == np.shape(
+                if self._is_one(factor) and np.shape(self.values[other]) == np.shape(
                     operation(*values)
                 ):
                     return [other]
@@ -115,7 +132,7 @@ class Program:
         targets = self._known[key] = self._store(result if node.outputs[1:] else [result])
         if self._varying.intersection(sources) and not isinstance(op, Shape | Shape_i):
             self._varying.update(targets)
-            self._steps.append((operation, sources, targets))
+            self._steps.append(Step(operation, sources, targets, node, index))
         return targets
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,15 +10,16 @@ import nutpie
 
 from bqr._engines import guided, mixing
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc import quantiles
-from bqr._engines.pymc.density import Density, flat_model, uncompiled
+from bqr._engines.pymc import kinks, quantiles
+from bqr._engines.pymc.density import Density, flat_model, taped_model, uncompiled
 from bqr._engines.pymc.distribution import DistributionGraph
+from bqr._engines.pymc.tape import Tape
 from bqr._engines.pymc.traces import STATISTICS, chain_estimate, with_draws
 
 if TYPE_CHECKING:
     from bqr._stages.first import FirstStage
 
-_DRAWS, _TUNE, _CHAINS = 500, 100, 4
+_DRAWS, _TUNE, _CHAINS = 1000, 200, 4
 _FIRST_TARGET = 0.8
 
 
@@ -36,11 +38,15 @@ def fit(
 ) -> list[Estimate]:
     """Sample with w integrated out, or with it if `latent`. Other options go to `nutpie.sample`."""
     if target_accept is None:
-        target_accept = 0.85 if latent else 0.6
+        target_accept = 0.85 if latent else 0.65
     settings = _settings(draws, tune, chains, target_accept, options)
     _check_room(problems, chains * draws, latent)
     sampler, estimates = Sampler(), []
-    for problem, graph in zip(problems, quantiles.in_turn(problems, guides, latent), strict=True):
+    graphs = quantiles.in_turn(problems, guides, latent)
+    for problem, guide, graph in zip(problems, guides, graphs, strict=True):
+        if not latent:
+            # This spends about a third of the rejections that `target_accept` allows.
+            graph = kinks.rounded(graph, problem, guide, 0.55 * (1 - target_accept), rng)
         text = f"τ = {problem.tau:g}"
         estimates.append(chain_estimate(problem, *sampler.run(graph, settings, rng, tick, text)))
         tick(text)
@@ -61,12 +67,9 @@ def fit_first(
     target_accept: float | None = None,
     **options: Any,
 ) -> "tuple[FirstStage, dict[str, float]]":
-    """Return stage 1 with the moments of its draws, and how well they mixed.
-
-    Only a mean and a variance are taken from the draws, so half as many serve.
-    """
+    """Return stage 1 with the moments of its draws, and how well they mixed."""
     target_accept = _FIRST_TARGET if target_accept is None else target_accept
-    settings = _settings(max(draws // 2, 4), tune, chains, target_accept, options)
+    settings = _settings(draws, tune, chains, target_accept, options)
     _check_room(problems, chains * draws, latent)
     graph = DistributionGraph(first, learn).graph()
     found, stats = Sampler().run(graph, settings, rng, tick, "distribution")
@@ -90,7 +93,8 @@ class Sampler:
     """Samples one graph after another, and compiles only when their layout changes."""
 
     def __init__(self) -> None:
-        self.density, self.compiled = Density(), None
+        self.density = Density()
+        self.compiled: Any = None
 
     def run(
         self,
@@ -103,13 +107,18 @@ class Sampler:
         """Return draws of the graph's outputs, and the sampler's statistics."""
         tick(text, steps=0)
         self.density.load(graph)
-        if self.compiled is None or self.compiled.n_dim != self.density.size:
-            with uncompiled(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Numba will use object mode")
-                self.compiled = nutpie.compile_pymc_model(flat_model(self.density))
+        if isinstance(self.density.slopes, Tape):
+            compiled = _compiled_for_tapes(self.density.size).with_data(
+                **self.density.slopes.arrays
+            )
+        else:
+            if self.compiled is None or self.compiled.n_dim != self.density.size:
+                self.compiled = _compile(flat_model(self.density))
+            # This density holds Python's lock, so chains side by side would only queue for it.
+            compiled, settings = self.compiled, {"cores": 1} | settings
         try:
             running = nutpie.sample(
-                self.compiled,
+                compiled,
                 seed=int(rng.integers(2**63)),
                 blocking=False,
                 progress_bar=False,
@@ -127,6 +136,17 @@ class Sampler:
         return self.density.decode(trace["posterior"]["point"].to_numpy()), stats
 
 
+def _compile(model: Any) -> Any:
+    with uncompiled(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Numba will use object mode")
+        return nutpie.compile_pymc_model(model)
+
+
+@cache
+def _compiled_for_tapes(size: int) -> Any:
+    return _compile(taped_model(size))
+
+
 def _settings(
     draws: int, tune: int, chains: int, target_accept: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
@@ -134,9 +154,8 @@ def _settings(
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     if tune < 1:
         raise ValueError("NUTS finds its step size while it tunes, so tune must be at least 1.")
-    # The density holds Python's lock, so chains that ran side by side would only queue for it.
     own = {"draws": draws, "tune": tune, "chains": chains, "target_accept": target_accept}
-    return {"cores": 1} | own | options
+    return own | options
 
 
 def _check_room(problems: list[Problem], draws: int, latent: bool) -> None:
