@@ -236,7 +236,7 @@ def test_weights_may_be_a_column_or_an_array():
         (DAYS * 0, "Every weight is zero"),
         ([1, 2], "Expected 60 weights"),
         (DAYS.sort_values(), "index of weights= differs"),
-        (DAYS / DAYS.sum(), "add up to 1.*mean of 1"),
+        (DAYS / DAYS.sum(), "add up to 1.*sampling_weights="),
     ],
 )
 def test_a_mistake_in_the_weights_is_named(weights, cause):

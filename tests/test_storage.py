@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 FIXTURES = Path(__file__).parent / "fixtures"
 MAKER = runpy.run_path(str(FIXTURES / "make_saved_fits.py"))
 TABLE, NEW = MAKER["table"](), MAKER["new_rows"]()
-ONLY_FOR_FITTING = {"problems", "sites", "digest", "formula", "collinear", "adaptive"}
+ONLY_FOR_FITTING = {"problems", "sites", "digest", "formula", "collinear", "adaptive", "candidates"}
 FITS = {name: MAKER["FITS"][name] for name in ("every_term", "mean_field", "draws")} | {
     "intercept": ("y ~ 1", {"calibrate": False, "noncrossing": False}, {}),
     "line": ("y ~ x + g", {}, {}),

@@ -14,7 +14,7 @@ import numpy as np
 from bqr._engines.evidence import improve
 from bqr._maths.gaussian import Sites, Update, apply_covariance, update
 from bqr._models.dependence import Adjustment, Dependence, Gauge
-from bqr._models.distribution import DistributionModel, Observations
+from bqr._models.distribution import LEAST_SCALE, DistributionModel, Observations
 from bqr._terms.prior import Prior
 
 _MOST_STEPS, _MOST_ROUNDS = 200, 4
@@ -24,9 +24,13 @@ _SMALL_CHANGE = 0.12
 _SHORTEST_STEP = 1e-4
 _LONGEST_MOVE = 0.5
 """Of log s, k or γ, where the likelihood is adjusted, and so is no guide far away."""
+_LONGEST_GAMMA_MOVE = 10.0
+"""A longer trial step could overflow."""
+_CLOSE_SHARE = 0.15
+"""With more degrees of freedom a row than this, g all but meets the rows, as if they were tied."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
-_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.3), 2e-5
+_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.1), 2e-5
 """A squared move of the weights, in posterior sds, for each degree of freedom. The last move is
 made too, and the more rows there are, the nearer to the top it lands."""
 
@@ -103,16 +107,22 @@ def _climb(
         # The information is not the rows' own curvature, so θ and the weights can chase each other.
         damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
         theta, last = moved, moved - theta
+        is_close = fitted.degrees_of_freedom() > _CLOSE_SHARE * data.whole.counts.sum()
+        if is_close and not data.rounding:
+            data = replace(data, rounding=LEAST_SCALE**2)
+            return _climb(model, data, point, tick, dependence, most_steps)
         if theta[-1] > np.log(data.most_noise_amplitude):
             prior, theta = _holding_last(prior, theta, np.log(data.most_noise_amplitude))
             fitted = update(prior.root(theta), sites)
         point, root = point._replace(theta=theta), fitted.prior
         move, uphill = fitted.posterior.mean - weights, pull - root.solve(weights)
-        if uphill @ move < small * fitted.degrees_of_freedom() and promised < max(
-            _SMALL_GAIN, 5 * small
+        if uphill @ move < small * fitted.degrees_of_freedom() and _is_settled(
+            model, data, move, variance
         ):
-            converged = True
-            break
+            converged = promised < max(_SMALL_GAIN, 5 * small)
+            # If θ could not take the step that it promised, another try will do no better.
+            if converged or (iteration >= _PLAIN_STEPS and not last.any()):
+                break
 
         first_step, share = 1.0, 1.0
         if adjusted is None or np.isscalar(adjusted.matrix):
@@ -126,6 +136,7 @@ def _climb(
         if adjusted:
             # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
             share = move @ bend.dot(move) / (move @ gram.dot(move))
+        first_step = min(first_step, _LONGEST_GAMMA_MOVE / np.abs(move[model.gamma]).max())
         bent = _bending(model, data, point, move, (value, gradient))
         step = _line_search(bent, share, uphill @ move, move @ root.solve(move), first_step)
         if not step and (iteration < _PLAIN_STEPS or len(trail) < 2):
@@ -140,6 +151,15 @@ def _climb(
             root = prior.root(theta)
     bound = value - fitted.divergence() + prior.log_hyperprior(theta)
     return Summit(point, prior, sites, fitted, bound, converged, dependence, adjusted)
+
+
+def _is_settled(
+    model: DistributionModel, data: Observations, move: np.ndarray, variance: np.ndarray
+) -> bool:
+    """Check a large table's g row by row: a rare level can be far off while the whole is not."""
+    if data.whole.counts.sum() * _SMALL_MOVE_A_ROW < 10 * _SMALL_MOVE[0]:
+        return True
+    return bool(np.all(data.sample.features.dot(model.lifted(move)[0]) ** 2 <= 0.25 * variance))
 
 
 def _holding_last(prior: Prior, theta: np.ndarray, value: float) -> tuple[Prior, np.ndarray]:

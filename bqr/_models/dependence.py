@@ -167,7 +167,8 @@ class Gauge:
         for shape, rho in pairs.fit(size, second).items() if posterior else ():
             second[shape] = second.get(shape, 0.0) + rho
         rest = max(typical, _LEAST_SHARE)
-        correlations = [self._widened(c, share) for share in (1, rest) for c in (first, second)]
+        kinds = (first, 1.0), (second, 1.0), (first, rest**2), (second, rest)
+        correlations = [self._widened(*kind) for kind in kinds]
         effects = np.array(list(map(pairs.design_effect, correlations)))
         return Dependence(model, correlations, effects, tilt)
 

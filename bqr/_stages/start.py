@@ -14,7 +14,8 @@ _FIRST_NOISE = 0.05
 """The first curve takes the noise to have this share of y's variance, so it is a flexible one."""
 _ATOM_BLUR = 0.3
 """An atom has no density. It is spread over this share of the noise, times its share squared."""
-_NEARLY_EXACT, _CLOSE_SHARE = (100 * LEAST_SCALE) ** 2, 0.3
+_REPEATED, _FEW_A_WEIGHT, _REPEAT_BLUR = 1.2, 4, 0.1
+_NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
 
 
@@ -40,9 +41,11 @@ def start(
         squares = (y - features.dot(fitted.posterior.mean)) ** 2
         misfit = counts @ np.minimum(squares, 1) / total
         rounding = min(max(step_variance, _ATOM_BLUR * tied**2 * misfit), misfit)
-        # Where g all but meets the rows, their residuals are as good as tied.
-        is_close = misfit < _NEARLY_EXACT or fitted.degrees_of_freedom() > _CLOSE_SHARE * total
-        rounding += LEAST_SCALE**2 * is_close
+        rounding += LEAST_SCALE**2 * (misfit < _NEARLY_EXACT)
+        distinct = len(np.unique(squares.astype(np.float32)))
+        if total > _REPEATED * distinct and distinct < _FEW_A_WEIGHT * features.size:
+            # Copies of a row would reward a g that passes through it without end.
+            rounding = max(rounding, _REPEAT_BLUR * misfit)
         noise = float(SampleQuantiles(squares, counts)(np.array([0.68]))[0])
         noise += rounding + LEAST_SCALE**2
         noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
