@@ -30,7 +30,7 @@ _CLOSE_SHARE = 0.15
 """With more degrees of freedom a row than this, g all but meets the rows, as if they were tied."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
-_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.1), 2e-5
+_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.05), 2e-5
 """A squared move of the weights, in posterior sds, for each degree of freedom. The last move is
 made too, and the more rows there are, the nearer to the top it lands."""
 
