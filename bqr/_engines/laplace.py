@@ -30,7 +30,7 @@ _CLOSE_SHARE = 0.15
 """With more degrees of freedom a row than this, g all but meets the rows, as if they were tied."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
-_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.05), 2e-5
+_SMALL_MOVE, _SMALL_MOVE_A_ROW = (0.02, 0.1), 5e-7
 """A squared move of the weights, in posterior sds, for each degree of freedom. The last move is
 made too, and the more rows there are, the nearer to the top it lands."""
 
@@ -99,7 +99,7 @@ def _climb(
         tick()
         weights, theta, variance = point
         value, gradient = model.log_likelihood(weights, data, variance)
-        gram = model.information(weights, data.expanded)
+        gram = model.information(weights, data.expanded, variance=variance)
         adjusted = dependence.adjust(weights, data, gradient, gram) if dependence else None
         pull, bend = (adjusted.gradient, adjusted.gram) if adjusted else (gradient, gram)
         sites = Sites(bend, bend.dot(weights) + pull)
@@ -116,9 +116,8 @@ def _climb(
             fitted = update(prior.root(theta), sites)
         point, root = point._replace(theta=theta), fitted.prior
         move, uphill = fitted.posterior.mean - weights, pull - root.solve(weights)
-        if uphill @ move < small * fitted.degrees_of_freedom() and _is_settled(
-            model, data, move, variance
-        ):
+        is_small = uphill @ move < small * fitted.degrees_of_freedom()
+        if is_small and _is_settled(model, data, move, variance):
             converged = promised < max(_SMALL_GAIN, 5 * small)
             # If θ could not take the step that it promised, another try will do no better.
             if converged or (iteration >= _PLAIN_STEPS and not last.any()):
@@ -157,7 +156,7 @@ def _is_settled(
     model: DistributionModel, data: Observations, move: np.ndarray, variance: np.ndarray
 ) -> bool:
     """Check a large table's g row by row: a rare level can be far off while the whole is not."""
-    if data.whole.counts.sum() * _SMALL_MOVE_A_ROW < 10 * _SMALL_MOVE[0]:
+    if data.whole.counts.sum() * _SMALL_MOVE_A_ROW <= _SMALL_MOVE[0]:
         return True
     return bool(np.all(data.sample.features.dot(model.lifted(move)[0]) ** 2 <= 0.25 * variance))
 

@@ -167,8 +167,8 @@ class Gauge:
         for shape, rho in pairs.fit(size, second).items() if posterior else ():
             second[shape] = second.get(shape, 0.0) + rho
         rest = max(typical, _LEAST_SHARE)
-        kinds = (first, 1.0), (second, 1.0), (first, rest**2), (second, rest)
-        correlations = [self._widened(*kind) for kind in kinds]
+        shares = (first, 1.0), (second, 1.0), (first, rest**2), (second, rest)
+        correlations = [self._widened(*share) for share in shares]
         effects = np.array(list(map(pairs.design_effect, correlations)))
         return Dependence(model, correlations, effects, tilt)
 

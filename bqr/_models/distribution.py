@@ -78,7 +78,7 @@ class Observations:
         Ties would draw the law into spikes. Intervals leave parts of it unseen, where it would
         trade against s and k along a ridge too bent for a Gaussian.
         """
-        return 0.3 if self.rounding else 2.0 if self.whole.bounds is None else 0.4
+        return 0.3 if self.rounding else 1.0 if self.whole.bounds is None else 0.4
 
     @cached_property
     def sample(self) -> Block:
@@ -223,7 +223,8 @@ class DistributionModel:
         """
         noise, total, gradient = Noise(weights[self.gamma]), 0.0, np.zeros(self.size)
         floor, by_lifted = data.rounding + LEAST_SCALE**2, np.zeros((3, self.design.size))
-        sd = np.sqrt(variance + floor)
+        # The mean adds a term in proportion to the variance, so this stands in for the other rows.
+        sd = np.sqrt(variance * data.expansion + floor)
         pieces = [(piece, sd[rows]) for rows, piece in _pieces(data.sample)]
         pieces += [(piece, data.rounding**0.5) for piece in data.rest]
         for (features, y, counts, bounds), sd in pieces:
@@ -260,11 +261,13 @@ class DistributionModel:
         weights: np.ndarray,
         block: Block,
         tilt: Callable[[np.ndarray], np.ndarray] | None = None,
+        variance: np.ndarray | None = None,
     ) -> Gram:
         """Return the Fisher information about the weights. `tilt` is as in `Noise.information`.
 
         How an exact row might have been censored is unknown. So where there is censoring the rows'
-        own scores are squared, in place of taking a mean under the law.
+        own scores are squared, in place of taking a mean under the law. g's `variance` blurs each
+        row, which limits what a sharp law can tell.
         """
         features, _, counts, bounds = block
         g, s, k = self.at(weights, features)
@@ -277,6 +280,10 @@ class DistributionModel:
         table = noise.information(tilt)
         position = np.interp(k, SKEWS, np.arange(len(SKEWS)))
         used = np.arange(int(position.min()), int(np.ceil(position.max())) + 1)
+        if variance is not None:
+            # A hard edge places g from m rows only to within spread/m, however sharp it is.
+            sharpness = np.interp(k, SKEWS, table.curves[:, 0, 0]) * noise.spread()
+            counts = counts / np.maximum(sharpness * np.sqrt(variance) / s, 1)
         # Each row's count is shared between the two nearest skews of the table.
         shares = np.maximum(1 - np.abs(position - used[:, None]), 0) * counts
         per_row = (table.curves[used].reshape(-1, 9).T @ shares).reshape(3, 3, -1)

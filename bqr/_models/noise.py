@@ -242,6 +242,11 @@ class Noise:
         halves -= np.array([z, (z * z - 1) / 2**0.5])[:, :, None] * series[:, None]
         return np.concatenate([leading, halves.transpose(0, 2, 1) * mass @ halves])
 
+    def spread(self) -> float:
+        """Return the sd of a normal with the quartiles of e, at no skew."""
+        quartiles = np.sinh(np.interp(np.log([1 / 3, 3]), self._on_grid[0], _grid()[0]))
+        return float(quartiles[1] - quartiles[0]) / 1.349
+
     def invert(self, logits: np.ndarray) -> np.ndarray:
         """Return the t′ at which h takes some values: interpolation, then Newton's method."""
         t = np.interp(logits, self._on_grid[0], _grid()[0])

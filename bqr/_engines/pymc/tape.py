@@ -107,10 +107,10 @@ class Tape:
         if self._varying.intersection(indices):
             if op.set_instead_of_inc or whole.ndim > 1 or indices[1:]:
                 raise NotImplementedError(op)
-            index = self._address(indices[0])
-            starts = self._run(np.broadcast_to(part, index.shape)), self._run(index)
+            places = self._address(indices[0])
+            starts = self._run(np.broadcast_to(part, places.shape)), self._run(places)
             return self._apply(
-                "add", whole, self._emit(machine.PUT, whole.shape, *starts, j=index.size)
+                "add", whole, self._emit(machine.PUT, whole.shape, *starts, j=places.size)
             )
         index = step.index if step.index is not None else tuple(self._values[j] for j in indices)
         if indices and type(op).__name__ == "AdvancedIncSubtensor" and hasattr(op, "idx_list"):
