@@ -59,7 +59,7 @@ def solve_positive(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
     """Do what SciPy's `block_diag` does, without the checks that take ten times as long."""
-    matrix, row, column = np.zeros(np.sum([block.shape for block in blocks], axis=0)), 0, 0
+    matrix, row, column = np.zeros(tuple(np.sum([block.shape for block in blocks], axis=0))), 0, 0
     for block in blocks:
         matrix[row : (row := row + len(block)), column : (column := column + block.shape[1])] = (
             block

@@ -154,7 +154,7 @@ def _leaks(fold: Fold, dependence: Dependence) -> bool:
     assert groups is not None
     if time is not None and time[train].max(initial=0) <= time[test].min(initial=time.max()):
         return False
-    return np.isin(groups[test], groups[train]).sum() > len(test) / 2
+    return bool(np.isin(groups[test], groups[train]).sum() > len(test) / 2)
 
 
 def _forward(count: int, time: np.ndarray) -> list[Fold]:
