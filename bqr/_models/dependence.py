@@ -167,7 +167,9 @@ class Gauge:
         for shape, rho in pairs.fit(size, second).items() if posterior else ():
             second[shape] = second.get(shape, 0.0) + rho
         rest = max(typical, _LEAST_SHARE)
-        shares = (first, 1.0), (second, 1.0), (first, rest**2), (second, rest)
+        # A cube is that square times `typical` again. Along a decay the near pairs keep more.
+        odd = rest**2 if self.data.sampling.time is None else rest
+        shares = (first, 1.0), (second, 1.0), (first, odd), (second, rest)
         correlations = [self._widened(*share) for share in shares]
         effects = np.array(list(map(pairs.design_effect, correlations)))
         return Dependence(model, correlations, effects, tilt)
