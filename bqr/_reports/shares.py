@@ -81,11 +81,6 @@ class Marks(NamedTuple):
         if units is not None:
             found, cells = np.unique(units * len(rows) + codes, return_inverse=True)
             pairs = np.maximum(np.bincount(cells, counts) ** 2 - np.bincount(cells, squares), 0)
-            left = 1 - len(rows) / len(found)
-            if left >= 0.5:
-                # A bin's own miss would pass for dependence, so it is taken out where it can be.
-                r = (r - (_sums(codes, r, counts) / rows)[:, codes]) / np.sqrt(left)
-                diagonal = left * (r**2 @ squares)[:, None]
             products = (_sums(cells, r, counts) ** 2).sum(axis=1, keepdims=True) - diagonal
             covariance = np.clip(products / max(pairs.sum(), 1), 0, binomial)
             variance += covariance * np.bincount(found % len(rows), pairs)

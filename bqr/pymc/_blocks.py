@@ -1,4 +1,4 @@
-"""Building blocks for your own PyMC models. Call them inside ``with pm.Model():``."""
+"""A formula's curve, and the asymmetric Laplace, as parts of a user's model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,6 @@ from bqr._engines import registry
 from bqr._engines.pymc import blocks
 from bqr._maths.pinball import ascending_levels
 from bqr._model import Model
-
-__all__ = ["asymmetric_laplace", "curve"]
 
 
 def curve(
