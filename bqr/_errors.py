@@ -3,11 +3,14 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
 _MOST_LISTED = 12
+_COLLECTED: ContextVar[list[tuple[str, type[Warning]]]] = ContextVar("collected")
 
 
 class BqrWarning(UserWarning):
@@ -24,10 +27,24 @@ class MissingFileError(FileNotFoundError, ValueError):
 
 def warn(message: str, category: type[Warning] = BqrWarning) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
+    if (found := _COLLECTED.get(None)) is not None:
+        found.append((message, category))
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def collected() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """Hold back this thread's calls of `warn`, in a list. `catch_warnings` is not thread-safe."""
+    found: list[tuple[str, type[Warning]]] = []
+    token = _COLLECTED.set(found)
+    try:
+        yield found
+    finally:
+        _COLLECTED.reset(token)
 
 
 def listing(items: Iterable[object]) -> str:

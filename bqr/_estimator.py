@@ -10,6 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqr._data.expressions import quote
+from bqr._data.lazy import refuse_lazy
 from bqr._data.rows import FEWEST_ROWS
 from bqr._errors import unknown, warn
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
@@ -17,6 +18,8 @@ from bqr._model import Model
 from bqr._terms.gp_term import MOST_LENGTHSCALES
 from bqr._terms.kernels import KERNELS
 from bqr._terms.terms import is_constant
+
+_ON_DASK = "Use bqr.Model, which takes a Dask DataFrame, or call .compute() first."
 
 
 class GPQuantileRegressor(RegressorMixin, BaseEstimator):
@@ -95,6 +98,7 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
         GPQuantileRegressor
             This estimator, fitted.
         """
+        refuse_lazy(type(self).__name__, X, y, sample_weight, remedy=_ON_DASK)
         levels = check_levels(self.quantile)
         inputs, response = validate_data(
             self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2
@@ -140,6 +144,7 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
             Of shape (rows,), or (rows, quantiles) if `quantile` is a sequence.
         """
         check_is_fitted(self, "fit_")
+        refuse_lazy(type(self).__name__, X, remedy=_ON_DASK)
         inputs = validate_data(self, X, dtype=float, reset=False)
         # With no input left, a column that the formula ignores still gives the number of rows.
         positions = self._positions or {"row": 0}
@@ -164,6 +169,7 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
         float
             The share of the best constant's loss that the fit removes, averaged over quantiles.
         """
+        refuse_lazy(type(self).__name__, y, sample_weight, remedy=_ON_DASK)
         pairs = zip(np.atleast_2d(self.predict(X).T), self._levels.flat, strict=True)
         each = [d2_pinball_score(y, f, sample_weight=sample_weight, alpha=tau) for f, tau in pairs]
         return float(np.mean(each))

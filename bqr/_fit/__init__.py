@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from bqr._data.lazy import refuse_lazy
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable
@@ -40,6 +41,9 @@ class Fit:
     Tables are in the data's units, and a row with a missing input gives NaN. Each plot takes `ax`
     and returns it, and its title names the model and the held inputs. A plot in panels takes an
     array of axes, and returns the first.
+
+    Given a Dask DataFrame, `predict`, `prediction_interval`, `centile`, `exceedance`, `derivative`,
+    `spread` and `effects` return one, which is not yet computed.
     """
 
     def __init__(self, posterior: Posterior, record: Record) -> None:
@@ -307,6 +311,7 @@ class Fit:
         return slopes.Slopes.of(self._posterior, variable, self._ranges, per)
 
     def _binned(self, rows: Any, x: str | None, bins: int) -> tallies.Binned:
+        refuse_lazy("A check of calibration", rows)
         return tallies.Binned.read(self._posterior, self._record, self._table(rows), x, bins)
 
 

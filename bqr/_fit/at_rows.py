@@ -1,13 +1,17 @@
 """The methods of `Fit` that answer at some rows: tables and draws."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from bqr._data.lazy import refuse_lazy
+from bqr._data.transform import Transform
 from bqr._reports import differences, forecasts, prediction, slopes, tallies
 from bqr._reports.effects import effects as effect_table
+from bqr._reports.partitioned import row_by_row
 from bqr._reports.wide import laid_out
-from bqr._runtime import blas_threads
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -53,16 +57,10 @@ def predict(
         the quantile curve, not y. ``extrapolated`` also flags a level with less than one row
         beyond it, and a quantile that censoring hides.
     """
-    with blas_threads(self._posterior.design.dense_size):
-        table = prediction.predict(
-            self._posterior,
-            self._table(new),
-            ci_prob,
-            simultaneous,
-            quantiles,
-            self._undo(scale),
-        )
-    return laid_out(table, wide)
+    if wide is not False:
+        refuse_lazy("wide=", new, remedy="Leave it out, or pass the few rows to print.")
+    asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
+    return laid_out(_answer(self, partial(prediction.predict, self._posterior, **asked), new), wide)
 
 
 def predict_draws(
@@ -92,6 +90,7 @@ def predict_draws(
     xarray.DataArray
         Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
     """
+    refuse_lazy("predict_draws", new)
     table, seed, undo = self._table(new), self._seed(random_seed), self._undo(scale)
     return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, undo)
 
@@ -122,8 +121,8 @@ def prediction_interval(
         The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are
         estimates, so they leave out the uncertainty of the curves themselves.
     """
-    table, undo = self._table(new), self._undo(scale)
-    return forecasts.prediction_interval(self._posterior, table, lower, upper, undo)
+    asked: dict[str, Any] = {"lower": lower, "upper": upper, "transform": self._undo(scale)}
+    return _answer(self, partial(forecasts.prediction_interval, self._posterior, **asked), new)
 
 
 def centile(self: "Fit", rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataFrame:
@@ -147,7 +146,7 @@ def centile(self: "Fit", rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataF
         ``beyond``, which flags a y outside the outer fitted curves; ``extrapolated``; and
         ``z``. A ``censored`` row gets the middle of the centiles that it may have.
     """
-    return forecasts.centile(self._posterior, self._table(rows), ci_prob)
+    return _answer(self, partial(forecasts.centile, self._posterior, ci_prob=ci_prob), rows)
 
 
 def exceedance(
@@ -160,7 +159,7 @@ def exceedance(
     new : DataFrame, dict or None
         The inputs, as in `prediction_interval`. None stands for the training rows.
     threshold : float or array_like
-        One value, or one for each row.
+        One value, or one for each row. Beside a Dask DataFrame, that is one of its columns.
     ci_prob : float, default 0.95
         The probability of the interval.
     scale : {"formula", "response"}, default "formula"
@@ -176,8 +175,10 @@ def exceedance(
     bqr.BqrWarning
         If the response is transformed, and the threshold seems not to be.
     """
-    table, undo = self._table(new), self._undo(scale)
-    return forecasts.exceedance(self._posterior, table, threshold, ci_prob, undo)
+    answer = partial(
+        forecasts.exceedance, self._posterior, ci_prob=ci_prob, transform=self._undo(scale)
+    )
+    return _answer(self, answer, new, threshold=threshold)
 
 
 def simulate(
@@ -207,6 +208,7 @@ def simulate(
         Dimensions ``(draw, obs)``. Rows are otherwise independent, also under ``cluster=`` or
         ``serial=``, and none is censored.
     """
+    refuse_lazy("simulate", new)
     table, seed = self._table(new), self._seed(random_seed)
     return forecasts.simulate(self._posterior, table, draws, seed, self._undo(scale))
 
@@ -241,8 +243,8 @@ def derivative(
     pandas.DataFrame
         The table of `predict`. ``attrs["per"]`` names the step.
     """
-    own, table, undo = self._slopes(x, per), self._table(new), self._undo(scale)
-    return slopes.derivative(own, table, ci_prob, simultaneous, quantiles, undo)
+    asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
+    return _answer(self, partial(slopes.derivative, self._slopes(x, per), **asked), new)
 
 
 def contrast(
@@ -269,6 +271,7 @@ def contrast(
         One block for each τ, with the index of `a`. It has the inputs, suffixed ``_a`` and
         ``_b``, then the columns of `predict`.
     """
+    refuse_lazy("contrast", a, b)
     return differences.contrast(self._posterior, a, b, ci_prob, quantiles, self._undo(scale))
 
 
@@ -302,8 +305,13 @@ def spread(
     bqr.BqrWarning
         For a sampler or ADVI, whose draws are not joint across τ.
     """
-    table, undo = self._table(new), self._undo(scale)
-    return differences.spread(self._posterior, table, lower, upper, ci_prob, undo)
+    asked: dict[str, Any] = {
+        "lower": lower,
+        "upper": upper,
+        "ci_prob": ci_prob,
+        "transform": self._undo(scale),
+    }
+    return _answer(self, partial(differences.spread, self._posterior, **asked), new)
 
 
 def effects(
@@ -330,7 +338,9 @@ def effects(
         For each term in turn, a table like that of `predict`, with the column ``term``.
     """
     means = self._digest.feature_means
-    return effect_table(self._posterior, means, self._table(new), term, ci_prob)
+    return _answer(
+        self, partial(effect_table, self._posterior, means, term=term, ci_prob=ci_prob), new
+    )
 
 
 def calibration(
@@ -358,3 +368,21 @@ def calibration(
         of that share for a right curve. They allow for declared clusters, times and weights.
     """
     return tallies.calibration(self._binned(rows, x, bins), ci_prob)
+
+
+def _answer(fit: "Fit", answer: Callable[..., pd.DataFrame], new: Any, **each: Any) -> Any:
+    return row_by_row(answer, fit._posterior.design, fit._table(new), **each)
+
+
+def _band(
+    new: Any, ci_prob: float, simultaneous: bool, quantiles: Any, transform: Transform
+) -> dict[str, Any]:
+    """Name the arguments that `predict` and `derivative` share."""
+    if simultaneous:
+        refuse_lazy("simultaneous=True", new, remedy="Pass a grid of inputs, as a pandas table.")
+    return {
+        "ci_prob": ci_prob,
+        "simultaneous": simultaneous,
+        "quantiles": quantiles,
+        "transform": transform,
+    }

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Expression, Factor
+from bqr._data.lazy import refuse_lazy
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable, as_table, is_missing
 from bqr._errors import unknown
@@ -98,6 +99,7 @@ class Slicer:
         """Read the values that a user gave for some inputs, from a dict or a table."""
         if at is None:
             return {}
+        refuse_lazy("at=", at, remedy="Pass a few values, as a dict.")
         table = as_table(at)
         if isinstance(at, Mapping):
             for name in at:

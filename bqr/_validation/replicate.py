@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bqr._data.lazy import refuse_lazy
 from bqr._data.variables import as_table
 from bqr._fit import Fit
 from bqr._model import Model
@@ -32,7 +33,9 @@ class Experiment:
 
     def sample(self, replicate: int) -> pd.DataFrame:
         """Draw a replicate's data from a stream of its own, whatever else has been run."""
-        return as_table(self.generate(np.random.default_rng([self.seed, replicate, 0])))
+        data = self.generate(np.random.default_rng([self.seed, replicate, 0]))
+        refuse_lazy("simulation_study", data, remedy="Make generate return a pandas table.")
+        return as_table(data)
 
     def run(self, replicate: int, model: Mapping[str, Any]) -> dict[str, Any]:
         """Fit and score one model. The result holds only what JSON can."""

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from bqr._data.lazy import refuse_lazy
 from bqr._data.variables import as_table
 from bqr._errors import unknown
 from bqr._maths.pinball import ascending_levels
@@ -189,6 +190,7 @@ def simulation_study(
         raise ValueError(f"replicates must be a whole number, at least 2; got {replicates!r}.")
     if not callable(generate) or not callable(truth):
         raise TypeError("generate and truth must be functions: generate(rng) and truth(tau, new).")
+    refuse_lazy("simulation_study", new)
     named, taus, rows = _named(models), ascending_levels(quantiles), as_table(new)
     experiment = Experiment(
         generate,

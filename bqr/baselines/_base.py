@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from bqr._data.lazy import refuse_lazy
 from bqr._maths.pinball import check_weights, merge_rows
 
 
@@ -48,6 +49,7 @@ class Baseline(RegressorMixin, BaseEstimator):
         float
             1 for a perfect fit, and 0 for one that is no better than a constant.
         """
+        refuse_lazy(type(self).__name__, y, sample_weight)
         curves = self.predict(X).reshape(-1, len(self._levels)).T
         scores = [
             d2_pinball_score(y, curve, alpha=tau, sample_weight=sample_weight)
@@ -59,6 +61,7 @@ class Baseline(RegressorMixin, BaseEstimator):
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Learn the scaling, and return scaled inputs, scaled responses and weights."""
+        refuse_lazy(type(self).__name__, X, y, sample_weight)
         inputs, response = validate_data(self, X, y, dtype=float, y_numeric=True)
         rows = np.column_stack([inputs, response.astype(float)])
         counts = check_weights(
@@ -77,6 +80,7 @@ class Baseline(RegressorMixin, BaseEstimator):
 
     def _check_inputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
+        refuse_lazy(type(self).__name__, X)
         return validate_data(self, X, dtype=float, reset=False)
 
 
