@@ -6,19 +6,23 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import pandas as pd
 
 from bqr import datasets
+from bqr._data.files.folder import FOLDER_OPTIONS, read_folder
 from bqr._data.files.options import Options
 from bqr._data.files.reader import read_file
+from bqr._data.lazy import is_lazy
 from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
 from bqr._model import Model
 from bqr._reports.prediction import check_probability
+from bqr._runtime import replacing
 from bqr._terms.formula import parse
 from bqr._version import __version__
 
@@ -116,7 +120,11 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "Fit the bundled motorcycle data.")
     fit = command("fit", _fit, "Fit quantile curves to a table.")
-    fit.add_argument("file", metavar="FILE", help="a text, Excel, Parquet or Feather file")
+    fit.add_argument(
+        "file",
+        metavar="FILE",
+        help="a text, Excel, Parquet or Feather file, or a folder of Parquet files",
+    )
     fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ gp(x)", in quotes')
     fit.add_argument(
         "--quantiles",
@@ -142,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--seed", type=int, help="makes the draws repeatable")
     predict = command("predict", _predict, "Print a saved fit's curves at new rows, as CSV.")
     predict.add_argument("fit", metavar="FIT", help="a saved fit, such as bqr-fit/fit.nc")
-    predict.add_argument("file", metavar="FILE", help="a table of inputs")
+    predict.add_argument("file", metavar="FILE", help="a table of inputs, as for fit")
 
     for writer, folder in ((demo, "bqr-demo"), (fit, "bqr-fit")):
         about = "the folder for the results (default: %(default)s)"
@@ -158,8 +166,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _demo(options: argparse.Namespace) -> None:
     model = Model("accel ~ gp(times)", datasets.load("mcycle"), [0.1, 0.5, 0.9])
-    folder = _folder(options.out)
-    _report(model.fit(random_seed=0), folder, 0.95)
+    with _folder(options.out) as folder:
+        _report(model.fit(random_seed=0), folder, 0.95)
 
 
 def _fit(options: argparse.Namespace) -> None:
@@ -169,15 +177,18 @@ def _fit(options: argparse.Namespace) -> None:
     expressions = [factor.expression for factor in (formula.response, *formula.inputs)]
     expressions += [formula.censoring.second] if formula.censoring else []
     columns = [name for expression in expressions for name in expression.columns()]
+    source, out = (Path(path).expanduser() for path in (options.file, options.out))
+    if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
+        raise ValueError(f"The results would lie among the data in {source}. Choose another --out.")
     table = _read(options, [*columns, *sampling.values()])
-    model = Model(
-        options.formula, table, options.quantiles, calibrate=options.calibrate, **sampling
-    )
-    folder = _folder(options.out)
     for name in _OUTPUTS:
-        if (folder / name).exists() and (folder / name).samefile(Path(options.file).expanduser()):
+        if (out / name).exists() and (out / name).samefile(source):
             raise ValueError(f"The results would replace {options.file}. Choose another --out.")
-    _report(model.fit(options.method, random_seed=options.seed), folder, probability)
+    with _folder(out) as folder:
+        model = Model(
+            options.formula, table, options.quantiles, calibrate=options.calibrate, **sampling
+        )
+        _report(model.fit(options.method, random_seed=options.seed), folder, probability)
 
 
 def _predict(options: argparse.Namespace) -> None:
@@ -191,53 +202,75 @@ def _predict(options: argparse.Namespace) -> None:
     ]
     # With no column for a group, the prediction is for the population.
     table = _read(options, design.input_columns, [factor.name for factor in design.groupings])
-    _write_predictions(fit.predict(table, probability), sys.stdout)
+    parts = (part.compute() for part in table.partitions) if is_lazy(table) else [table]
+    for k, part in enumerate(parts):
+        _write_predictions(fit.predict(part, probability), sys.stdout, header=not k)
 
 
-def _read(
-    options: argparse.Namespace, columns: list[str], optional: Sequence[str] = ()
-) -> pd.DataFrame:
+def _read(options: argparse.Namespace, columns: list[str], optional: Sequence[str] = ()) -> Any:
     """Read only the columns that are used, so that the others can hold anything."""
     given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
-    return read_file(options.file, Options(**given, columns=columns, optional=optional))
+    path, reading = (
+        Path(options.file).expanduser(),
+        Options(**given, columns=columns, optional=optional),
+    )
+    if not path.is_dir():
+        return read_file(path, reading)
+    for name in given.keys() - FOLDER_OPTIONS:
+        raise ValueError(
+            f"{name}= does not apply to a folder, whose Parquet columns keep their stored types. "
+            f"Leave it out."
+        )
+    return read_folder(path, reading)
 
 
-def _folder(path: Path) -> Path:
-    """Make the folder before fitting, so that a bad one costs no work."""
+@contextmanager
+def _folder(path: Path) -> Iterator[Path]:
+    """Make the folder before fitting, so that a bad one costs no work. A failure unmakes it."""
     path = path.expanduser()
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(
             f"Cannot make the folder {str(path)!r}: {error.strerror}. Choose another --out."
         ) from error
-    return path
+    try:
+        yield path
+    finally:
+        with suppress(OSError):  # Only an empty folder is removed.
+            for folder in made:
+                folder.rmdir()
 
 
 def _report(fit: Fit, folder: Path, probability: float) -> None:
     from matplotlib.figure import Figure
 
-    files = summary_file, table_file, fit_file, picture_file = [folder / n for n in _OUTPUTS]
-    summary = fit.summary()
-    fit.save(fit_file)
-    summary.to_csv(summary_file)
-    with table_file.open("w", encoding="utf-8", newline="") as stream:
-        _write_predictions(fit.predict(ci_prob=probability), stream)
+    files = [folder / name for name in _OUTPUTS]
+    summary, findings, rows = fit.summary(), fit.diagnose(), fit._shown
+    assert rows is not None
     figure = Figure(figsize=(8.5, 4.8), layout="constrained")
     if fit._posterior.design.variables:
         fit.plot(ci_prob=probability, ax=figure.subplots())
     else:
         fit.plot_quantile_function(ci_prob=probability, ax=figure.subplots())
-    figure.savefig(picture_file, dpi=150)
-    print(summary, fit.diagnose(), f"Wrote {', '.join(map(str, files))}", sep="\n\n")
+    with replacing(*files) as (summary_file, table_file, fit_file, picture_file):
+        fit.save(fit_file)
+        summary.to_csv(summary_file)
+        with table_file.open("w", encoding="utf-8", newline="") as stream:
+            _write_predictions(fit.predict(rows.table, probability), stream)
+        figure.savefig(picture_file, format="png", dpi=150)
+    print(summary, findings, f"Wrote {', '.join(map(str, files))}", sep="\n\n")
+    if not fit._record.rows:
+        print(f"The predictions are at a sample of {len(rows.y):,} rows. bqr predict gives all.")
 
 
-def _write_predictions(table: pd.DataFrame, stream: TextIO) -> None:
+def _write_predictions(table: pd.DataFrame, stream: TextIO, *, header: bool = True) -> None:
     """Write CSV in which a spreadsheet finds no formula."""
     for name, values in table.items():
         if values.dtype.kind == "O":
             table[name] = values.astype(object).map(_as_text)
-    table.rename(columns=_as_text).to_csv(stream, index=False, lineterminator="\n")
+    table.rename(columns=_as_text).to_csv(stream, header=header, index=False, lineterminator="\n")
 
 
 def _as_text(cell: object) -> object:

@@ -1,9 +1,13 @@
-"""Seeds, progress bars and BLAS threads."""
+"""Seeds, progress bars, BLAS threads, and files that are written whole or not at all."""
 
+import os
+import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,3 +64,40 @@ def blas_threads(matrix_size: int) -> AbstractContextManager[Any]:
 @cache
 def _pools() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+@contextmanager
+def replacing(*files: Path) -> Iterator[list[Path]]:
+    """Yield an empty draft beside each file. They replace the files once all are written.
+
+    So an error or Ctrl-C leaves the old files, or all the new ones, and no draft.
+    """
+    drafts = {file.resolve().with_name(f".bqr-{uuid.uuid4().hex}.tmp"): file for file in files}
+
+    def rename() -> None:
+        for draft in filter(Path.exists, drafts):
+            draft.replace(drafts[draft].resolve())
+
+    try:
+        for draft, file in drafts.items():
+            if file.exists() and not file.is_file():
+                raise ValueError(f"{str(file)!r} is not a file, so it cannot be replaced. Move it.")
+            # No more readable than the file that it replaces, even while it is written.
+            draft.touch(0o600 if file.exists() else 0o666, exist_ok=False)
+        yield list(drafts)
+        for draft, file in drafts.items():
+            with draft.open("ab") as stream:
+                os.fsync(stream.fileno())
+            if file.exists():
+                shutil.copymode(file, draft)
+        try:
+            rename()
+        except KeyboardInterrupt:
+            rename()
+            raise
+    except OSError as error:
+        # The user knows the files, and not the drafts.
+        raise OSError(error.errno, error.strerror, ", ".join(map(str, files))) from error
+    finally:
+        for draft in drafts:
+            draft.unlink(missing_ok=True)

@@ -167,6 +167,7 @@ def test_a_mistake_gets_one_line(run, arguments, cause):
     assert line.startswith("bqr: error: ")
     assert cause in line
     assert not printed.out
+    assert not Path("bqr-fit").exists()
 
 
 def test_a_new_process_predicts_and_stops_quietly_when_its_reader_leaves():
@@ -181,3 +182,74 @@ def test_a_new_process_predicts_and_stops_quietly_when_its_reader_leaves():
         assert process.stdout.readline().strip() == b"x,tau,mean,sd,lower,upper,extrapolated"
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def write_parts(table=DATA):
+    Path("parts").mkdir()
+    for k, rows in enumerate([slice(0, 40), slice(0, 0), slice(40, None)]):
+        table[rows].set_index("x").to_parquet(f"parts/{k}.parquet")
+    Path("parts/_SUCCESS").touch()
+    Path("parts/.0.parquet.crc").touch()
+
+
+def test_predict_reads_a_folder_with_columns_in_its_names_and_its_index(run):
+    table = DATA.assign(g=["007", "A", "B"] * 30)
+    fit = bqr.Model("y ~ x + g + C(w)", table, [0.2, 0.8]).fit()
+    fit.save("fit.nc")
+    table.loc[3, "x"] = -999
+    table.set_index("x").to_parquet("parts", partition_cols=["g", "w"])
+    printed = run("predict", "fit.nc", "parts", "--missing", "-999").out
+    found = pd.read_csv(io.StringIO(printed), dtype={"g": str}).sort_values(["tau", "x"])
+    expected = fit.predict(table.replace(-999, np.nan)).sort_values(["tau", "x"])
+    pd.testing.assert_frame_equal(
+        *(t.reset_index(drop=True) for t in (found, expected)), check_dtype=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "flags", "cause"),
+    [
+        (lambda: [p.unlink() for p in Path("parts").glob("*.parquet")], [], "no Parquet files"),
+        (lambda: Path("parts/notes.txt").touch(), [], "this one has 'notes.txt'"),
+        (lambda: Path("parts/3.parquet").write_text("x,y"), [], "3.parquet is not readable"),
+        (lambda: DATA[["x"]].to_parquet("parts/3.parquet"), [], "not in '3.parquet'"),
+        (list, ["--weights", "count"], "Unknown column 'count'"),
+        (list, ["--sep", ";"], "--sep does not apply to a folder"),
+        (list, ["--no-dayfirst"], "--dayfirst does not apply to a folder"),
+        (list, ["--out", "parts/results"], "among the data"),
+    ],
+)
+def test_a_folder_that_cannot_be_fitted_is_refused(run, spoil, flags, cause):
+    write_parts()
+    spoil()
+    assert cause in run("fit", "parts", "y ~ x", *flags, status=2).err
+
+
+def test_a_folder_asks_for_dask(run, monkeypatch):
+    write_parts()
+    monkeypatch.setitem(sys.modules, "dask.dataframe", None)
+    assert "bqr[dask]" in run("fit", "parts", "y ~ x", status=2).err
+
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_an_interrupted_fit_leaves_no_folder(run, monkeypatch):
+    monkeypatch.setattr(bqr.Model, "fit", interrupt)
+    run(*FIT, "--out", "a/b", status=130)
+    assert not Path("a").exists()
+
+
+def test_interrupted_writing_leaves_the_earlier_results(run, monkeypatch):
+    Path("bqr-fit").mkdir()
+    for name in ("fit.nc", "summary.csv"):
+        Path("bqr-fit", name).write_text("earlier")
+    before = contents()
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", interrupt)
+    run("fit", "data.csv", "y ~ 1", status=130)
+    assert contents() == before

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 import bqr
@@ -198,3 +199,29 @@ def test_wide_tables_hold_the_long_ones(linear, smooth):
 def test_mistakes_are_named(smooth, call, message):
     with pytest.raises(ValueError, match=message):
         call(smooth)
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_a_legend_on_small_axes_covers_no_curve_and_no_title(smooth, layout):
+    figure = Figure(figsize=(4.5, 4), layout=layout)
+    ax = smooth.plot(ax=figure.subplots())
+    figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    assert not box.overlaps(ax.title.get_window_extent())
+    assert figure.bbox.contains(*box.p0)
+    assert figure.bbox.contains(*box.p1)
+    for line in ax.lines:
+        assert not box.count_contains(line.get_transform().transform(line.get_xydata()))
+
+
+@pytest.mark.parametrize(("tail", "sign"), [("upper", -1), ("lower", 1)])
+def test_return_levels_of_intervals_hold_the_record_that_they_hide(tail, sign):
+    rng = np.random.default_rng(0)
+    y = rng.gumbel(20, 5, 80)
+    table = {"low": y - rng.uniform(0, 4, 80), "high": y + rng.uniform(0, 4, 80)}
+    ax = bqr.Model("between(low, high) ~ 1", table).fit().plot_return_levels(tail=tail)
+    (lines,) = (c for c in ax.collections if isinstance(c, LineCollection))
+    (periods, low), (_, high) = np.transpose(lines.get_segments(), (1, 2, 0))
+    record = sign * np.sort(sign * y)[:40]
+    np.testing.assert_allclose(periods, 80 / (np.arange(40) + 0.5))
+    assert ((low <= record) & (record <= high) & (high - low < 8)).all()

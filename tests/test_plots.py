@@ -199,7 +199,7 @@ def test_return_levels_are_predicts_far_quantiles(data, ax):
     table = fit.predict(data[:1], quantiles=1 / (10 * years), scale="response")[::-1]
     np.testing.assert_allclose(drawn, table["mean"].mask(table["extrapolated"]))
     assert np.isnan(drawn[years > 20.1]).all()
-    np.testing.assert_allclose(ax.lines[-2].get_xydata()[0], [40.2, np.exp(data["y"].min())])
+    np.testing.assert_allclose(ax.collections[-1].get_offsets()[0], [40.2, np.exp(data["y"].min())])
 
 
 def test_a_worm_is_the_z_scores_quantiles_less_a_normals(data, fit, ax):

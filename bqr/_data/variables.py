@@ -9,6 +9,7 @@ import pandas as pd
 from pandas.api import types
 
 from bqr._data.expressions import Expression, Factor, quote
+from bqr._data.lazy import refuse_lazy
 from bqr._errors import listing, unknown
 
 Frame = dict[Factor, np.ndarray]
@@ -41,6 +42,7 @@ def as_table(data: Any) -> pd.DataFrame:
     """Return a pandas DataFrame, from pandas, Polars, or a mapping of columns or of one row."""
     if isinstance(data, pd.DataFrame):
         return data
+    refuse_lazy("This", data)
     if hasattr(data, "to_pandas"):
         data = data.to_pandas()
     if isinstance(data, pd.Series):

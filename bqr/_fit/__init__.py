@@ -162,7 +162,7 @@ class Fit:
             no units, and ``mean_inverse``. ``method="vb"`` adds ``a`` and ``b``, the parameters of
             q(w) ∝ w^−½ exp(−(a·w + b/w)/2).
         """
-        rows = self._rows("Fit again to see w.")
+        rows = self._rows("Fit again, in memory, to see w.")
         return parameters.latent(self._posterior, self._record, rows)
 
     def coefficients(
@@ -292,9 +292,16 @@ class Fit:
     def _ranges(self) -> dict[Variable, Any]:
         return dict(zip(inputs(self._posterior.design), self._digest.input_ranges, strict=True))
 
+    @property
+    def _shown(self) -> Rows | None:
+        """The rows that plots show: all of them, or a sample of those on Dask."""
+        return self._record.rows or self._record.sample
+
     def _rows(self, remedy: str) -> Rows:
         if self._record.rows is None:
-            raise ValueError(f"This fit was saved without its training rows. {remedy}")
+            raise ValueError(
+                f"This fit was made on Dask or saved without its training rows. {remedy}"
+            )
         return self._record.rows
 
     def _table(self, new: Any) -> Any:
@@ -304,7 +311,7 @@ class Fit:
         return self._posterior.seed if random_seed is None else seed_from(random_seed)
 
     def _undo(self, scale: str) -> Transform:
-        return prediction.transform_for(self._posterior.design, self._record.rows, scale)
+        return prediction.transform_for(self._posterior.design, self._shown, scale)
 
     def _slopes(self, x: str | None, per: Any) -> slopes.Slopes:
         variable = find_input(self._posterior.design, x)
@@ -312,7 +319,9 @@ class Fit:
 
     def _binned(self, rows: Any, x: str | None, bins: int) -> tallies.Binned:
         refuse_lazy("A check of calibration", rows)
-        return tallies.Binned.read(self._posterior, self._record, self._table(rows), x, bins)
+        table = self._table(rows)
+        own = self._shown if self._shown and table is self._shown.table else None
+        return tallies.Binned.read(self._posterior, own, self._record.sampling, table, x, bins)
 
 
 def load(path: str | os.PathLike[str]) -> Fit:

@@ -320,8 +320,9 @@ def plot_calibration(
     """
     from bqr import plots
 
+    rows, title = _checked(self, rows)
     table = self.calibration(rows, x=x, bins=bins, ci_prob=ci_prob)
-    xlabel, title = table.attrs["x"], _caption_on(self, rows)
+    xlabel = table.attrs["x"]
     return plots.calibration(
         table, ci_prob=ci_prob, xlabel=xlabel, title=title, panels=panels, ax=ax
     )
@@ -353,7 +354,8 @@ def plot_worm(
     """
     from bqr._reports import worms
 
-    return worms.draw(self._binned(rows, x, bins), ci_prob, _caption_on(self, rows), ax)
+    rows, title = _checked(self, rows)
+    return worms.draw(self._binned(rows, x, bins), ci_prob, title, ax)
 
 
 def plot_bound(self: "Fit", *, ax: "Axes | None" = None) -> "Axes":
@@ -380,8 +382,12 @@ def _caption(fit: "Fit") -> str:
     return wording.caption(fit._posterior.calibrated, fit._record)
 
 
-def _caption_on(fit: "Fit", rows: Any) -> str:
-    return f"{_caption(fit)}\non {'the training' if rows is None else 'the given'} rows"
+def _checked(fit: "Fit", rows: Any) -> tuple[Any, str]:
+    """Choose the rows for a plot that checks the fit, and name them in its title."""
+    which = "the training" if rows is None else "the given"
+    if rows is None and not fit._record.rows and fit._shown:
+        rows, which = fit._shown.table, "a sample of the training"
+    return rows, f"{_caption(fit)}\non {which} rows"
 
 
 def _painter(fit: "Fit", quantiles: Any = None, scale: str = "formula") -> "Painter":
@@ -389,4 +395,5 @@ def _painter(fit: "Fit", quantiles: Any = None, scale: str = "formula") -> "Pain
 
     design, undo = fit._posterior.design, fit._undo(scale)
     slicer = Slicer(fit._posterior, fit._ranges, quantiles, undo)
-    return Painter(slicer, fit._record.rows, _caption(fit), response_label(design, undo))
+    label, is_sample = response_label(design, undo), not fit._record.rows
+    return Painter(slicer, fit._shown, _caption(fit), label, is_sample)

@@ -33,6 +33,7 @@ class Record:
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
     `digest` stands in for the rows in coefficients, effects and plots. Only a saved fit has one.
+    `sample` is an even sample of a table on Dask, for plots and checks.
     `patterned` names the terms along which the residuals hold a pattern.
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
     `undeclared` has the columns in which the noise is correlated, and the argument for each.
@@ -55,3 +56,4 @@ class Record:
     patterned: Sequence[str] = ()
     sampling: dict[str, str] = field(default_factory=dict)
     undeclared: dict[str, str] = field(default_factory=dict)
+    sample: Rows | None = None

@@ -45,6 +45,9 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
         found += misses(posterior, record.rows)
+    elif record.sample:
+        found += misses(posterior, record.sample)
+        checked.append(f"The fit was checked against a sample of {len(record.sample.y):,} rows.")
     else:
         checked.append("The fit was saved without its rows, so it was not checked against them.")
     found += _hidden_quantiles(posterior, record)
@@ -72,7 +75,7 @@ def _flexible_places(design: Design) -> list[str]:
 
 
 def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
-    rows, taus = record.rows, posterior.taus
+    rows, taus = record.rows or record.sample, posterior.taus
     if rows is None or rows.bounds is None:
         return []
     curves = _curves(posterior, rows, record, list(range(len(taus))))
@@ -113,7 +116,7 @@ def _undeclared(posterior: Posterior, record: Record) -> list[str]:
 
 
 def _response_problems(posterior: Posterior, record: Record) -> list[str]:
-    rows = record.rows
+    rows = record.rows or record.sample
     if rows is None:
         return []
     found = response.heavy_ties(rows) + _negative_quantiles(posterior, rows, record)
@@ -132,7 +135,7 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
 
 def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int]) -> np.ndarray:
     """Return some curves at the training rows, from the fit's own features if it has them."""
-    if record.problems:
+    if record.problems and rows is record.rows:
         means, features = posterior.weights.means, record.problems[0].features
         return posterior.centre + posterior.scale * features.dot(means[chosen].T).T
     return levels.means(posterior, rows.frame, len(rows.y), posterior.taus[chosen])

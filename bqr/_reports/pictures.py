@@ -35,6 +35,7 @@ _RECORDS = 10
 class Painter:
     """Draws some curves: a fit's own, or one term's effect. `caption` names the model.
 
+    `is_sample` says that `rows` are only some of the training rows.
     `tau` keeps a plot of curves to one level.
     """
 
@@ -42,6 +43,7 @@ class Painter:
     rows: Rows | None
     caption: str
     ylabel: str
+    is_sample: bool = False
     is_effect: bool = False
     tau: float | None = None
 
@@ -86,7 +88,7 @@ class Painter:
             ci_prob=ci_prob,
             xlabel=_name(along),
             ylabel=self.ylabel,
-            title=self._title(held) + "\nsimultaneous bands" * whole,
+            title=self._title(held, points) + "\nsimultaneous bands" * whole,
             panels=panels,
             ax=ax,
         )
@@ -102,15 +104,16 @@ class Painter:
         varied = {along: self.slicer.grid(along)} if along else {}
         held = self.slicer.held(varied, at)
         bands = self.slicer.bands(varied | held)
+        points = self._points(along, held)
         ax = plots.fan_chart(
             along.restore(varied[along]) if along else ["all rows"],
             bands.mean.T,
             bands.taus,
             regions=regions,
-            points=self._points(along, held),
+            points=points,
             xlabel=_name(along),
             ylabel=self.ylabel,
-            title=self._title(held) + _beyond_note(bands),
+            title=self._title(held, points) + _beyond_note(bands),
             ax=ax,
         )
         return self._scaled(ax, along)
@@ -155,17 +158,12 @@ class Painter:
         ]
         curves = dict(zip(labels, map(ReturnLevels, *fields), strict=True))
         points, rate = None, float(per_year or 1)
-        # Rows with inputs, or with censoring, are not one sample of the curve that is drawn.
-        if self.rows and self.rows.bounds is None and not self.slicer.ranges:
-            y = self.slicer.transform.undo(self.rows.y)
-            order = np.argsort(-y if tail == "upper" else y)
-            counts = self.rows.counts[order]
-            seen = self.rows.total / (np.cumsum(counts) - counts / 2)
-            shown = np.flatnonzero(seen >= 2)
-            shown = np.union1d(shown[:500], shown[:: 1 + len(shown) // 500])
-            points = seen[shown] / rate, y[order][shown]
+        # Rows with inputs are not one sample of the curve that is drawn.
+        if self.rows and not self.slicer.ranges:
+            seen, y = _record(self._responses(), self.rows.counts, tail)
+            points = seen / rate, y
         xlabel = f"return period ({'rows' if per_year is None else 'years'})"
-        texts = xlabel, f"{tail} return level of {self.ylabel}", self._title(held)
+        texts = xlabel, f"{tail} return level of {self.ylabel}", self._title(held, points)
         return return_levels(periods / rate, curves, points, ci_prob, texts, ax)
 
     def surface(self, x: Any, y: Any, tau: Any, at: Any, ax: Any) -> Axes:
@@ -200,7 +198,7 @@ class Painter:
             xlabel=_name(across),
             ylabel=_name(up),
             zlabel=f"{self.ylabel} at τ = {taus[k]:g}",
-            title=self._title(held) + _beyond_note(bands, [k]),
+            title=self._title(held, seen) + _beyond_note(bands, [k]),
             ax=ax,
         )
         if self.slicer.is_logged(up):
@@ -368,23 +366,27 @@ class Painter:
         assert self.rows is not None
         return variable.read(self.rows.table)[self._matching(held)]
 
+    def _responses(self) -> np.ndarray:
+        """Return y on the scale that is drawn. If any is censored, each has its two ends."""
+        assert self.rows is not None
+        transform = self.slicer.transform
+        if self.rows.bounds is None:
+            return transform.undo(self.rows.y)
+        # An open end stays open, though the column has a least value.
+        ends, sign = self.rows.bounds.T, -1 if transform.falls else 1
+        return np.where(np.isinf(ends), sign * ends, transform.undo(ends))[:, ::sign]
+
     def _points(self, along: Variable | None, held: Values) -> tuple[Any, ...] | None:
         if self.rows is None:
             return None
-        y = self.rows.y if self.rows.bounds is None else self.rows.bounds.T
-        y = y[self._matching(held)]
-        undone = self.slicer.transform.undo(y)
-        if y.ndim == 2:
-            # An open end stays open, though the column has a least value.
-            sign = -1 if self.slicer.transform.falls else 1
-            undone = np.where(np.isinf(y), sign * y, undone)[:, ::sign]
-        y = undone
+        y = self._responses()[self._matching(held)]
         if along is None:
             return np.full(len(y), "all rows", dtype=object), y
         return along.restore(self._observed(along, held)), y
 
-    def _title(self, held: Values) -> str:
-        return self.caption + (f"\nheld at {describe_values(held)}" if held else "")
+    def _title(self, held: Values, points: Any = None) -> str:
+        sample = "\nthe points are a sample of the rows" * bool(points and self.is_sample)
+        return self.caption + (f"\nheld at {describe_values(held)}" if held else "") + sample
 
     def _scaled(self, ax: Axes, along: Variable | None) -> Axes:
         if along and self.slicer.is_logged(along):
@@ -398,6 +400,23 @@ def response_label(design: Design, transform: Transform) -> str:
     if censoring and censoring.kind == "between":
         ends.append(censoring.second)
     return " to ".join(end.columns()[0] if transform.steps else end.text for end in ends)
+
+
+def _record(y: np.ndarray, counts: np.ndarray, tail: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the return periods that the rows show, with the levels' two ends as columns.
+
+    Whatever the censoring, the k-th largest y lies between the k-th largest low end and the k-th
+    largest high end.
+    """
+    sign, ends = -1 if tail == "upper" else 1, y.reshape(len(y), -1).T[[0, -1]]
+    orders = np.argsort(sign * ends)
+    passed = np.cumsum(counts[orders], axis=1)
+    ranks = passed[0] - counts[orders[0]] / 2
+    ranks = ranks[2 * ranks <= counts.sum()]
+    ranks = np.union1d(ranks[:500], ranks[:: 1 + len(ranks) // 500])
+    places = np.array([np.searchsorted(own, ranks) for own in passed])
+    levels = np.take_along_axis(ends, np.take_along_axis(orders, places, 1), 1)
+    return counts.sum() / ranks, levels.T
 
 
 def _drawn_on(first: Axes, given: Any) -> list[Axes]:

@@ -15,7 +15,6 @@ from bqr._errors import listing, warn
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Record
 from bqr._reports import shares
 from bqr._reports.forecasts import logits_between
 from bqr._reports.prediction import check_count, check_probability, has_column, read
@@ -80,14 +79,22 @@ class Binned(NamedTuple):
     ends: np.ndarray
 
     @classmethod
-    def read(cls, posterior: Posterior, record: Record, new: Any, x: Any, bins: int) -> "Binned":
-        """Read a table, or take the training rows if it is theirs, and drop incomplete rows."""
+    def read(
+        cls,
+        posterior: Posterior,
+        own: Rows | None,
+        names: dict[str, str],
+        new: Any,
+        x: Any,
+        bins: int,
+    ) -> "Binned":
+        """Read a table, and drop incomplete rows.
+
+        The fit's `own` rows know their weights and clusters. For others, `names` has the columns.
+        """
         check_count(bins, "bins")
         table, design = as_table(new), posterior.design
-        if record.rows and table is record.rows.table:
-            counts, sampling = record.rows.counts, record.rows.sampling
-        else:
-            counts, sampling = _sampling_of(table, record.sampling)
+        counts, sampling = (own.counts, own.sampling) if own else _sampling_of(table, names)
         variable, bounds = find_input(design, x, table), design.read_response(table)
         posterior, frame, complete = read(posterior, table)
         along = (

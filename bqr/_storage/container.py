@@ -2,9 +2,6 @@
 
 import io
 import json
-import os
-import shutil
-import uuid
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from bqr._errors import MissingFileError
+from bqr._runtime import replacing
 
 FORMAT_VERSION = 2
 _VERSION_KEY = "bqr_format_version"
@@ -38,7 +36,8 @@ def write(file: Path, description: Node, groups: dict[str, xr.Dataset], labels: 
         for name, group in (groups | {"bqr": own}).items():
             # Before xarray 2025.8, `to_netcdf` cannot write groups to a buffer.
             group.dump_to_store(xr.backends.H5NetCDFStore(root.create_group(name)))
-    _replace(file.resolve(), buffer.getbuffer())
+    with replacing(file) as (draft,):
+        draft.write_bytes(buffer.getbuffer())
 
 
 def read(file: Path) -> tuple[Node, int]:
@@ -124,20 +123,3 @@ def _description(group: h5py.Group) -> Node:
 
     text = variable("description", group.attrs["description_crc32"].item())
     return json.loads(text.tobytes(), object_hook=put_back)
-
-
-def _replace(file: Path, content: memoryview) -> None:
-    """Write beside the file and then rename, so that a failure leaves the old one whole."""
-    draft = file.with_name(f".bqr-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if file.exists():
-                shutil.copymode(file, draft)
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(file)) from error
-    finally:
-        draft.unlink(missing_ok=True)

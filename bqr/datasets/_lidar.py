@@ -2,7 +2,6 @@
 
 import io
 import os
-import tempfile
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +12,7 @@ import pandas as pd
 from platformdirs import user_cache_path
 
 from bqr._errors import warn
+from bqr._runtime import replacing
 
 _URL = "http://www.stat.cmu.edu/~larry/all-of-nonpar/=data/lidar.dat"
 _FILE = "lidar.dat"
@@ -66,9 +66,7 @@ def _store(content: bytes, path: Path) -> None:
     """Write by renaming, so that another process never sees half a file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
+        with replacing(path) as (draft,):
             draft.write_bytes(content)
-            draft.replace(path)
     except OSError as error:
         warn(f"The LIDAR data could not be cached, so it will be downloaded again: {error}")

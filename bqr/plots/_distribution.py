@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bqr.plots._marks import band, band_entry, line, unsupported_entry
+from bqr.plots._marks import Scale, band, band_entry, line, scatter, unsupported_entry
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish
 
 
@@ -45,7 +45,10 @@ def return_levels(
         legend |= unsupported_entry("beyond the data")
     legend |= band_entry(ci_prob, "a level")
     if points is not None:
-        (legend["data"],) = ax.plot(*points, ".", color=GREY, markersize=4, zorder=1.5)
+        legend |= scatter(ax, Scale(periods), *points)
+        # A short line alone is hard to see.
+        between = points[1][:, 0] < points[1][:, 1]
+        ax.plot(points[0][between], points[1][between].mean(axis=1), ".", color=GREY, markersize=3)
     ax.set_xscale("log")
     ax.xaxis.set_major_formatter("{x:,.10g}")
     return finish(ax, *labels, legend)

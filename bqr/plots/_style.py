@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.patches import Polygon
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -55,7 +56,37 @@ def finish(
         beside = ax.figure.get_constrained_layout() and (full or ax.bbox.width > 6 * ax.figure.dpi)
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {}
         add_legend(ax, legend, frameon=not beside, **place)
+        # That layout resizes the axes as it draws, so a clear corner may not stay clear.
+        if not beside and (ax.figure.get_constrained_layout() or _hides_a_curve(ax)):
+            _raise_legend(ax, legend)
     return ax
+
+
+def _hides_a_curve(ax: Axes) -> bool:
+    """Say whether the legend lies on a line or a band, even in matplotlib's best place."""
+    ax.autoscale_view()
+    box = ax.get_legend().get_window_extent()  # type: ignore[union-attr]
+    paths = [line.get_transform().transform_path(line.get_path()) for line in ax.lines]
+    bands = (drawn for drawn in ax.collections if isinstance(drawn, PolyCollection))
+    paths += [ax.transData.transform_path(path) for band in bands for path in band.get_paths()]
+    return any(len(path) and path.intersects_bbox(box, filled=False) for path in paths)
+
+
+def _raise_legend(ax: Axes, legend: Mapping[str, Any]) -> None:
+    """Put the legend between the axes and their title, in as many columns as fit."""
+    style: dict[str, Any] = {"frameon": False, "columnspacing": 1, "borderaxespad": 0}
+    for columns in range(min(len(legend), 4), 0, -1):
+        add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, **style)
+        box = ax.get_legend().get_window_extent()  # type: ignore[union-attr]
+        if box.width <= 1.1 * ax.bbox.width:
+            break
+    ax.set_title(ax.get_title(), fontsize="medium", pad=72 * box.height / ax.figure.dpi + 6)
+    if not ax.figure.get_constrained_layout() and (cell := ax.get_subplotspec()):
+        # Nothing else will make room. From the grid's cell, so a second plot takes no more.
+        place = cell.get_position(ax.figure)  # type: ignore[arg-type]
+        place.y1 -= min(box.height / ax.figure.bbox.height, place.height / 2)
+        ax.set_position(place)
+        ax.set_in_layout(True)
 
 
 def add_legend(ax: Axes, legend: Mapping[str, Any], **options: Any) -> None:

@@ -20,6 +20,7 @@ from bqr._errors import listing, unknown, warn
 
 Source = Path | io.BytesIO
 
+COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".feather": "Feather", ".arrow": "Feather"}
 _SKIP_HINT = "If titles stand above the column names, count their lines in skip_rows=."
 
 

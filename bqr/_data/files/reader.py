@@ -16,7 +16,6 @@ from bqr._data.files.values import interpret
 from bqr._errors import MissingFileError, unknown, warn
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".feather": "Feather", ".arrow": "Feather"}
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 
 
@@ -130,15 +129,15 @@ def read_file(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
 def _read_cells(file: Path, options: Options) -> formats.Cells:
     source, ending = unpack(file)
     for name, applies in [
-        ("sep", ending not in {*_WORKBOOKS, *_COLUMNAR}),
+        ("sep", ending not in {*_WORKBOOKS, *formats.COLUMNAR}),
         ("sheet", ending in _WORKBOOKS),
-        ("skip_rows", ending not in _COLUMNAR),
-        ("names", ending not in _COLUMNAR),
+        ("skip_rows", ending not in formats.COLUMNAR),
+        ("names", ending not in formats.COLUMNAR),
     ]:
         if getattr(options, name) is not None and not applies:
             raise ValueError(f"{name}= does not apply to a {ending or 'text'} file. Leave it out.")
-    if ending in _COLUMNAR:
-        return formats.read_columnar(source, options, _COLUMNAR[ending])
+    if ending in formats.COLUMNAR:
+        return formats.read_columnar(source, options, formats.COLUMNAR[ending])
     return (formats.read_workbook if ending in _WORKBOOKS else formats.read_text)(source, options)
 
 

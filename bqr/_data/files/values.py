@@ -33,13 +33,13 @@ _MOST_LABELS_COMPARED = 10_000
 def interpret(cells: Cells, options: Options) -> pd.DataFrame:
     """Give every column its type."""
     table = cells.table.reset_index(drop=True)
-    codes = pd.to_numeric(pd.Series(options.missing, dtype=object), errors="coerce").dropna()
+    codes = missing_codes(options.missing)
     numbers: list[tuple[TextColumn, set[str]]] = []
     sides: dict[str, pd.Series] = {}
     for name in map(str, table):
         stored = table[name]
         if name in options.text:
-            table[name] = _strings(stored.map(_label, na_action="ignore"))
+            table[name] = as_labels(stored)
         elif stored.dtype == object or isinstance(
             stored.dtype,
             pd.StringDtype | pd.CategoricalDtype if name in options.censored else pd.StringDtype,
@@ -74,6 +74,16 @@ def interpret(cells: Cells, options: Options) -> pd.DataFrame:
         table.insert(list(table).index(name) + 1, status, _strings(side))
     _warn_about_date_numbers(table)
     return table
+
+
+def missing_codes(spellings: list[str]) -> pd.Series:
+    """Pick the numbers from the spellings of a missing value."""
+    return pd.to_numeric(pd.Series(spellings, dtype=object), errors="coerce").dropna()
+
+
+def as_labels(cells: pd.Series) -> pd.Series:
+    """Turn a column of any type into text."""
+    return _strings(cells.map(_label, na_action="ignore"))
 
 
 def _split_limits(column: TextColumn) -> pd.Series:
