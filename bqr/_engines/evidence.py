@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bqr._maths.blocks import Blocks, inverse, times
 from bqr._maths.gaussian import Sites, Update, update
-from bqr._maths.linalg import cholesky, invert_lower, solve_positive
+from bqr._maths.linalg import cholesky, invert_lower, solve_positive, times_lower
 from bqr._terms.prior import Prior
 
 _LONGEST_STEP = 1.0
@@ -16,7 +17,10 @@ _HALVINGS = 5
 
 
 class Slope(NamedTuple):
-    """The objective's gradient in θ[free], a positive-definite curvature, and ∂μ/∂θ[free]."""
+    """The objective's gradient in θ[free], a positive-definite curvature, and ∂μ/∂θ[free].
+
+    The last is in the normals of the posterior's root, and then in those of its pooled part.
+    """
 
     gradient: np.ndarray
     curvature: np.ndarray
@@ -37,29 +41,29 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     With α = K⁻¹μ and W = K⁻¹ − K⁻¹ΣK⁻¹, the gradient is ½ tr((ααᵀ − W) ∂K), and the curvature is
     the average information ½ (∂K α)ᵀ W (∂K α).
     """
-    root, size = current.prior, len(current.white_mean)
-    inverse, spread, excess = np.zeros((3, size, size))
-    alpha = np.empty(size)
-    for block in root.blocks:
-        part = inverse[block, block] = invert_lower(root.lower[block, block])
-        a = alpha[block] = current.white_mean[block] @ part
-        b = spread[:, block] = current.white_root[:, block] @ part
-        excess[block, block] = a[:, None] * a - part.T @ part + b.T @ b
+    root, p = current.prior, len(current.white_mean)
+    whiten, spread = np.zeros((p, p)), np.empty((p, p))
+    for block in root.blocks or [slice(None)]:
+        part = whiten[block, block] = invert_lower(root.lower[block, block])
+        spread[block] = times_lower(part, current.white_root[:, block].T, transposed=True)
+    alpha = current.white_mean @ whiten
 
-    gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), size))
+    # K⁻¹ = whitenᵀ·whiten and K⁻¹ΣK⁻¹ = spread·spreadᵀ. These two turn ∂K α into before and after.
+    gradient, (before, after) = np.zeros(len(theta)), np.zeros((2, len(theta), len(alpha)))
     for entries, columns, derivatives in prior.derivatives(theta):
-        flat = derivatives.reshape(len(derivatives), -1)
-        gradient[entries] += 0.5 * (flat @ excess[columns, columns].ravel())
-        moves[entries, columns] += derivatives @ alpha[columns]
-    before, after = moves @ inverse.T, moves @ spread.T
+        a, b, c = alpha[columns], spread[columns], whiten[columns.start :, columns]
+        excess, moves = a[:, None] * a + b @ b.T - c.T @ c, derivatives @ a
+        gradient[entries] += 0.5 * (derivatives.reshape(len(moves), -1) @ excess.ravel())
+        before[entries] += moves @ whiten[:, columns].T
+        after[entries] += moves @ b
+    if current.posterior.pooled_sd.size:
+        more, own_before, shared_after, own_after = _pooled_slope(prior, theta, current)
+        gradient += more
+        before, after = (
+            np.hstack([before, own_before]),
+            np.hstack([after + shared_after, own_after]),
+        )
     curvature = 0.5 * (before @ before.T - after @ after.T)
-
-    if prior.pooled is not None:
-        variance = current.pooled_variance()
-        mean = current.posterior.mean[len(alpha) :] / current.prior.pooled_sd
-        owners, size = np.broadcast_to(prior.pooled, len(mean)), len(theta)
-        gradient += np.bincount(owners, mean**2 + variance - 1, size)
-        curvature += np.diag(np.bincount(owners, 2 * mean**2 * (1 - variance), size))
 
     free = prior.free
     prior_slope, prior_curvature = prior.hyperprior.slope_and_curvature(theta[free])
@@ -67,6 +71,32 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     curvature = curvature.take(free, axis=0).take(free, axis=1)
     curvature.reshape(-1)[:: len(free) + 1] += prior_curvature + 0.01
     return Slope(gradient[free] + prior_slope, curvature, after.take(free, axis=0))
+
+
+def _pooled_slope(prior: Prior, theta: np.ndarray, current: Update) -> tuple[np.ndarray, ...]:
+    """Return the pooled weights' parts of `slope`: its gradient, before, and after in two parts."""
+    (mean, root, own), p = current.posterior, len(current.white_mean)
+    whiten = inverse(current.prior.pooled_sd)
+    alpha, spread = (times(whiten.T, times(whiten, part[p:])) for part in (mean, root))
+    gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), len(alpha)))
+    if isinstance(whiten, Blocks):
+        assert isinstance(own, Blocks)
+        layout, precision = whiten.rows, whiten.T @ whiten
+        a, b = layout.gather(alpha[:, None]), layout.gather(spread)
+        b = np.concatenate([a, b, (precision @ own).values], axis=2)
+        excess = b @ b.mT - precision.values
+        for entries, blocks, slots, derivatives in prior.block_derivatives(theta):
+            total = excess[blocks, slots, slots].sum(axis=0)
+            gradient[entries] += 0.5 * (derivatives.reshape(len(derivatives), -1) @ total.ravel())
+            moves[entries, layout.places[blocks, slots]] += a[blocks, slots, 0] @ derivatives
+    else:
+        # ∂K is 2K on the weights that an entry of θ scales.
+        owners = np.broadcast_to(prior.pooled, len(alpha))  # type: ignore[arg-type]
+        squares = (mean[p:] ** 2 + current.posterior.variances()[p:]) * whiten**2
+        gradient += np.bincount(owners, squares - 1, len(theta))
+        moves[owners, np.arange(len(alpha))] = 2 * mean[p:]
+    before = times(whiten, moves.T)
+    return gradient, before.T, moves @ spread, times(own.T, times(whiten.T, before)).T
 
 
 def improve(
@@ -109,5 +139,7 @@ def hyperparameter_root(prior: Prior, theta: np.ndarray, current: Update) -> np.
     if not prior.free.size:
         return np.empty((len(current.posterior.mean), 0))
     _, curvature, white_response = slope(prior, theta, current)
-    whiten = invert_lower(cholesky(curvature))
-    return current.posterior.root @ (whiten @ white_response).T
+    response, p = (invert_lower(cholesky(curvature)) @ white_response).T, len(current.white_mean)
+    root = current.posterior.root @ response[:p]
+    root[p:] += times(current.posterior.pooled_sd, response[p:])
+    return root

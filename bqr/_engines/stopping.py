@@ -3,8 +3,9 @@
 import numpy as np
 
 from bqr._engines.problem import Problem
+from bqr._maths.blocks import as_blocks, times
 from bqr._maths.gaussian import Gaussian, Gram, Sites, apply_covariance
-from bqr._maths.linalg import row_norms, thin
+from bqr._maths.linalg import thin
 
 SHORTEST_STEP = 1e-4
 _UNSEEN_GAIN = 1e-4
@@ -18,12 +19,14 @@ def promised_gain(f: Gaussian, sites: Sites, target: Sites) -> float:
     """Return half the bound's slope on the way from q(f)'s sites to their target.
 
     That way is the natural gradient, so the slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in
-    XᵀΛX and δ = (the change in Xᵀη) − Δμ. Here Σ = RRᵀ + D, with D diagonal on the pooled weights.
+    XᵀΛX and δ = (the change in Xᵀη) − Δμ. Here Σ = RRᵀ + D, with D in the pooled blocks.
     """
     change = Gram(target.gram.columns - sites.gram.columns, target.gram.pooled - sites.gram.pooled)
     pull, moved = target.shift - sites.shift - change.dot(f.mean), change.dot(f.root)
-    squares = np.sum((f.root.T @ moved) ** 2) + np.sum((f.pooled_sd**2 * change.pooled) ** 2)
-    squares += 2 * f.pooled_sd**2 @ row_norms(moved[f.dense_size :])
+    own = as_blocks(f.pooled_sd)
+    squares = np.sum((f.root.T @ moved) ** 2)
+    squares += np.sum((own.T @ as_blocks(change.pooled) @ own).values ** 2)
+    squares += 2 * np.sum(times(own.T, moved[f.dense_size :]) ** 2)
     return 0.5 * float(pull @ apply_covariance(f, pull) + squares / 2)
 
 

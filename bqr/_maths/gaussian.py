@@ -1,25 +1,38 @@
 """The Gaussian update that every NumPy engine reduces to.
 
 The curve is f = X u. Each row adds a site exp(η f − λ f²/2), so the update needs only XᵀΛX and
-Xᵀη. The weights u have a dense part with prior N(0, K), followed by an optional pooled part:
-the intercepts of a grouping, independent N(0, ω²). A row belongs to one group, so the pooled
-block of XᵀΛX is diagonal and is eliminated at a cost linear in the number of groups.
+Xᵀη. The weights u have a dense part with prior N(0, K), followed by an optional pooled part: a
+block of weights for each group, independent of the other groups'. A row belongs to one group, so
+the pooled part of XᵀΛX is block-diagonal, and is eliminated at a cost linear in the groups.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bqr._maths.linalg import cholesky, invert_lower, row_norms, solve_lower
+from bqr._maths.blocks import Blocks, Pooled, as_blocks, inverse, times, variances
+from bqr._maths.linalg import (
+    cholesky,
+    invert_lower,
+    row_norms,
+    sandwiched,
+    solve_lower,
+    times_lower,
+)
+
+_NO_POOLED = np.empty(0)
 
 
 class Gaussian(NamedTuple):
-    """Weights u = mean + root·z, plus independent noise of sd `pooled_sd` on the pooled part."""
+    """Weights u = mean + root·z, plus independent noise on the pooled part.
+
+    `pooled_sd` is that noise's sd, or `Blocks` of a root of its covariance.
+    """
 
     mean: np.ndarray
     root: np.ndarray
-    pooled_sd: np.ndarray
+    pooled_sd: Any
 
     @property
     def dense_size(self) -> int:
@@ -28,9 +41,9 @@ class Gaussian(NamedTuple):
 
     def variances(self) -> np.ndarray:
         """Return the variance of each weight."""
-        variances = row_norms(self.root)
-        variances[self.dense_size :] += self.pooled_sd**2
-        return variances
+        total = row_norms(self.root)
+        total[self.dense_size :] += variances(self.pooled_sd)
+        return total
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Draw weights, with shape (*shape, weights)."""
@@ -43,21 +56,20 @@ class Gaussian(NamedTuple):
         weights[..., self.dense_size :] += self.pooled_sd * pooled_normals
         return weights
 
+    def to_dense(self) -> "Gaussian":
+        """Return the same distribution with no pooled part."""
+        return Gaussian(self.mean, as_blocks(self.pooled_sd).beside(self.root), _NO_POOLED)
+
 
 class Gram(NamedTuple):
-    """XᵀΛX: its columns for the dense weights, and its diagonal for the pooled ones.
-
-    If each group has a weight in two curves, `coupling` is the entry between the two.
-    """
+    """XᵀΛX: its columns for the dense weights, and its blocks for the pooled ones."""
 
     columns: np.ndarray
-    pooled: np.ndarray
-    coupling: np.ndarray | None = None
+    pooled: Pooled
 
     def scaled(self, factor: float) -> "Gram":
         """Multiply every λ by a factor."""
-        coupling = None if self.coupling is None else factor * self.coupling
-        return Gram(factor * self.columns, factor * self.pooled, coupling)
+        return Gram(factor * self.columns, factor * self.pooled)
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector, or a matrix of column vectors."""
@@ -65,11 +77,14 @@ class Gram(NamedTuple):
         product = self.columns @ weights[:p]
         if self.pooled.size:
             product[:p] += self.columns[p:].T @ weights[p:]
-            product[p:] += (self.pooled * weights[p:].T).T
-            if self.coupling is not None:
-                swapped = np.roll(weights[p:], len(self.coupling), axis=0)
-                product[p:] += (np.tile(self.coupling, 2) * swapped.T).T
+            product[p:] += times(self.pooled, weights[p:])
         return product
+
+    def to_dense(self) -> "Gram":
+        """Return the same matrix with no pooled part."""
+        p, matrix = self.columns.shape[1], as_blocks(self.pooled).beside(self.columns)
+        matrix[:p, p:] = self.columns[p:].T
+        return Gram(matrix, _NO_POOLED)
 
 
 class Sites(NamedTuple):
@@ -80,41 +95,60 @@ class Sites(NamedTuple):
 
     def towards(self, other: "Sites", step: float) -> "Sites":
         """Move a fraction of the way to other sites."""
-        (columns, pooled, _), shift = self
+        (columns, pooled), shift = self
         if pooled.size:
             pooled = pooled + step * (other.gram.pooled - pooled)
         columns = columns + step * (other.gram.columns - columns)
         return Sites(Gram(columns, pooled), shift + step * (other.shift - shift))
 
+    def to_dense(self) -> "Sites":
+        """Return the same sites with no pooled part."""
+        return Sites(self.gram.to_dense(), self.shift)
+
 
 class PriorRoot(NamedTuple):
-    """The prior: the Cholesky factor L of K, and the sd ω of the pooled weights.
+    """The prior: a root L of K, and the sd ω of the pooled weights or a root for their blocks.
 
-    L is zero outside its diagonal `blocks`, which saves most of the work on a sum of terms.
+    If there are `blocks`, L is lower triangular and is zero outside them, which saves most of the
+    work on a sum of terms.
     """
 
     lower: np.ndarray
-    pooled_sd: float | np.ndarray
-    blocks: Sequence[slice] = (slice(None),)
+    pooled_sd: Any
+    blocks: Sequence[slice] = ()
 
     def whiten(self, weights: np.ndarray) -> np.ndarray:
         """Return the standard normals that give these weights."""
         p = len(self.lower)
-        return np.concatenate([solve_lower(self.lower, weights[:p]), weights[p:] / self.pooled_sd])
+        dense = solve_lower(self.lower, weights[:p])
+        if len(weights) == p:
+            return dense
+        return np.concatenate([dense, times(inverse(self.pooled_sd), weights[p:])])
 
     def solve(self, weights: np.ndarray) -> np.ndarray:
         """Return K⁻¹·weights."""
         z, p = self.whiten(weights), len(self.lower)
-        return np.concatenate(
-            [solve_lower(self.lower, z[:p], transposed=True), z[p:] / self.pooled_sd]
-        )
+        dense = solve_lower(self.lower, z[:p], transposed=True)
+        if len(weights) == p:
+            return dense
+        return np.concatenate([dense, times(inverse(self.pooled_sd).T, z[p:])])
 
-    def after(self, matrix: np.ndarray, *, transposed: bool = False) -> np.ndarray:
-        """Return matrix·L, or matrix·Lᵀ."""
-        lower = self.lower.T if transposed else self.lower
+    def times(self, matrix: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+        """Return L·matrix, or Lᵀ·matrix."""
+        if not self.blocks:
+            return (self.lower.T if transposed else self.lower) @ matrix
         if len(self.blocks) == 1:
-            return matrix @ lower
-        return np.hstack([matrix[:, block] @ lower[block, block] for block in self.blocks])
+            return times_lower(self.lower, matrix, transposed=transposed)
+        lower, product = self.lower.T if transposed else self.lower, np.empty(matrix.shape)
+        for block in self.blocks:
+            np.matmul(lower[block, block], matrix[block], out=product[block])
+        return product
+
+    def around(self, gram: np.ndarray) -> np.ndarray:
+        """Return Lᵀ·gram·L, of which only the lower triangle may be filled."""
+        if len(self.blocks) == 1:
+            return sandwiched(gram, self.lower)
+        return self.times(self.times(gram, transposed=True).T, transposed=True)
 
 
 class Update(NamedTuple):
@@ -127,25 +161,44 @@ class Update(NamedTuple):
     log_determinant: float
     log_evidence: float
 
-    def pooled_variance(self) -> np.ndarray:
-        """Return the posterior variance of each pooled weight, divided by ω²."""
-        return self.posterior.variances()[len(self.white_mean) :] / self.prior.pooled_sd**2
-
     def degrees_of_freedom(self) -> float:
         """Return the effective number of weights, size − tr(K⁻¹Σ)."""
-        left = np.vdot(self.white_root, self.white_root)
-        if self.posterior.pooled_sd.size:
-            left += self.pooled_variance().sum()
-        return len(self.posterior.mean) - float(left)
+        q, p = self.posterior, len(self.white_mean)
+        left = np.einsum("ij,ij", self.white_root, self.white_root)
+        if isinstance(self.prior.pooled_sd, Blocks):
+            whiten = self.prior.pooled_sd.inverse
+            left += row_norms(times(whiten, q.root[p:])).sum()
+            left += variances(whiten @ as_blocks(q.pooled_sd)).sum()
+        elif q.pooled_sd.size:
+            left += np.sum(q.variances()[p:] / self.prior.pooled_sd**2)
+        return len(q.mean) - float(left)
 
     def divergence(self) -> float:
         """Return KL(q ‖ p) = ½(tr S + mᵀm − size − log|S|), for whitened weights N(m, S)."""
         z, q = self.white_mean, self.posterior
         total = z @ z
         if q.pooled_sd.size:
-            pooled = q.mean[len(z) :] / self.prior.pooled_sd
+            pooled = times(inverse(self.prior.pooled_sd), q.mean[len(z) :])
             total += pooled @ pooled
         return 0.5 * float(total - self.degrees_of_freedom() + self.log_determinant)
+
+    def to_dense(self, order: np.ndarray | slice = slice(None)) -> "Update":
+        """Return the same posterior with no pooled part, and with its weights in another order.
+
+        The order must keep that within each block of the prior, whose root then stays triangular.
+        """
+        (lower, own, _), p = self.prior, len(self.white_mean)
+        assert isinstance(own, Blocks) and isinstance(self.posterior.pooled_sd, Blocks)
+        mean, root, spread = self.posterior
+        pooled = [times(own.inverse, part[p:]) for part in (mean, root)]
+        white = (own.inverse @ spread).beside(np.vstack([self.white_root.T, pooled[1]]))
+        lower = own.beside(np.pad(lower, [(0, own.size), (0, 0)]))
+        return self._replace(
+            posterior=Gaussian(mean[order], self.posterior.to_dense().root[order], _NO_POOLED),
+            prior=PriorRoot(lower[order][:, order], 1.0),
+            white_mean=np.concatenate([self.white_mean, pooled[0]])[order],
+            white_root=white[order].T,
+        )
 
 
 def update(prior: PriorRoot, sites: Sites) -> Update:
@@ -153,52 +206,51 @@ def update(prior: PriorRoot, sites: Sites) -> Update:
 
     With A = I + Lᵀ XᵀΛX L, Σ = L A⁻¹ Lᵀ. The log evidence of the sites is ½(μᵀXᵀη − log|A|).
     """
-    lower, (columns, pooled, _) = prior.lower, sites.gram
+    lower, (columns, pooled) = prior.lower, sites.gram
     p = len(lower)
     gram, shift, log_determinant = columns[:p], sites.shift[:p], 0.0
     if pooled.size:
-        solve, pooled_variance, log_determinant = _eliminate(sites.gram, prior.pooled_sd)
-        pull = solve(columns[p:].T).T
-        gram, shift = gram - columns[p:].T @ pull, shift - sites.shift[p:] @ pull
+        own, log_determinant = _given_dense(pooled, prior.pooled_sd)
+        cross, own_shift = times(own.T, columns[p:]), times(own.T, sites.shift[p:])
+        gram, shift = gram - cross.T @ cross, shift - own_shift @ cross
 
-    inner = np.ascontiguousarray(prior.after(prior.after(gram).T))
+    inner = prior.around(gram)
     # The excess over 1 outweighs rounding error when the data have next to no noise.
-    diagonal = inner.reshape(-1)[:: p + 1]
+    diagonal = np.einsum("ii->i", inner)
     diagonal += 1 + 1e-15 * diagonal.sum()
     white_root = invert_lower(cholesky(inner))
     white_mean = white_root @ (shift @ lower) @ white_root
-    mean, root = lower @ white_mean, prior.after(white_root, transposed=True).T
+    mean, root = lower @ white_mean, prior.times(white_root.T)
     log_determinant -= 2 * np.log(white_root.diagonal()).sum()
 
     if pooled.size:
-        mean = np.concatenate([mean, solve(sites.shift[p:]) - pull @ mean])
-        posterior = Gaussian(mean, np.vstack([root, -pull @ root]), pooled_variance**0.5)
+        mean = np.concatenate([mean, times(own, own_shift - cross @ mean)])
+        posterior = Gaussian(mean, np.vstack([root, times(own, cross @ -root)]), own)
     else:
         posterior = Gaussian(mean, root, pooled)
     log_evidence = 0.5 * float(mean @ sites.shift - log_determinant)
     return Update(posterior, prior, white_mean, white_root, log_determinant, log_evidence)
 
 
-def _eliminate(gram: Gram, sd: float | np.ndarray) -> tuple[Callable, np.ndarray, float]:
-    """Invert the pooled block P. Returns v ↦ vP⁻¹, the diagonal of P⁻¹, and log|ω²P|."""
-    precision = gram.pooled + sd**-2
-    if gram.coupling is None:
-        return lambda v: v / precision, 1 / precision, np.log(precision * sd**2).sum()
-    # Each group has a 2 × 2 block, and rolling by the number of groups swaps its two weights.
-    groups, coupling = len(gram.coupling), np.tile(gram.coupling, 2)
-    other = np.roll(precision, groups)
-    determinant = precision * other - coupling**2
-    return (
-        lambda v: (other * v - coupling * np.roll(v, groups, axis=-1)) / determinant,
-        other / determinant,
-        np.log(np.sqrt(determinant) * sd**2).sum(),
-    )
+def _given_dense(gram: Pooled, root: float | Pooled) -> tuple[Pooled, float]:
+    """Return a root of the pooled weights' covariance given the dense ones, and their log|A|."""
+    if not isinstance(gram, Blocks):
+        assert not isinstance(root, Blocks)
+        inner = 1 + gram * root**2
+        return root / np.sqrt(inner), np.log(inner).sum()
+    if not isinstance(root, Blocks):
+        root = Blocks.diagonal(root, gram.rows, padding=1)
+    stack = (root.T @ gram @ root).values
+    diagonal = np.einsum("gii->gi", stack)
+    diagonal += 1 + 1e-15 * diagonal.sum(axis=1, keepdims=True)
+    factor = gram.holding(np.linalg.cholesky(stack))
+    return root @ factor.inverse.T, 2 * np.log(factor.values.diagonal(0, 1, 2)).sum()
 
 
 def apply_covariance(posterior: Gaussian, vectors: np.ndarray) -> np.ndarray:
     """Return Σ·vectors."""
     product = posterior.root @ (posterior.root.T @ vectors)
-    if posterior.pooled_sd.size:
+    if (own := posterior.pooled_sd).size:
         p = posterior.dense_size
-        product[p:] += (posterior.pooled_sd**2 * vectors[p:].T).T
+        product[p:] += times(own, times(own.T, vectors[p:]))
     return product

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from scipy.linalg import eigh, lapack
+from scipy.linalg import blas, eigh, lapack
 
 _Result = TypeVar("_Result")
 _MOST_THREADS = 4
 _ALIASED = 1e-14
+_TRIANGULAR = 80
+"""From this many rows, it pays to skip the zeros of a triangular matrix."""
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
@@ -31,17 +33,32 @@ def solve_lower(lower: np.ndarray, right: np.ndarray, *, transposed: bool = Fals
     return lapack.dtrtrs(lower, right, lower=1, trans=transposed)[0]
 
 
+def times_lower(lower: np.ndarray, right: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+    """Multiply by a lower-triangular matrix, or its transpose."""
+    if len(lower) < _TRIANGULAR:
+        return (lower.T if transposed else lower) @ right
+    return blas.dtrmm(1.0, lower.T, right.T, side=1, trans_a=transposed).T
+
+
+def sandwiched(symmetric: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    """Return Lᵀ·symmetric·L, of which only the lower triangle may be filled."""
+    if len(lower) < _TRIANGULAR:
+        return lower.T @ symmetric @ lower
+    return lapack.dsygst(symmetric.T, lower, itype=2, lower=1)[0]
+
+
 def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
     """Invert XᵀX along the eigenvectors of its correlation matrix whose eigenvalues are `below`.
 
-    A direction that no row tells from zero, within rounding, is given the eigenvalue 1.
+    A direction that no row tells from zero, within rounding, is given the eigenvalue 1. It may
+    be a stack of matrices.
     """
-    sd = np.sqrt(gram.diagonal())
+    sd = np.sqrt(gram.diagonal(0, -2, -1))
     sd[sd == 0] = sd.max()
-    values, vectors = np.linalg.eigh(gram / np.outer(sd, sd))
-    values[values < _ALIASED * values[-1]] = 1
-    root = vectors * np.sqrt(np.maximum(1 / values - 1 / below, 0)) / sd[:, None]
-    return root @ root.T
+    values, vectors = np.linalg.eigh(gram / (sd[..., None] * sd[..., None, :]))
+    values[values <= _ALIASED * values[..., -1:]] = 1
+    root = vectors * np.sqrt(np.maximum(1 / values - 1 / below, 0))[..., None, :] / sd[..., None]
+    return root @ root.mT
 
 
 def regauged(matrix: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Stage 1, the distribution model: y = g(x) + s(x)·e, where e has the law of `noise` at skew k(x).
 
 g, log s and k each have the formula's terms. Its weights are, in order: the dense ones of the three
-curves, the law's γ, and any pooled ones of g and of log s. Units are standardised.
+curves, the law's γ, and any pooled ones of the three. Units are standardised.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from bqr._data.sampling import Sampling
+from bqr._maths.blocks import Blocks, Layout, Pooled, as_blocks, times, variances
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Gram
 from bqr._maths.linalg import chunks
@@ -109,11 +110,15 @@ class Observations:
 
 
 class Curve(NamedTuple):
-    """g, log s or k. `lift` turns its dense weights into those of g's design."""
+    """g, log s or k. `lift` turns its dense weights into those of g's design.
+
+    `pooled_lift` does so for its pooled weights, which are at `pooled`.
+    """
 
     name: str
     design: Design
     lift: np.ndarray
+    pooled_lift: Blocks
     prior: Prior
     columns: slice
     pooled: slice | None
@@ -138,7 +143,7 @@ class DistributionModel:
         design, curves, column, entry = self.design, [], 0, 0
         main, adopt = self.location_hyperpriors, hyperpriors.with_lengthscales_of
         parts = [
-            ("", design, np.eye(design.dense_size), main),
+            ("", design, np.eye(design.dense_size), Blocks.diagonal(1, design.layout), main),
             (
                 "log-scale ",
                 *design.coarsened(self.scale_basis_size, np.inf),
@@ -147,12 +152,12 @@ class DistributionModel:
             ("skew ", *design.coarsened(_skew_basis_size, _MOST_SKEW_WEIGHTS), adopt(main, SKEW)),
         ]
         group = sum(part[1].dense_size for part in parts) + len(CENTRES)
-        for name, own, lift, defaults in parts:
+        for name, own, lift, pooled_lift, defaults in parts:
             prior, groups = own.prior(defaults), own.size - own.dense_size
             columns = slice(column, column := column + own.dense_size)
             pooled = slice(group, group := group + groups) if groups else None
             entries = slice(entry, entry := entry + len(prior.hyperparameters))
-            curves.append(Curve(name, own, lift, prior, columns, pooled, entries))
+            curves.append(Curve(name, own, lift, pooled_lift, prior, columns, pooled, entries))
         return tuple(curves)
 
     @cached_property
@@ -165,7 +170,7 @@ class DistributionModel:
     def prior(self) -> Prior:
         """The prior of all the weights."""
         priors = [curve.prior for curve in self.curves]
-        return Prior.side_by_side([*priors, _gamma_prior()], self._groups)
+        return Prior.side_by_side([*priors, _gamma_prior()], self.design.layout.size)
 
     @property
     def hyperparameters(self) -> list[Hyperparameter]:
@@ -183,7 +188,12 @@ class DistributionModel:
     @property
     def size(self) -> int:
         """The number of weights."""
-        return self.gamma.stop + 2 * self._groups
+        return self.gamma.stop + self.layout.size
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The blocks of the pooled weights. Each has those of the three curves in turn."""
+        return Layout.joined([curve.pooled_lift.columns for curve in self.curves])
 
     def lifted(self, weights: np.ndarray) -> np.ndarray:
         """Return the three curves' weights in g's design. `weights` may have a second axis."""
@@ -191,13 +201,32 @@ class DistributionModel:
         for own, curve in zip(lifted, self.curves, strict=True):
             own[:p] = curve.lift @ weights[curve.columns]
             if curve.pooled:
-                own[p:] = weights[curve.pooled]
+                own[p:] = times(curve.pooled_lift, weights[curve.pooled])
         return lifted
 
     def location(self, posterior: Gaussian) -> Gaussian:
         """Return the posterior of g's weights."""
-        rows, (mean, root, pooled_sd) = self.curves[0].positions, posterior
-        return Gaussian(mean[rows], root[rows], pooled_sd[: self._groups])
+        return self.curve_posterior(posterior, 0)
+
+    def curve_posterior(self, posterior: Gaussian, j: int) -> Gaussian:
+        """Return the posterior of one curve's weights, in g's design."""
+        curve, (mean, root, own) = self.curves[j], posterior
+        if own.size:
+            own = self.pooled_roots(own)[j]
+            own = own if self.design.eliminates else np.sqrt(variances(own))
+        if j:
+            return Gaussian(self.lifted(mean)[j], self.lifted(root)[j], own)
+        return Gaussian(mean[curve.positions], root[curve.positions], own)
+
+    def pooled_roots(self, own: Pooled) -> list[Blocks]:
+        """Split a root of the pooled weights' blocks into those of the curves, in g's design."""
+        own = own if isinstance(own, Blocks) else Blocks.diagonal(own, self.layout)
+        lifts = [curve.pooled_lift for curve in self.curves]
+        ends = np.cumsum([lift.columns.width for lift in lifts])[:-1]
+        return [
+            Blocks(lift.values @ part, lift.rows, own.columns)
+            for lift, part in zip(lifts, np.split(own.values, ends, axis=1), strict=True)
+        ]
 
     def at(self, weights: np.ndarray, features: Features) -> tuple[np.ndarray, ...]:
         """Return g, s and k at some rows."""
@@ -253,7 +282,7 @@ class DistributionModel:
         for lifted, curve in zip(by_lifted, self.curves, strict=True):
             gradient[curve.columns] = lifted[:p] @ curve.lift
             if curve.pooled:
-                gradient[curve.pooled] = lifted[p:]
+                gradient[curve.pooled] = times(curve.pooled_lift.T, lifted[p:])
         return float(total), gradient
 
     def information(
@@ -299,27 +328,31 @@ class DistributionModel:
         per_row[0] /= s
         per_row[:, 0] /= s
 
-        columns, diagonals = np.empty((self.size, self.gamma.stop)), {}
-        for (i, a), (j, b) in combinations_with_replacement(enumerate(self.curves), 2):
-            gram, diagonals[i, j], _ = features.gram(per_row[i, j])
+        columns, stacks = np.empty((self.size, self.gamma.stop)), {}
+        pairs = list(combinations_with_replacement(range(3), 2))
+        grams = features.grams(np.array([per_row[pair] for pair in pairs]))
+        for (i, j), (gram, own) in zip(pairs, grams, strict=True):
+            a, b = self.curves[i], self.curves[j]
             right = gram @ b.lift if j else gram
             columns[a.columns, b.columns] = dense = a.lift.T @ right[:p] if i else right[:p]
             columns[b.columns, a.columns] = dense.T
             if a.pooled:
-                columns[a.pooled, b.columns] = right[p:]
-            if b.pooled:
-                columns[b.pooled, a.columns] = gram[p:] @ a.lift
+                columns[a.pooled, b.columns] = times(a.pooled_lift.T, right[p:])
+            if b.pooled and i != j:
+                columns[b.pooled, a.columns] = times(b.pooled_lift.T, gram[p:] @ a.lift)
+            if own.size:
+                stacks[i, j] = (a.pooled_lift.T @ as_blocks(own) @ b.pooled_lift).values
+                stacks[j, i] = stacks[i, j].mT
         for cross, curve in zip(crosses, self.curves, strict=True):
             columns[curve.columns, self.gamma] = dense = curve.lift.T @ cross[:p]
             columns[self.gamma, curve.columns] = dense.T
             if curve.pooled:
-                columns[curve.pooled, self.gamma] = cross[p:]
+                columns[curve.pooled, self.gamma] = times(curve.pooled_lift.T, cross[p:])
         columns[self.gamma, self.gamma] = of_gamma
-        return Gram(columns, np.concatenate([diagonals[0, 0], diagonals[1, 1]]), diagonals[0, 1])
-
-    @property
-    def _groups(self) -> int:
-        return self.design.size - self.design.dense_size
+        if self.size == self.gamma.stop:
+            return Gram(columns, np.empty(0))
+        stack = np.block([[stacks[i, j] for j in range(3)] for i in range(3)])
+        return Gram(columns, Blocks(stack, self.layout, self.layout))
 
 
 def _pieces(block: Block) -> Iterator[tuple[slice, Block]]:

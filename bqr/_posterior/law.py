@@ -63,10 +63,10 @@ class Law:
     @classmethod
     def of(cls, first: FirstStage) -> "Law":
         """Keep what prediction needs of a fitted distribution model."""
-        model, (mean, root, pooled_sd), rows = first.model, first.posterior, first.data.expanded
+        model, (mean, root, _), rows = first.model, first.posterior, first.data.expanded
         design, theta = model.design, first.summit.point.theta
-        pooled = [*np.split(pooled_sd, 2), np.zeros(len(pooled_sd) // 2)]
-        curves = list(map(Gaussian, model.lifted(mean), model.lifted(root), pooled))
+        curves = [model.curve_posterior(first.posterior, j) for j in (LOCATION, LOG_SCALE, SKEW)]
+        curves = [curve.to_dense() for curve in curves] if design.eliminates else curves
         covariances = [design.covariances([(c.prior, theta[c.entries], 1.0)]) for c in model.curves]
         if (inflation := first.summit.prior.inflation) is not None:
             # The groups' effects are Student t. This is their mean square, over their scale's.
@@ -75,7 +75,10 @@ class Law:
                 c._replace(amplitudes=c.amplitudes * np.sqrt((nu + 1) * own[columns].mean() - nu))
                 for c, columns in zip(covariances[LOCATION], design.columns, strict=True)
             ]
-        gamma = Gaussian(mean[model.gamma], root[model.gamma], np.empty(0))
+        more = curves[LOCATION].root.shape[1] - root.shape[1]
+        gamma = Gaussian(
+            mean[model.gamma], np.pad(root[model.gamma], [(0, 0), (0, more)]), np.empty(0)
+        )
         return cls(
             curves, gamma, covariances, rows.features.collect(rows.counts / rows.counts.sum())
         )

@@ -1,12 +1,14 @@
 """Stage 1: where the climb of the distribution model starts, on which rows and on what bases."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bqr._engines.evidence import hyperparameter_root
 from bqr._engines.laplace import Point, Summit, climb
+from bqr._maths.blocks import diagonal, times
 from bqr._maths.gaussian import Gaussian, Gram, Sites, update
 from bqr._models.distribution import Block, DistributionModel, Observations
 from bqr._stages.start import start
@@ -35,6 +37,30 @@ class FirstStage(NamedTuple):
     def patterned(self) -> list[str]:
         """The terms along which the residuals hold a pattern that is beyond doubt."""
         return [name for name, pattern in self.patterns.items() if pattern.is_clear]
+
+    def to_dense(self) -> "FirstStage":
+        """Return the fit as samplers read it: wide blocks are dense, and the rest is diagonal."""
+        if not self.model.design.eliminates:
+            (columns, own), shift = self.summit.sites
+            sites = Sites(Gram(columns, diagonal(own)), shift)
+            return self._replace(summit=self.summit._replace(sites=sites))
+        old, summit, order = self.model, self.summit, _dense_order(self.model)
+        model = replace(old, design=old.design.to_dense())
+        whole = self.data.whole
+        whole = whole._replace(features=model.design.own_features(whole.features))
+        (columns, none), (mean, root, _) = summit.sites.gram.to_dense(), self.posterior.to_dense()
+        prior = replace(model.prior, hyperparameters=summit.prior.hyperparameters)
+        if (inflation := summit.prior.inflation) is not None:
+            prior = prior.inflated(inflation[order])
+        summit = summit._replace(
+            point=summit.point._replace(weights=summit.point.weights[order]),
+            prior=prior,
+            sites=Sites(Gram(columns[order][:, order], none), summit.sites.shift[order]),
+            update=summit.update.to_dense(order),
+        )
+        posterior = Gaussian(mean[order], root[order], none)
+        data = replace(self.data, whole=whole)
+        return self._replace(model=model, data=data, summit=summit, posterior=posterior)
 
 
 class Search:
@@ -109,8 +135,16 @@ class Search:
     ) -> tuple[Design | None, dict[str, float]]:
         """Return any better design, with starts for θ. Foci can spare an enlargement."""
         fits = _fitted(model, summit, data)
-        focused = self.refiner.adapt(model.design, self.main, fits[0], summit.update)
+        fitted = summit.update
+        if model.design.eliminates and any(term.smooth_inputs for term in model.design.terms[-1:]):
+            fitted = fitted.to_dense(_dense_order(model))
+        focused = self.refiner.adapt(model.design, self.main, fits[0], fitted)
         return focused or (self.refiner.refine(model.design, fits), {})
+
+
+def _dense_order(model: DistributionModel) -> np.ndarray:
+    """Return the order that puts each curve's pooled weights after its dense ones."""
+    return np.r_[*(curve.positions for curve in model.curves), model.gamma]
 
 
 def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> list[Fitted]:
@@ -137,13 +171,21 @@ def _carried(
         theta=np.array([known.get(h.label, h.start) for h in new.hyperparameters])
     )
     weights, lifted, p = np.zeros(new.size), old.lifted(point.weights), new.design.dense_size
-    weights[new.gamma.start :] = point.weights[old.gamma.start :]
-    lifted[:, old.design.dense_size :] = 0
+    if new.design.eliminates:
+        weights[new.gamma] = point.weights[old.gamma]
+    else:
+        weights[new.gamma.start :] = point.weights[old.gamma.start :]
+        lifted[:, old.design.dense_size :] = 0
     sds: list[np.ndarray | float] = [old.at(point.weights, before.features)[1], 1.0, 1.0]
     for curve, values, sd in zip(new.curves, before.features.dot(lifted.T).T, sds, strict=True):
         precision = 1e3 * after.counts / sd**2
-        gram, shift = after.features.sites(precision, precision * values)
-        gram = Gram(curve.lift.T @ gram.columns[:p] @ curve.lift, gram.pooled[:0])
-        root = curve.prior.root(point.theta[curve.entries])
-        weights[curve.columns] = update(root, Sites(gram, shift[:p] @ curve.lift)).posterior.mean
+        (columns, own), shift = after.features.sites(precision, precision * values)
+        columns, places = columns @ curve.lift, np.r_[curve.columns]
+        sites = Sites(Gram(curve.lift.T @ columns[:p], np.empty(0)), shift[:p] @ curve.lift)
+        if curve.design.eliminates:
+            lift, places = curve.pooled_lift, curve.positions
+            columns = np.vstack([sites.gram.columns, times(lift.T, columns[p:])])
+            shift = np.append(sites.shift, times(lift.T, shift[p:]))
+            sites = Sites(Gram(columns, lift.T @ own @ lift), shift)
+        weights[places] = update(curve.prior.root(point.theta[curve.entries]), sites).posterior.mean
     return point._replace(weights=weights)

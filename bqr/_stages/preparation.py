@@ -9,7 +9,7 @@ from bqr._data.rows import Rows
 from bqr._engines import collapsed_vb
 from bqr._engines.problem import Estimate, Problem, Start
 from bqr._maths.distributions import InverseGamma, LogDensity
-from bqr._maths.gaussian import Sites, update
+from bqr._maths.gaussian import Gaussian, Sites, update
 from bqr._maths.intervals import Intervals
 from bqr._maths.pinball import pinball
 from bqr._models.distribution import Block
@@ -48,6 +48,36 @@ class Preparation:
     joins: list[Join] | None = None
     factors: list[list[float]] | None = None
 
+    def to_dense(self) -> "Preparation":
+        """Put any wide blocks among the dense weights, as other engines and prediction need."""
+        first = self.first and self.first.to_dense()
+        if not self.design.eliminates:
+            return replace(self, first=first)
+        design = self.design.to_dense()
+        features = design.own_features(self.problems[0].features)
+        problems = [
+            replace(
+                problem,
+                features=features,
+                prior=problem.prior.to_dense(),
+                start=problem.start._replace(sites=problem.start.sites.to_dense()),
+            )
+            for problem in self.problems
+        ]
+        guides = []
+        for guide in self.guides:
+            assert isinstance(guide.weights, Gaussian) and guide.sites is not None
+            weights, sites = guide.weights.to_dense(), guide.sites.to_dense()
+            guides.append(replace(guide, weights=weights, sites=sites))
+        return replace(
+            self,
+            design=design,
+            problems=problems,
+            guides=guides,
+            first=first,
+            joins=self.joins and [join.to_dense() for join in self.joins],
+        )
+
     def covariances(self, index: int, theta: np.ndarray) -> list[TermCovariance]:
         """Return each term's fitted covariance at one τ: the sum of its curves' covariances."""
         parts = [(self.problems[index].prior, theta, 1.0)]
@@ -85,7 +115,7 @@ def prepare(
     search = Search(refiner, main, lambda: tick("distribution", 0))
     first = search.run(design)
     if calibrate:
-        return calibrated(first, rows, taus, refiner.short, tick)
+        return calibrated(first, rows, taus, refiner.short, tick).to_dense()
 
     design, block = first.model.design, first.data.whole
     for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
@@ -102,7 +132,7 @@ def prepare(
         design, block = larger, search.block(larger)
     return Preparation(
         design, problems, guides, refiner.short, first.patterned, undeclared(first, rows)
-    )
+    ).to_dense()
 
 
 def calibrated(

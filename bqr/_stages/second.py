@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import log_expit, ndtri
 
 from bqr._engines.problem import Estimate, Problem, Start
+from bqr._maths.blocks import Blocks, Pooled, as_blocks, diagonal, variances
 from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, apply_covariance, update
 from bqr._maths.intervals import Intervals
@@ -65,17 +66,25 @@ class SecondStage:
         spacing = self.skews[1] - self.skews[0]
         shares = self.weight * np.maximum(1 - np.abs(k - self.skews[:, None]) / spacing, 0)
         grams, (self.location_root, *roots) = (
-            list(map(features.gram, shares)),
+            features.grams(shares),
             model.lifted(posterior.root),
         )
         self.responses = np.array(
             [[self._project(gram.dot(root)) for gram in grams] for root in roots]
         )
-        doubt = features.variance(Gaussian(self.location, roots[0], np.empty(0)))
+        doubt = features.variance(model.curve_posterior(posterior, 1))
         # The mean of s is exp(mean + variance/2) of its logarithm.
         self.growth = np.exp(np.minimum(doubt, 1) / 2)
-        self.gamma_root, self.pooled_sd = posterior.root[model.gamma], posterior.pooled_sd
-        self.group_scales = np.array([gram.pooled for gram in grams]) / sites.gram.pooled
+        self.gamma_root = posterior.root[model.gamma]
+        self.own_roots: list[Blocks] = []
+        if posterior.pooled_sd.size:
+            # The same for each group's own part, in the order of `problem`'s factors.
+            (g_own, *others), own = (
+                model.pooled_roots(posterior.pooled_sd),
+                self.projection.pooled_sd,
+            )
+            smoothers = [as_blocks(own) @ as_blocks(own).T @ as_blocks(g.pooled) for g in grams]
+            self.own_roots = [g_own, *(part @ root for root in others for part in smoothers)]
 
     def problem(self, tau: float) -> tuple[Problem, Gaussian]:
         """Pose one τ's problem. Also returns the error of its prior mean."""
@@ -87,7 +96,7 @@ class SecondStage:
         ).T
         root = self.location_root + np.tensordot([nodes.value, nodes.by_skew], self.responses, 2)
         root -= np.outer(by_logit, by_gamma @ self.gamma_root)
-        pooled_sd = self._pooled_error(nodes.value @ self.group_scales)
+        pooled_sd = self._pooled_error([1, *nodes.value, *nodes.by_skew])
 
         density = q.density / s
         row_error = c**0.5 * counts @ (1 / density) / counts.sum()
@@ -154,29 +163,40 @@ class SecondStage:
         )
         shape = log_s + k + 0.01 * g
         lower = scale * cholesky(shape + JITTER * np.diag(shape.diagonal()))
-        pooled_sd = (
-            scale
-            * np.max(self.model.curves[1].prior.root(theta[self.model.curves[1].entries]).pooled_sd)
-            if self.model.curves[1].pooled
-            else 1.0
-        )
+        pooled_sd: float | Pooled = 1.0
+        if self.design.eliminates:
+            blocks = [
+                share * c.pooled_lift @ c.prior.block_covariance(theta[c.entries]) @ c.pooled_lift.T
+                for share, c in zip((0.01, 1, 1), self.model.curves, strict=True)
+                if c.pooled
+            ]
+            stack, layout = sum(part.values for part in blocks), self.design.layout
+            stack += np.eye(layout.width) * (JITTER * stack + layout.padding[:, None])
+            pooled_sd = blocks[0].holding(scale * np.linalg.cholesky(stack))
+        elif (curve := self.model.curves[1]).pooled:
+            pooled_sd = scale * float(np.exp(theta[curve.entries][curve.prior.pooled]))
         for term, columns in zip(self.design.terms, self.design.columns, strict=True):
             limit = self.limits.get(term.name, np.inf) / _PROJECTION_STRENGTH**0.5
-            if columns.start >= len(lower):
-                pooled_sd = min(pooled_sd, limit)
-            elif limit < np.inf:
+            if limit == np.inf:
+                continue
+            if columns.start < len(lower):
                 lower[columns] *= min(limit / np.linalg.norm(lower[columns], axis=1).max(), 1)
-        return PriorRoot(lower, pooled_sd)
+            elif isinstance(pooled_sd, Blocks):
+                rows = pooled_sd.values.reshape(-1, layout.width)
+                own = layout.cells[columns.start - len(lower) : columns.stop - len(lower)]
+                rows[own] *= min(limit / np.linalg.norm(rows[own], axis=1).max(), 1)
+            else:
+                pooled_sd = min(pooled_sd, limit)
+        return PriorRoot(lower, pooled_sd, (slice(None),))
 
-    def _pooled_error(self, by_log_scale: np.ndarray) -> np.ndarray:
-        """Return the sd of each group's own part of g + s·q, from its 2 × 2 covariance."""
-        if not self.pooled_sd.size:
-            return np.zeros(len(by_log_scale))
-        (g, log_s), coupling = np.split(self.pooled_sd**2, 2), self.summit.sites.gram.coupling
-        assert coupling is not None
-        # The inverse of [[a, b], [b, d]] has the off-diagonal c with c/(g·log_s − c²) = −b.
-        cross = -2 * coupling * g * log_s / (1 + np.sqrt(1 + 4 * coupling**2 * g * log_s))
-        return np.sqrt(g + 2 * by_log_scale * cross + by_log_scale**2 * log_s)
+    def _pooled_error(self, factors: list[float]) -> Pooled:
+        """Return a root of each group's own part of the error in g + s·q."""
+        if not self.own_roots:
+            return np.empty(0)
+        root = self.own_roots[0].holding(
+            np.tensordot(factors, [part.values for part in self.own_roots], 1)
+        )
+        return root if self.design.eliminates else np.sqrt(variances(root))
 
     def _sigma(self, tau: float, density: np.ndarray) -> tuple[float, np.ndarray]:
         """Return σ and each row's multiple of it. Where it can, every τ shares one array."""
@@ -193,9 +213,15 @@ class SecondStage:
         """Return the departure's prior. `level` is one row's error along the curve."""
         if self.design.is_linear:
             # Stage 1 counts for one row, so the fit is that of the pinball loss.
-            return Prior(self.total * generalised_inverse(gram.columns))
+            prior = Prior(self.total * generalised_inverse(gram.columns[: self.design.dense_size]))
+            if isinstance(own := gram.pooled, Blocks):
+                prior.layout = own.rows
+                prior.pooled_fixed = self.total * diagonal(
+                    own.holding(generalised_inverse(own.values))
+                )
+            return prior
         prior = self.design.prior(departure_hyperpriors(row_error, self.model.location_hyperpriors))
-        prior.include(level)
+        prior.include(level * (np.arange(len(level)) < self.design.unblocked_size))
         # Given enough rows, a learnt amplitude would outgrow any limit that the user has set.
         for j, entry in enumerate(prior.hyperparameters):
             if (
@@ -285,7 +311,7 @@ class SecondStage:
         # A normal kernel with the variance of a uniform one of that half-width.
         sd = bandwidth / 3**0.5 * s / self.noise.quantile(tau, k)[0].density
         kernel = np.exp(-0.5 * ((y - line) / sd) ** 2) / (sd * (2 * np.pi) ** 0.5)
-        near = 2 * bandwidth * self.total / self.design.dense_size
+        near = 2 * bandwidth * self.total / self.design.to_dense().dense_size
         share = near / (near + _PRIOR_ROWS)
         modelled = np.exp(log_density((line - g) / s, k, self.noise.gamma)) / s
         density = share * kernel + (1 - share) * modelled

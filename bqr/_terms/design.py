@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Frame, Variable, as_table, is_missing
+from bqr._maths.blocks import Blocks, Layout, as_blocks
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
 from bqr._maths.linalg import block_diagonal, chunks, generalised_inverse
-from bqr._terms.bases import TermCovariance
+from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
 from bqr._terms.gp_term import GPTerm, bind_gp
 from bqr._terms.groups import GroupCurves, GroupLines, GroupTerm, bind_groups
@@ -25,6 +27,9 @@ from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 _MOST_UNPOOLED_GROUPS = 50
+_FEWEST_BLOCKS, _FEWEST_BLOCK_WEIGHTS = 6, 120
+"""Below these, dense algebra is as quick."""
+_AMPLE_POINTS, _FEWEST_POINTS = 300, 16
 _DENSE_CELLS = 100_000
 _WIDE = 200
 """From this many weights, it pays to skip the zeros of a matrix."""
@@ -40,7 +45,8 @@ class Design:
     """Terms bound to their training data. The intercept is first, and a pooled grouping last.
 
     `collinear` is the prior covariance that the linear terms need beyond their own, if their inputs
-    move together.
+    move together. The last `blocked` terms are split by the same categories. If the design
+    `eliminates` them, their weights are pooled, in one wide block for each cell.
     """
 
     formula: Formula
@@ -48,15 +54,20 @@ class Design:
     variables: dict[Factor, Variable]
     terms: tuple[Term, ...]
     collinear: np.ndarray | None = None
+    blocked: int = 0
+    eliminates: bool = False
 
     @classmethod
     def bind(cls, formula: Formula, rows: Rows) -> "Design":
         """Bind a formula to the rows that it is fitted to."""
         terms = list(_bind_terms(formula, rows))
+        terms = _economical(terms, rows.frame)
         terms.sort(key=lambda term: term.size if isinstance(term, GroupTerm) else 0)
         design = cls(formula, rows.response, rows.variables, tuple(terms))
         if refusal := design.refusal(len(rows.y)):
             raise ValueError(refusal)
+        # The full variance of dependent or weighted rows' scores would tie the blocks together.
+        design = design._with_blocks() if rows.sampling.is_simple else design
         labels = {f: rows.frame[f] for f, variable in rows.variables.items() if variable.levels}
         groups = {f.name: codes for f, codes in labels.items() if f in design.groupings}
         rows.sampling.check_groups(groups, list(labels.values()))
@@ -75,15 +86,24 @@ class Design:
 
     @property
     def dense_size(self) -> int:
-        """The number of weights, less those of a large grouping, which are handled as pooled."""
-        last = self.terms[-1]
-        pooled = isinstance(last, GroupTerm) and last.size > _MOST_UNPOOLED_GROUPS
-        return self.size - last.size * pooled
+        """The number of weights, less the pooled ones: wide blocks, or a large ``(1 | g)``."""
+        return self.unblocked_size if self.eliminates else self.size - self._pooled_heights
+
+    @property
+    def unblocked_size(self) -> int:
+        """The number of weights before the `blocked` terms."""
+        return self.columns[-self.blocked - 1].stop
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The blocks of the pooled weights."""
+        owners = [t.owners for t in self._pooled_terms] or [np.zeros(0, dtype=int)]
+        return Layout.of(np.concatenate(owners))
 
     @property
     def width(self) -> int:
         """The number of feature entries in a row."""
-        return sum(term.width for term in self.terms)
+        return self._entries[-1].stop
 
     @cached_property
     def input_columns(self) -> list[str]:
@@ -113,9 +133,9 @@ class Design:
 
     def refusal(self, rows: int) -> str | None:
         """Explain why the design is too large to fit, if it is."""
-        if self.dense_size > MOST_DENSE_WEIGHTS:
+        if (size := self.size - self._pooled_heights) > MOST_DENSE_WEIGHTS:
             return (
-                f"The formula needs {self.dense_size:,} weights, and the limit is "
+                f"The formula needs {size:,} weights, and the limit is "
                 f"{MOST_DENSE_WEIGHTS:,} beside the largest (1 | g). Use fewer terms or levels."
             )
         if rows * self.width > MOST_FEATURE_ENTRIES:
@@ -149,14 +169,17 @@ class Design:
         columns = np.empty((rows, self.width), dtype=np.int32)
         values = np.empty((rows, self.width))
         for part in chunks(rows, self.width):
-            piece, start = take(frame, part), 0
-            for term, weights in zip(self.terms, self.columns, strict=True):
-                entries = slice(start, start := start + term.width)
-                local, values[part, entries] = term.local(
-                    piece, part.stop - part.start, training=training
+            piece = take(frame, part)
+            for term, weights, entries in zip(self.terms, self.columns, self._entries, strict=True):
+                own, places, found = term.rows(piece), columns[part, entries], values[part, entries]
+                count = len(places) if isinstance(own, slice) else len(own)
+                local, found[own, : term.width] = term.local(
+                    take(piece, own), count, training=training
                 )
-                columns[part, entries] = local + weights.start
-        features = SparseFeatures(columns, values, self._mixing, self.size, self._sparse_mixing)
+                places[own, : term.width] = local + weights.start
+                if term.width < places.shape[1]:
+                    places[own, term.width :], found[own, term.width :] = weights.start, 0
+        features = self._sparse(columns, values)
         small = rows * self.size <= _DENSE_CELLS and self.size <= max(_WIDE, 20 * self.width)
         compact = small or 4 * self.width > self.size > 50
         if compact and self.size == self.dense_size:
@@ -166,6 +189,8 @@ class Design:
     def prior(self, hyperpriors: Hyperpriors) -> Prior:
         """Build the prior of the weights."""
         prior = Prior(np.zeros((self.dense_size, self.dense_size)))
+        if self.eliminates:
+            prior.layout, prior.pooled_fixed = self.layout, np.zeros(self.layout.size)
         for term, columns in zip(self.terms, self.columns, strict=True):
             term.add_prior(prior, columns, hyperpriors)
         if self.collinear is not None and hyperpriors.main:
@@ -199,32 +224,95 @@ class Design:
 
     def coarsened(
         self, basis_size: Callable[[int, int], int], most_weights: float
-    ) -> "tuple[Design, np.ndarray]":
-        """Return a design for a smoother curve, and the map from its dense weights to these.
+    ) -> "tuple[Design, np.ndarray, Blocks]":
+        """Return a design for a smoother curve, and the maps of its dense and its pooled weights.
 
         `basis_size` gives a GP's new size, from its size and its number of inputs. A term that
         still has more than `most_weights` is left out.
         """
         terms: list[Any] = []
-        lifts = []
+        lifts, blocked = [], 0
         for term, columns in zip(self.terms, self.columns, strict=True):
             coarse, lift = term.coarsened(basis_size)
             if kept := coarse is not None and coarse.size <= most_weights:
                 terms.append(coarse)
-            if columns.start < self.dense_size:
+                blocked += columns.start >= self.unblocked_size
+            if columns.start < self.size - self._pooled_heights:
                 lift = np.eye(term.size) if lift is None else lift
                 lifts.append(lift if kept else lift[:, :0])
-        return replace(self, terms=tuple(terms), collinear=None), block_diagonal(lifts)
+        own = replace(self, terms=tuple(terms), collinear=None, blocked=blocked)
+        own, dense = replace(own, eliminates=self.eliminates and blocked > 0), len(lifts)
+        if own.size == own.dense_size:
+            none = Layout(self.layout.places[:, :0], 0)
+            pooled = Blocks(np.empty((*self.layout.places.shape, 0)), self.layout, none)
+        elif self.eliminates:
+            pooled = Blocks.of(block_diagonal(lifts[-self.blocked :]), self.layout, own.layout)
+        else:
+            pooled = as_blocks(np.ones(self._pooled_heights))
+        return own, block_diagonal(lifts[: dense - self.blocked * self.eliminates]), pooled
+
+    def to_dense(self) -> "Design":
+        """Return the same model with its wide blocks among the dense weights."""
+        return replace(self, eliminates=False)
+
+    def own_features(self, features: Features) -> Features:
+        """Take over the features of a design that differs only in what it `eliminates`."""
+        assert isinstance(features, SparseFeatures)
+        return self._sparse(features.columns, features.values)
+
+    def _sparse(self, columns: np.ndarray, values: np.ndarray) -> SparseFeatures:
+        return SparseFeatures(
+            columns, values, self._mixing, self.size, self._sparse_mixing, self._pooled_mixing
+        )
+
+    def _with_blocks(self) -> "Design":
+        """Put last the terms of the categories that split the most weights, if that pays."""
+        families: dict[tuple[Factor, ...], list[Term]] = {}
+        for term in self.terms:
+            if term.split_by and not isinstance(term, GroupTerm):
+                families.setdefault(term.split_by, []).append(term)
+        family = max(families.values(), key=lambda own: sum(t.size for t in own), default=[])
+        # The terms that every block has come first, so that they have the same slots in all.
+        last = sorted((t.in_blocks() for t in family), key=lambda t: isinstance(t, GPTerm))
+        weights = sum(term.size for term in last)
+        if (
+            weights < max(_FEWEST_BLOCK_WEIGHTS, self._pooled_heights)
+            or last[0].owners[-1] + 1 < _FEWEST_BLOCKS
+        ):
+            return self
+        others = [term for term in self.terms if not any(term is own for own in family)]
+        blocked = replace(self, terms=(*others, *last), blocked=len(last), eliminates=True)
+        return self if blocked.size > MOST_DENSE_WEIGHTS else blocked
+
+    @property
+    def _pooled_heights(self) -> int:
+        last = self.terms[-1]
+        return last.size * (isinstance(last, GroupTerm) and last.size > _MOST_UNPOOLED_GROUPS)
+
+    @property
+    def _pooled_terms(self) -> list[Term]:
+        pairs = zip(self.terms, self.columns, strict=True)
+        return [term for term, columns in pairs if columns.start >= self.dense_size]
+
+    @cached_property
+    def _entries(self) -> list[slice]:
+        """Each term's entries in a row. The curves of a ``by=`` share theirs."""
+        entries: list[slice] = []
+        for _, run in groupby(self.terms, lambda t: (t.split_by, t.kind, t.effect_name)):
+            widths, start = [term.width for term in run], entries[-1].stop if entries else 0
+            entries += [slice(start, start + max(widths))] * len(widths)
+        return entries
 
     def _linear_columns(self) -> list[slice]:
-        return [
-            c for t, c in zip(self.terms, self.columns, strict=True) if isinstance(t, LinearTerm)
-        ]
+        pairs = zip(self.terms, self.columns, strict=True)
+        return [c for t, c in pairs if isinstance(t, LinearTerm) and c.start < self.unblocked_size]
 
     def _collinear(self, rows: Rows) -> np.ndarray | None:
         """Whiten the linear terms: an effect along a thin direction needs large coefficients."""
-        linear = replace(self, terms=tuple(t for t in self.terms if isinstance(t, LinearTerm)))
-        numbers = [n for term in self.terms if isinstance(term, LinearTerm) for n in term.numbers]
+        unblocked = self.terms[: len(self.terms) - self.blocked]
+        terms = [term for term in unblocked if isinstance(term, LinearTerm)]
+        linear = Design(self.formula, self.response, self.variables, tuple(terms))
+        numbers = [number for term in terms for number in term.numbers]
         if not numbers or (linear.size == 2 and len(numbers) == 1):
             return None
         gram = linear.features(rows.frame, len(rows.y), training=True).gram(
@@ -241,9 +329,30 @@ class Design:
         return mixing
 
     @cached_property
+    def _pooled_mixing(self) -> Blocks | None:
+        if not self.eliminates:
+            return None
+        mixing = block_diagonal([term.mixing for term in self._pooled_terms])
+        return Blocks.of(mixing, self.layout, self.layout)
+
+    @cached_property
     def _sparse_mixing(self) -> sparse.csr_array | None:
         is_sparse = self.dense_size > _WIDE and np.mean(self._mixing != 0) < 0.05
         return sparse.csr_array(self._mixing) if is_sparse else None
+
+
+def _economical(terms: list[Term], frame: Frame) -> list[Term]:
+    """Start many smooths on small bases, since a fit costs the cube of their total size."""
+    smooths = {
+        j: t
+        for j, t in enumerate(terms)
+        if isinstance(t, GPTerm) and t.automatic and len(t.numbers) == 1 and not t.by
+    }
+    size = max(_AMPLE_POINTS // max(len(smooths), 1), _FEWEST_POINTS)
+    for j, term in smooths.items():
+        if term.size > size:
+            terms[j] = term.resized(distinct_rows(term.inputs(frame)), size, np.ones(1))
+    return terms
 
 
 def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:

@@ -84,6 +84,9 @@ def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], Linea
         for _, term, label, cell in features
     }
     levels = {v.factor.name: v.levels for v in design.variables.values() if v.levels}
+    # A first level that has a weight beside the term without it is still reported as the reference.
+    for first in [(name, own[0]) for name, own in levels.items()]:
+        labels = {m: x for m, x in labels.items() if not (first in m and m - {first} in labels)}
     entries = []
     for column, term, _, cell in features:
         choices = [
@@ -147,8 +150,9 @@ def _gp_means(design: Design, means: np.ndarray, u: np.ndarray, among: Iterable[
         if not isinstance(term, GPTerm) or term.multipliers:
             continue
         offset, levels = means[columns] @ u[columns], design.columns[_height_term(design, term)]
-        if term.level:
-            moved[levels.start + term.level - 1] += offset
+        first = len(design.variables[term.by].levels) - len(moved[levels]) if term.by else 1
+        if term.level >= first:
+            moved[levels.start + term.level - first] += offset
             continue
         moved[0] += offset
         if term.by:

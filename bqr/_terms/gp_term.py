@@ -145,6 +145,16 @@ class GPTerm(Term):
         """Select the rows that belong to this curve."""
         return slice(None) if self.by is None else np.flatnonzero(frame[self.by] == self.level)
 
+    @property
+    def split_by(self) -> tuple[Factor, ...]:
+        """The ``by=``."""
+        return (self.by,) if self.by else ()
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Its level."""
+        return np.full(self.size, self.level)
+
     def inputs(self, frame: Frame) -> np.ndarray:
         """Return the standardised inputs of this curve's rows."""
         return _standardise(self.numbers, self.period, frame)[self.rows(frame)]

@@ -100,6 +100,16 @@ class Grouped(Term):
         """The number of known groups."""
         return len(self.grouping.cells)
 
+    @property
+    def split_by(self) -> tuple[Factor, ...]:
+        """The grouping."""
+        return self.grouping.factors
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The group of each weight."""
+        return np.arange(self.groups).repeat(self.size // self.groups)
+
     def placed(
         self, frame: Frame, columns: np.ndarray, values: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bqr._maths.blocks import Blocks, Layout
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import PriorRoot
 from bqr._maths.linalg import block_diagonal, cholesky
@@ -160,6 +161,9 @@ class Prior:
     `fixed` is the part of K that θ does not change. `pooled` is the entry of θ that holds the log
     sd of the pooled weights, if there are any, or each one's entry. `groups` lists the weights of
     each grouping with that entry. Their variances are multiplied by `inflation`.
+
+    Wide blocks of pooled weights have a `layout` instead. Each of their components lies in one
+    block or is `Repeated` in all, and `pooled_fixed` is the diagonal that θ does not change.
     """
 
     fixed: np.ndarray
@@ -168,6 +172,8 @@ class Prior:
     pooled: int | np.ndarray | None = None
     groups: list[tuple[slice, int]] = field(default_factory=list)
     inflation: np.ndarray | None = None
+    layout: Layout | None = None
+    pooled_fixed: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def side_by_side(cls, priors: "list[Prior]", groups: int) -> "Prior":
@@ -178,12 +184,17 @@ class Prior:
         joint, start, pooled = cls(block_diagonal([prior.fixed for prior in priors])), 0, []
         for prior in priors:
             first = joint.declare(*prior.hyperparameters)
+            past = len(joint.fixed) + len(joint.pooled_fixed) - len(prior.fixed)
             for part in prior.components:
-                columns = slice(start + part.columns.start, start + part.columns.stop)
+                shift = start if part.columns.start < len(prior.fixed) else past
+                columns = slice(shift + part.columns.start, shift + part.columns.stop)
                 joint.components.append(part._replace(columns=columns, first=first + part.first))
             pooled += [] if prior.pooled is None else [first + prior.pooled]
+            joint.pooled_fixed = np.append(joint.pooled_fixed, prior.pooled_fixed)
             start += len(prior.fixed)
         joint.pooled = np.repeat(pooled, groups) if pooled else None
+        if layouts := [prior.layout for prior in priors if prior.layout]:
+            joint.layout = Layout.joined(layouts)
         for columns, entry in priors[0].groups:
             is_pooled = columns.start >= len(priors[0].fixed)
             joint.groups.append((slice(start, start + groups) if is_pooled else columns, entry))
@@ -197,13 +208,17 @@ class Prior:
         """
         if not self.groups:
             return self
-        inflation, components, nu = np.ones(len(squares)), self.components, GROUP_DEGREES_OF_FREEDOM
+        inflation, nu = np.ones(len(squares)), GROUP_DEGREES_OF_FREEDOM
         for columns, entry in self.groups:
-            factors = inflation[columns] = (nu + squares[columns] * np.exp(-2 * theta[entry])) / (
-                nu + 1
-            )
+            inflation[columns] = (nu + squares[columns] * np.exp(-2 * theta[entry])) / (nu + 1)
+        return self.inflated(inflation)
+
+    def inflated(self, inflation: np.ndarray) -> "Prior":
+        """Multiply the groups' variances by their entries of `inflation`."""
+        components = self.components
+        for columns, entry in self.groups:
             components = [
-                Scaled(columns, entry, np.diag(factors)) if part.first == entry else part
+                Scaled(columns, entry, np.diag(inflation[columns])) if part.first == entry else part
                 for part in components
             ]
         return replace(self, components=components, inflation=inflation)
@@ -216,7 +231,7 @@ class Prior:
     def include(self, weights: np.ndarray) -> None:
         """Add one curve, with a standard normal coefficient. Groups stay independent of it."""
         weights = weights[: len(self.fixed)].copy()
-        for part in self.components:
+        for part in self._dense_components:
             if isinstance(part, Repeated):
                 weights[part.columns] = 0
         self.fixed += np.outer(weights, weights)
@@ -227,7 +242,7 @@ class Prior:
         if len(self.fixed) <= 2 * _SMALLEST_BLOCK:
             return (slice(None),)
         filled = self.fixed != 0
-        for part in self.components:
+        for part in self._dense_components:
             block = filled[part.columns, part.columns]
             groups = part.groups if isinstance(part, Repeated) else 1
             owner = np.arange(len(block)) * groups // len(block)
@@ -260,17 +275,34 @@ class Prior:
     def covariance(self, theta: np.ndarray) -> np.ndarray:
         """Return K(θ) for the dense weights."""
         covariance = self.fixed.copy()
-        for component in self.components:
+        for component in self._dense_components:
             covariance[component.columns, component.columns] += component.matrix(theta)
         covariance.reshape(-1)[:: len(covariance) + 1] *= 1 + RELATIVE_JITTER
         return covariance
 
     def derivatives(self, theta: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
         """Yield each component's entries of θ, its columns, and its derivative in each entry."""
-        for component in self.components:
+        for component in self._dense_components:
             derivatives = component.derivatives(theta)
             entries = slice(component.first, component.first + len(derivatives))
             yield entries, component.columns, derivatives
+
+    def block_covariance(self, theta: np.ndarray) -> Blocks:
+        """Return K(θ) for the wide blocks."""
+        assert self.layout is not None
+        covariance = Blocks.diagonal(self.pooled_fixed, self.layout, padding=1)
+        for part, first, blocks, slots in self._block_components:
+            covariance.values[blocks, slots, slots] += part.matrix(theta[first:])
+        np.einsum("gii->gi", covariance.values)[:] *= 1 + RELATIVE_JITTER
+        return covariance
+
+    def block_derivatives(
+        self, theta: np.ndarray
+    ) -> Iterator[tuple[slice, slice, slice, np.ndarray]]:
+        """Do as `derivatives` does for the wide blocks, giving the blocks and the slots in them."""
+        for part, first, blocks, slots in self._block_components:
+            derivatives = part.derivatives(theta[first:])
+            yield slice(first, first + len(derivatives)), blocks, slots, derivatives
 
     def root(self, theta: np.ndarray) -> PriorRoot:
         """Factor the prior at θ."""
@@ -280,7 +312,15 @@ class Prior:
         lower = self.covariance(theta)
         for block in self.blocks:
             lower[block, block] = cholesky(lower[block, block])
+        if self.layout is not None:
+            own = self.block_covariance(theta)
+            return PriorRoot(lower, own.holding(np.linalg.cholesky(own.values)), self.blocks)
         return PriorRoot(lower, pooled_sd, self.blocks)
+
+    def to_dense(self) -> "Prior":
+        """Return the same prior with its wide blocks among the dense weights."""
+        fixed = block_diagonal([self.fixed, np.diag(self.pooled_fixed)])
+        return replace(self, fixed=fixed, layout=None, pooled_fixed=np.empty(0))
 
     def held(self, theta: np.ndarray) -> "Prior":
         """Return the prior with every hyperparameter fixed at θ."""
@@ -292,3 +332,27 @@ class Prior:
         """Return a term's standardised amplitude, or its lengthscales."""
         pairs = zip(self.hyperparameters, theta.tolist(), strict=True)
         return [math.exp(value) for h, value in pairs if h.kind == kind and h.term == term]
+
+    @property
+    def _dense_components(self) -> list[Component]:
+        if self.layout is None:
+            return self.components
+        return [part for part in self.components if part.columns.start < len(self.fixed)]
+
+    @cached_property
+    def _block_components(self) -> list[tuple[Component | Correlated, int, slice, slice]]:
+        """Each part, the entry of θ from which it counts, its blocks, and its slots in them."""
+        assert self.layout is not None
+        found: list[tuple[Component | Correlated, int, slice, slice]] = []
+        for part in self.components:
+            start, stop = part.columns.start - len(self.fixed), part.columns.stop - len(self.fixed)
+            if start < 0:
+                continue
+            block, slot = divmod(int(self.layout.cells[start]), self.layout.width)
+            if isinstance(part, Repeated):
+                slots = slice(slot, slot + (stop - start) // part.groups)
+                found.append((part.part, part.first, slice(None), slots))
+            else:
+                blocks, slots = slice(block, block + 1), slice(slot, slot + stop - start)
+                found.append((part._replace(first=0), part.first, blocks, slots))
+        return found

@@ -14,7 +14,7 @@ from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
 from bqr._terms.bases import TermCovariance
 from bqr._terms.formula import LinearSpec
-from bqr._terms.prior import Hyperparameter, Prior, Scaled
+from bqr._terms.prior import Hyperparameter, Prior, Repeated, Scaled
 
 MOST_LEVELS = 1000
 WIDE_SD = 10.0
@@ -166,6 +166,20 @@ class Term(ABC):
     def rows(self, frame: Frame) -> np.ndarray | slice:
         """Select the rows that it applies to."""
         return slice(None)
+
+    @property
+    def split_by(self) -> tuple[Factor, ...]:
+        """The categories whose cells part its weights into blocks, of which a row reads one."""
+        return ()
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The block of each weight, if it is `split_by` any."""
+        raise NotImplementedError
+
+    def in_blocks(self) -> "Term":
+        """Return it with blocks that are independent under the prior."""
+        return self
 
     @property
     def width(self) -> int:
@@ -333,6 +347,20 @@ class LinearTerm(Term):
         """The numbers, then the categories."""
         return tuple(part.factor for part in self.numbers + self.categories)
 
+    @property
+    def split_by(self) -> tuple[Factor, ...]:
+        """Its category, if it has only one."""
+        return (self.categories[0].factor,) if len(self.categories) == 1 else ()
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The level of each weight."""
+        return np.arange(self.categories[0].first, len(self.categories[0].levels))
+
+    def in_blocks(self) -> "LinearTerm":
+        """Give the first level a weight too, since differences from it would all share its part."""
+        return replace(self, categories=(self.categories[0]._replace(first=0),))
+
     def labels(self) -> list[str]:
         """Name each weight, as in ``x:g[b]``."""
         choices = [[number.factor.name] for number in self.numbers] + [
@@ -351,14 +379,21 @@ class LinearTerm(Term):
 
     def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
         """Give the weights a wide prior, or one whose sd is learnt if there is a prior for it."""
+        dense = len(prior.fixed)
         if self.factors and hyperpriors.coefficient is not None:
             first = prior.declare(
                 hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.coefficient)
             )
-            prior.components.append(Scaled(columns, first, self._even_shape()))
-        else:
+            prior.components.append(
+                Scaled(columns, first, self._even_shape())
+                if columns.start < dense
+                else Repeated(columns, first, Scaled(slice(0, 1), 0, np.ones((1, 1))), self.size)
+            )
+        elif columns.start < dense:
             sd = WIDE_SD if self.factors else hyperpriors.intercept_sd
             prior.fixed[columns, columns] += sd**2 * self._even_shape()
+        else:
+            prior.pooled_fixed[columns.start - dense : columns.stop - dense] = WIDE_SD**2
 
     def _even_shape(self) -> np.ndarray:
         """Return the covariance of differences from a first level that is as free as the rest."""
