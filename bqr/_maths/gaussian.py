@@ -62,10 +62,10 @@ class Gaussian(NamedTuple):
 
 
 class Gram(NamedTuple):
-    """XᵀΛX: its columns for the dense weights, and its blocks for the pooled ones."""
+    """XᵀΛX: its columns for the dense weights, and its diagonal or `Blocks` for the rest."""
 
     columns: np.ndarray
-    pooled: Pooled
+    pooled: Any
 
     def scaled(self, factor: float) -> "Gram":
         """Multiply every λ by a factor."""
