@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqr._data.expressions import quote
 from bqr._data.lazy import refuse_lazy
-from bqr._data.rows import FEWEST_ROWS
+from bqr._data.reading import FEWEST_ROWS
 from bqr._errors import unknown, warn
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
 from bqr._model import Model

@@ -1,12 +1,14 @@
 """Running an engine on a model, and recording how it went."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from bqr._data.large import LargeTable
 from bqr._data.rows import Rows
 from bqr._engines import registry
 from bqr._engines.problem import Estimate, Problem
@@ -15,25 +17,35 @@ from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
 from bqr._models.user_priors import sigma_prior
 from bqr._posterior.assembly import assemble
+from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Record
+from bqr._posterior.record import Deferred, Record
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
 from bqr._stages.preparation import Preparation, calibrated, prepare
 from bqr._terms.design import Design
 
+_DEFAULT = "collapsed_vb"
+_SHOWN_ROWS = 3000
+
 
 @dataclass
 class Fitter:
-    """A model's checked parts. It prepares once, for all engines."""
+    """A model's checked parts. It prepares once, for all engines.
+
+    The default engine reads a `large` table in passes, and the others read all its `rows` at once.
+    `on_dask`, the rows are only a sample, unless there are few.
+    """
 
     design: Design
     rows: Rows
+    large: LargeTable | None
+    on_dask: bool
     taus: np.ndarray
     calibrate: bool
     noncrossing: bool
     priors: Mapping[str, Any]
-    _prepared: tuple[Preparation, float] | None = None
+    _prepared: dict[bool, tuple[Preparation, float]] = field(default_factory=dict)
 
     @property
     def densities(self) -> dict[str, LogDensity]:
@@ -42,9 +54,22 @@ class Fitter:
 
     @property
     def prepared(self) -> Preparation:
-        """The preparation, made without a progress bar if it is not yet made."""
+        """The preparation on all the rows at once, made without a progress bar if need be."""
+        return self.prepared_for(None)
+
+    def prepared_for(self, large: LargeTable | None) -> Preparation:
+        """Return the preparation that reads a large table in passes, or else `prepared`."""
         with progress(0, "", False) as tick, blas_threads(self.design.dense_size):
-            return self._prepare(tick)[0]
+            return self._prepare(large, tick)[0]
+
+    def refuse_dask(self, what: str) -> None:
+        """Refuse what needs all the rows in one place."""
+        if self.on_dask:
+            raise ValueError(
+                f"{what} needs all the rows in one place, and this model's are on Dask. Use the "
+                f"default fit, or make a Model of a part that fits in memory, such as "
+                f"data.sample(frac=0.01).compute()."
+            )
 
     def fit(
         self,
@@ -56,12 +81,15 @@ class Fitter:
     ) -> Fit:
         """Do the work of `Model.fit`."""
         registry.load(method, options)
+        large = self.large if method == _DEFAULT else None
+        if method != _DEFAULT:
+            self.refuse_dask(f"method={method!r}")
         seed = seed_from(random_seed)
         rng = np.random.default_rng([seed, 1])
-        is_default = method == "collapsed_vb" and not options and hyperparameters == "learn"
-        steps = len(self.taus) * ((self._prepared is None) + (not is_default))
+        is_default = method == _DEFAULT and not options and hyperparameters == "learn"
+        steps = len(self.taus) * ((bool(large) not in self._prepared) + (not is_default))
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
-            prepared, seconds = self._prepare(tick)
+            prepared, seconds = self._prepare(large, tick)
             started = time.perf_counter()
             held, figures = self._held(prepared, hyperparameters), {}
             if registry.ENGINES[method].samples_first and prepared.first is not None:
@@ -79,10 +107,14 @@ class Fitter:
                 ]
             if is_default and not isinstance(problems[0].sigma, LogDensity):
                 estimates = prepared.guides
+            elif posing := prepared.posing:
+                estimates = posing.solve(problems, posing.parts(), tick, **options)
             else:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
                 estimates = [replace(e, stats=e.stats | figures) for e in estimates]
-            posterior = assemble(prepared, estimates, self.rows, self.noncrossing, seed, rng)
+            posterior = assemble(
+                prepared, estimates, self._at_hand(prepared), self.noncrossing, seed, rng
+            )
         seconds += time.perf_counter() - started
         return self.finish(
             posterior, prepared, problems, estimates, method, options, seconds, held is None
@@ -91,7 +123,7 @@ class Fitter:
     def posterior(self, prepared: Preparation, estimates: list[Estimate], seed: int) -> Posterior:
         """Assemble estimates that no engine has just made."""
         rng = np.random.default_rng(seed)
-        return assemble(prepared, estimates, self.rows, self.noncrossing, seed, rng)
+        return assemble(prepared, estimates, self._at_hand(prepared), self.noncrossing, seed, rng)
 
     def finish(
         self,
@@ -123,28 +155,47 @@ class Fitter:
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self.priors.items()},
             rows=self.rows,
-            row_scales=[problem.row_scale for problem in problems],
+            row_scales=_row_scales(problems),
             problems=problems,
             sampling=self.rows.sampling.names,
         )
-        warn_if_bad(posterior, record)
+        # A large table is checked, and described, by its weighted sample.
+        checked = replace(record, rows=self._at_hand(prepared))
+        warn_if_bad(posterior, checked)
+        if self.on_dask or prepared.posing:
+            record = replace(record, digest=digest_of(posterior.design, checked))
+        if self.on_dask:
+            sample = self.large.even_rows() if self.large else self.rows
+            record = replace(record, rows=None, row_scales=None, problems=None, sample=_few(sample))
+        elif prepared.posing:
+            whole = Deferred(partial(prepared.posing.whole, problems, self.rows), len(problems))
+            scales = Deferred(partial(_row_scales, whole), len(problems))
+            record = replace(record, problems=whole, row_scales=scales)
         return Fit(posterior, record)
 
-    def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
+    def _at_hand(self, prepared: Preparation) -> Rows:
+        return prepared.posing.large.sample if prepared.posing else self.rows
+
+    def _prepare(
+        self, large: LargeTable | None, tick: Callable[..., None]
+    ) -> tuple[Preparation, float]:
         """Run stage 1 and the default fit once, and return them with the time they took."""
-        if self._prepared is None:
-            started = time.perf_counter()
+        if bool(large) not in self._prepared:
+            started, rows = time.perf_counter(), large.sample if large else self.rows
+            if refusal := self.design.refusal(len(rows.y)):
+                raise ValueError(refusal)
             prepared = prepare(
                 self.design,
-                self.rows,
+                rows,
+                large,
                 self.taus,
                 self.calibrate,
-                sigma_prior(self.priors.get("sigma"), self.rows.scale),
+                sigma_prior(self.priors.get("sigma"), rows.scale),
                 self.densities,
                 tick,
             )
-            self._prepared = prepared, time.perf_counter() - started
-        return self._prepared
+            self._prepared[bool(large)] = prepared, time.perf_counter() - started
+        return self._prepared[bool(large)]
 
     def _held(self, prepared: Preparation, hyperparameters: str | Fit) -> list[np.ndarray] | None:
         """Return each τ's θ, if it is to be held."""
@@ -168,3 +219,12 @@ class Fitter:
         else:
             raise unknown("value of hyperparameters", hyperparameters, ["learn", "hold"])
         return [estimate.theta for estimate in held]
+
+
+def _row_scales(problems: Sequence[Problem]) -> list[np.ndarray]:
+    return [problem.row_scale for problem in problems]
+
+
+def _few(rows: Rows) -> Rows:
+    """Choose the rows that plots show."""
+    return rows.take(np.random.default_rng(0).permutation(len(rows.y))[:_SHOWN_ROWS])

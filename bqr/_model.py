@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bqr._data import dask_table
+from bqr._data.expressions import Factor
+from bqr._data.large import LargeTable
+from bqr._data.lazy import is_lazy
+from bqr._data.reading import Reader
 from bqr._data.rows import Rows
+from bqr._data.variables import as_table
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._maths.pinball import ascending_levels
@@ -35,7 +41,7 @@ class Model:
         The response and the terms, such as ``"y ~ gp(x) + group"``. A censored response is
         ``Surv(time, event)``, ``censored(value, status)`` or ``between(low, high)``.
     data : DataFrame or dict
-        A pandas or Polars table. Rows with a missing value are dropped, with a warning.
+        A pandas, Polars or Dask table. Rows with a missing value are dropped, with a warning.
     quantiles : float or sequence of float, default 0.5
         The levels τ, strictly between 0 and 1.
     calibrate : bool, default True
@@ -94,18 +100,24 @@ class Model:
                     f"{name}= adjusts calibrated bands, and calibrate=False has none. Leave out "
                     f"one of them."
                 )
-        self._rows = Rows.read(
-            parsed.response, parsed.censoring, parsed.inputs, data, declared | {"weights": weights}
+        reader = Reader(
+            parsed.response, parsed.censoring, parsed.inputs, declared | {"weights": weights}
         )
-        self._design = Design.bind(parsed, self._rows)
+        rows, large = _read(reader, data, [term.factors for term in parsed.terms])
+        self._design = Design.bind(parsed, large.sample if large else rows)
         self._priors = {}
         if priors is not None:
-            entries = self._design.prior(
-                main_hyperpriors(self._rows.scale, {}, False)
-            ).hyperparameters
+            entries = self._design.prior(main_hyperpriors(rows.scale, {}, False)).hyperparameters
             self._priors = checked_priors(priors, entries, self._calibrate)
         self._fitter = Fitter(
-            self._design, self._rows, self._taus, self._calibrate, self._noncrossing, self._priors
+            self._design,
+            rows,
+            large,
+            is_lazy(data),
+            self._taus,
+            self._calibrate,
+            self._noncrossing,
+            self._priors,
         )
 
     def __repr__(self) -> str:
@@ -195,6 +207,7 @@ class Model:
             dimensions ``tau`` and ``obs``. The curves are not sorted across τ. The first stage has
             the median ``g``, the scale ``s``, the skew ``k``, the shape ``gamma`` and ``y``.
         """
+        self._fitter.refuse_dask("to_pymc")
         return Writer(self._fitter).to_pymc(latent, part, new)
 
     def from_trace(self, idata: Any) -> Fit:
@@ -220,6 +233,7 @@ class Model:
         bqr.ConvergenceWarning
             If the trace's chains did not converge.
         """
+        self._fitter.refuse_dask("from_trace")
         return Writer(self._fitter).from_trace(idata)
 
     def prior_draws(
@@ -244,22 +258,37 @@ class Model:
         xarray.DataArray
             Dimensions ``(chain, draw, tau, obs)``, as from `Fit.predict_draws`.
         """
-        seed, prepared = seed_from(random_seed), self._fitter.prepared
+        fitter = self._fitter
+        if new is None:
+            fitter.refuse_dask("prior_draws without new=")
+        seed, prepared = seed_from(random_seed), fitter.prepared_for(fitter.large)
         prior = prepared.design.prior(
-            main_hyperpriors(self._rows.scale, self._fitter.densities, self._calibrate)
+            main_hyperpriors(fitter.rows.scale, fitter.densities, self._calibrate)
         )
-        template = self._fitter.posterior(prepared, prepared.guides, seed)
+        template = fitter.posterior(prepared, prepared.guides, seed)
         alone = replace(prepared, problems=[replace(prepared.problems[0], prior=prior)], first=None)
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(template, alone, self._rows.table if new is None else new, draws)
+            return prior_draws(template, alone, fitter.rows.table if new is None else new, draws)
 
     def _card(self) -> Card:
-        rows = self._rows.total
+        rows = self._fitter.rows.total
         return model_card(
             self._design,
             self._taus,
             rows,
             self._calibrate,
             self._noncrossing,
-            self._rows.sampling.names,
+            self._fitter.rows.sampling.names,
         )
+
+
+def _read(
+    reader: Reader, data: Any, terms: list[tuple[Factor, ...]]
+) -> tuple[Rows, LargeTable | None]:
+    """Return the rows that this machine holds, and how to reach them all if they are many."""
+    if is_lazy(data):
+        found = dask_table.read(reader, data, terms)
+        return (found.sample, found) if isinstance(found, LargeTable) else (found, None)
+    rows = reader.read(as_table(data))
+    large = LargeTable.in_memory(rows, terms)
+    return replace(rows, given_units=large.sample.units) if large else rows, large

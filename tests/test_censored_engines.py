@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
-from bqr._engines import collapsed_vb, gibbs, guided, vb
+from bqr._engines import collapsed_vb, expected_loss, gibbs, guided, vb
 from bqr._engines.censored import CensoredRows
 from bqr._engines.problem import Problem, Start
 from bqr._maths.distributions import InverseGamma, Known
@@ -184,7 +184,7 @@ def test_a_narrow_interval_is_an_exact_row(width, sigma):
 def test_the_near_rows_give_the_fit_of_all_rows(monkeypatch, sigma):
     problem = posed(0.4, *sample(np.random.default_rng(4), 4000), sigma=sigma)
     fast = collapsed_vb.fit(problem, tolerance=1e-5)
-    monkeypatch.setattr(collapsed_vb, "ALL_ROWS_NEAR", INF)
+    monkeypatch.setattr(expected_loss, "ALL_ROWS_NEAR", INF)
     plain = collapsed_vb.fit(problem, tolerance=1e-5)
     assert_allclose(fast.weights.mean, plain.weights.mean, atol=1e-5)
     assert_allclose(fast.weights.variances(), plain.weights.variances(), rtol=1e-3)

@@ -11,7 +11,7 @@ from scipy import integrate, special, stats
 import bqr
 from bqr._data.sampling import Sampling
 from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, update
-from bqr._models.correlation import HEIGHT, Pairs, Shape
+from bqr._models.correlation import HEIGHT, OrderedPairs, Shape
 from bqr._models.noise import CENTRES, SKEWS, Noise, log_density, log_probability
 from bqr._stages.join import Join
 
@@ -158,7 +158,7 @@ def test_sums_over_pairs_are_the_dense_ones(shape):
     rng = np.random.default_rng(0)
     cluster, time = rng.integers(5, size=40), rng.integers(12, size=40) / 2
     counts, leans, values = rng.integers(1, 4, 40), *rng.normal(size=(2, 40, 2))
-    pairs = Pairs(Sampling(None, cluster, time), counts.astype(float), leans)
+    pairs = OrderedPairs(Sampling(None, cluster, time), counts.astype(float), leans)
     blocks = [(rows, values[pairs.order][rows]) for rows in (slice(13), slice(13, 40))]
 
     each = np.repeat(np.arange(40), counts)

@@ -214,7 +214,7 @@ def test_each_rows_sigma_is_the_one_that_calibrates():
     model = bqr.Model("y ~ gp(x)", data, TAUS)
     for tau, problem in zip(TAUS, model._fitter.prepared.problems, strict=True):
         density = stats.norm.pdf(stats.norm.ppf(tau)) / (0.15 + 0.3 * data["x"])
-        sigmas = model._rows.scale * problem.sigma.value * problem.row_scale
+        sigmas = model._fitter.rows.scale * problem.sigma.value * problem.row_scale
         assert_allclose(sigmas, tau * (1 - tau) / density, rtol=0.25)
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._engines import collapsed_vb, vb
+from bqr._engines import collapsed_vb, expected_loss, vb
 from bqr._maths.features import DenseFeatures
 from bqr._maths.gaussian import update
 from bqr._maths.linalg import block_diagonal
@@ -93,19 +93,23 @@ def test_the_pooled_block_gives_the_dense_fit(monkeypatch):
 def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(
     monkeypatch, terms, noise, calibrate
 ):
-    problem = problem_of(terms, table(2 * collapsed_vb.ALL_ROWS_NEAR, noise=noise), calibrate)
-    guide, features, objective = (
-        collapsed_vb.fit(problem),
-        problem.features,
-        collapsed_vb.Objective(problem),
+    problem = problem_of(terms, table(2 * expected_loss.ALL_ROWS_NEAR, noise=noise), calibrate)
+    guide, features = collapsed_vb.fit(problem), problem.features
+    loss, f = (
+        expected_loss.ExpectedLoss(problem),
+        update(problem.prior.root(guide.theta), guide.sites),
     )
-    f = update(problem.prior.root(guide.theta), guide.sites)
-    fast = objective.at(guide.sites, guide.theta, f, guide.sigma)
-    monkeypatch.setattr(collapsed_vb, "ALL_ROWS_NEAR", np.inf)
-    plain = objective.at(guide.sites, guide.theta, f, guide.sigma)
-    assert len(fast.near) < 0.8 * len(plain.near)
+
+    def state():
+        answer = loss.at(f.posterior, guide.sigma.mean_inverse)
+        return collapsed_vb.State.of(problem, guide.sites, guide.theta, f, guide.sigma, *answer)
+
+    fast, near = state(), loss._near_rows(loss.y - features.dot(f.posterior.mean), f.posterior)
+    assert len(near) < 0.8 * len(features)
+    monkeypatch.setattr(expected_loss, "ALL_ROWS_NEAR", np.inf)
+    plain = state()
     assert fast.bound == pytest.approx(plain.bound, abs=1e-4)
-    a, b = (update(f.prior, state.target(features)).posterior for state in (fast, plain))
+    a, b = (update(f.prior, state.target()).posterior for state in (fast, plain))
     assert_allclose(features.dot(a.mean - b.mean) / features.variance(b) ** 0.5, 0, atol=1e-4)
     assert_allclose(features.variance(a), features.variance(b), rtol=2e-4)
 

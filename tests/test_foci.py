@@ -75,7 +75,7 @@ def test_it_stays_stationary(truth, terms, options):
 def gaussian_fit():
     """A fit of two terms under known noise, with the first one's design, prior and rows."""
     model = bqr.Model("y ~ gp(x) + gp(z)", table(SHARP["step"], 80))
-    design, rows = model._design, model._rows
+    design, rows = model._design, model._fitter.rows
     prior = design.prior(main_hyperpriors(1.0, {}, True))
     features = design.features(rows.frame, 80, training=True)
     fitted = update(prior.root(prior.start), features.sites(np.full(80, 25.0), 25 * rows.y))

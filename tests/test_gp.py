@@ -75,7 +75,7 @@ def test_a_basis_knows_its_own_error(name, inputs):
 def held_sites(terms):
     """A prior, sites of Gaussian noise, and a θ that is not the optimum."""
     model = bqr.Model(f"y ~ {terms}", table(200))
-    design, rows = model._design, model._rows
+    design, rows = model._design, model._fitter.rows
     prior = design.prior(main_hyperpriors(rows.scale, {}, True))
     features = design.features(rows.frame, 200, training=True)
     sites = features.sites(np.full(200, 4.0), 4 * rows.y)

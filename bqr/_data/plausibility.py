@@ -26,42 +26,49 @@ _SURVEY = (
     "weights= counts how often a row was seen; pass a survey's or other relative weights as "
     "sampling_weights=."
 )
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+"""Keeps a row of zeros from hashing to zero."""
 _FAR_THRESHOLD = 5
 """In sds of the response."""
 
 
-def warn_of_far_values(name: str, values: np.ndarray, *, is_sorted: bool) -> None:
-    """Warn of values in a column that lie too far out to be measurements."""
-    if not is_sorted and _is_compact(values):
+def warn_of_far_values(name: str, values: np.ndarray, expansion: np.ndarray | None = None) -> None:
+    """Warn of values too far out to be measurements. A sampled one stands for `expansion` rows."""
+    if _is_compact(values):
         return
-    ordered = values if is_sorted else np.sort(values)
-    far = _far_values(ordered)
+    far = _far_values(np.sort(values))
     if not far.size:
         return
-    odd = np.isin(ordered, far)
-    rest, count = ordered[~odd], int(odd.sum())
+    odd = np.isin(values, far)
+    rest, count = values[~odd], round(odd.sum() if expansion is None else expansion[odd].sum())
+    about = "about " * bool(count > odd.sum())
     shown = ", ".join(map(_as_written, far[:5]))
     warn(
-        f"Column {name!r} holds {shown}{' and the like' * (len(far) > 5)} in {count:,} "
-        f"row{'s' * (count > 1)}, far from its other values, which run from {rest[0]:.4g} to "
-        f"{rest[-1]:.4g}. Such rows can distort the curves. If they stand for missing values, "
+        f"Column {name!r} holds {shown}{' and the like' * (len(far) > 5)} in {about}{count:,} "
+        f"row{'s' * (count > 1)}, far from its other values, which run from {rest.min():.4g} to "
+        f"{rest.max():.4g}. Such rows can distort the curves. If they stand for missing values, "
         f"mark them so, as with data[{name!r}].replace([{shown}], np.nan); if they are real, "
         f"transform the column."
     )
 
 
-def warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> bool:
+def warn_of_relative_weights(
+    columns: list[np.ndarray], counts: np.ndarray, expansion: float = 1.0
+) -> bool:
     """Warn if the weights cannot be counts of the distinct rows, and say whether that is so.
 
-    A frequency table has whole counts, and lists each row once or has some rare ones.
+    A frequency table has whole counts, and lists each row once or has some rare ones. The table is
+    `expansion` times as long as these rows.
     """
     least, most = counts.min(), counts.max()
     if least < _LEAST_SURVEY_WEIGHT and _is_whole(counts).all():
         return False
-    totals = np.bincount(pd.factorize(_hashes(columns, slice(None), len(counts)))[0], counts)
+    totals = np.bincount(pd.factorize(hashes(columns, slice(None), len(counts)))[0], counts)
+    total = expansion * counts.sum()
     if totals.mean() < _LEAST_MEAN_WEIGHT:
         finding = (
-            f"The weights add up to {counts.sum():g}, so {len(totals):,} different rows count as "
+            f"The weights add up to {total:g}, so {expansion * len(totals):,.0f} different rows "
+            f"count as "
             f"only that many, and the curves will be stiff."
         )
     elif least < most and _is_whole(counts).mean() < 0.75 and not _is_whole(totals).all():
@@ -71,7 +78,7 @@ def warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> b
     ):
         finding = (
             f"Equal rows have weights of their own, from {least:g} to {most:g}, as in a survey. "
-            f"The bands are those of {counts.sum():,.0f} rows."
+            f"The bands are those of {total:,.0f} rows."
         )
     else:
         return False
@@ -79,22 +86,20 @@ def warn_of_relative_weights(columns: list[np.ndarray], counts: np.ndarray) -> b
     return True
 
 
-def warn_of_repeated_rows(
-    y: np.ndarray, ordered: np.ndarray, inputs: list[np.ndarray], counts: np.ndarray
-) -> None:
+def warn_of_repeated_rows(y: np.ndarray, inputs: list[np.ndarray], counts: np.ndarray) -> None:
     """Warn if most rows are repeated or weighted up, and chance cannot explain it.
 
-    `ordered` is y, sorted. In a table of rounded values rows repeat by chance, but then the same
+    In a table of rounded values rows repeat by chance, but then the same
     inputs also occur with the next value of y. A large table is judged by its middle values of y.
     """
-    values = _distinct(ordered)
+    values = _distinct(np.sort(y))
     if len(values) < _FEWEST_CONTINUOUS or counts.sum() < 1.5 * len(values):
         return
     middle, half = len(values) // 2, max(2, len(values) * _ROWS_COMPARED // len(y))
     values = values[max(middle - half, 0) : middle + half]
     rows = np.flatnonzero((y >= values[0]) & (y <= values[-1]))
     # Rows with the same inputs and neighbouring values of y get consecutive keys.
-    keys = _hashes(inputs, rows, len(rows)) + np.searchsorted(values, y[rows]).astype(np.uint64)
+    keys = hashes(inputs, rows, len(rows)) + np.searchsorted(values, y[rows]).astype(np.uint64)
     keys, codes = np.unique(keys, return_inverse=True)
     times = np.bincount(codes, counts[rows])
     if np.mean(times >= 2) <= 0.5 and times.mean() <= _MOST_MEAN_WEIGHT:
@@ -180,12 +185,13 @@ def _distinct(ordered: np.ndarray) -> np.ndarray:
     return ordered if changes.all() else ordered[np.concatenate([[True], changes])]
 
 
-def _hashes(columns: list[np.ndarray], rows: np.ndarray | slice, count: int) -> np.ndarray:
+def hashes(columns: list[np.ndarray], rows: np.ndarray | slice, count: int) -> np.ndarray:
     """Give equal rows equal numbers, and other rows numbers that are far apart."""
-    hashes = np.zeros(count, np.uint64)
+    mixed = np.zeros(count, np.uint64)
     for values in columns:
-        hashes = pd.util.hash_array(hashes + pd.util.hash_array(values[rows] + 0.0))
-    return hashes
+        # Adding zero makes floats of codes, and one number of 0 and −0.
+        mixed = pd.util.hash_array(mixed + _ODD + (values[rows] + 0.0).view(np.uint64))
+    return mixed
 
 
 def _as_written(value: float) -> str:

@@ -61,12 +61,8 @@ class Sampling:
         if self.cluster is not None:
             found, codes = np.unique(self.cluster, return_inverse=True)
             settled = replace(self, cluster=codes if len(found) > 1 else None)
-            if self.time is None and len(found) < FEWEST_CLUSTERS:
-                raise ValueError(
-                    f"cluster= needs at least {FEWEST_CLUSTERS} clusters to learn how they differ, "
-                    f"and {self.names['cluster']!r} has {len(found)}. Make it a term of the "
-                    f"formula, or use serial= for one series."
-                )
+            if self.time is None:
+                check_clusters(len(found), self.names["cluster"])
         if self.time is not None and np.ptp(self.time) == 0:
             raise ValueError(
                 f"serial= needs different times, and {self.names['serial']!r} has only one. Give "
@@ -114,6 +110,15 @@ class Sampling:
         }
 
 
+def check_clusters(count: int, name: str) -> None:
+    """Refuse too few clusters."""
+    if count < FEWEST_CLUSTERS:
+        raise ValueError(
+            f"cluster= needs at least {FEWEST_CLUSTERS} clusters to learn how they differ, and "
+            f"{name!r} has {count}. Make it a term of the formula, or use serial= for one series."
+        )
+
+
 def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Say whether rows that share an `inner` code always share the `outer` one."""
     owner = np.zeros(inner.max() + 1, outer.dtype)
@@ -122,9 +127,18 @@ def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
 
 
 def read_sampling(
-    table: pd.DataFrame, weights: Any, sampling_weights: Any, cluster: Any, serial: Any
+    table: pd.DataFrame,
+    weights: Any,
+    sampling_weights: Any,
+    cluster: Any,
+    serial: Any,
+    *,
+    is_part: bool = False,
 ) -> tuple[np.ndarray, Sampling]:
-    """Return the frequency weights, which are zero where a sampling weight is, and the rest."""
+    """Return the frequency weights, which are zero where a sampling weight is, and the rest.
+
+    If the table `is_part` of a larger one, a cluster's code is a hash of its label.
+    """
     given = {"sampling_weights": sampling_weights, "cluster": cluster, "serial": serial}
     names = {
         key: value if isinstance(value, str) else key
@@ -133,17 +147,21 @@ def read_sampling(
     }
     counts, chances, codes, times = np.ones(len(table)), None, None, None
     if weights is not None:
-        counts = check_weights(_values(table, weights, "weights"), len(table))
+        counts = check_weights(_values(table, weights, "weights"), len(table), is_part=is_part)
     if sampling_weights is not None:
         try:
             chances = check_weights(
-                _values(table, sampling_weights, "sampling_weights"), len(table)
+                _values(table, sampling_weights, "sampling_weights"), len(table), is_part=is_part
             )
         except (TypeError, ValueError) as error:
             raise type(error)(f"In sampling_weights=: {error}") from None
         counts = counts * (chances > 0)
     if cluster is not None:
-        codes = _read(table, cluster, "cluster", names["cluster"])
+        codes = (
+            _hashed(column(table, cluster))
+            if is_part
+            else _read(table, cluster, "cluster", names["cluster"])
+        )
     if serial is not None:
         times = _read(table, serial, "serial", names["serial"])
     return counts, Sampling(chances, codes, times, names)
@@ -158,6 +176,19 @@ def _values(table: pd.DataFrame, given: Any, argument: str) -> Any:
             f"{argument}.to_numpy()."
         )
     return given
+
+
+def _hashed(labels: pd.Series) -> np.ndarray:
+    codes, levels = pd.factorize(labels)
+    values = np.asarray(levels)
+    # A missing value turns one partition's integers into floats.
+    if values.dtype.kind == "f" and (values == np.round(values)).all():
+        values = values.astype(np.int64)
+    if values.dtype.kind in "iu":
+        hashed = pd.util.hash_array(values.astype(np.int64))
+    else:
+        hashed = pd.util.hash_array(values.astype(str).astype(object), categorize=False)
+    return np.append((hashed >> np.uint64(1)).astype(np.int64), -1)[codes]
 
 
 def _read(table: pd.DataFrame, given: Any, argument: str, name: str) -> np.ndarray:

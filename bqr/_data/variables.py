@@ -78,6 +78,11 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
     raise ValueError(f"{unknown('column', name, labels)} Or add it to the table.")
 
 
+def stacked(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    """Put one table's rows after another's."""
+    return pd.concat([a, b])
+
+
 def raw(values: pd.Series) -> Any:
     """Return a column's array without its index. pandas builds tables faster from NumPy's own."""
     plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
@@ -178,6 +183,13 @@ class Variable:
                 f"{listing(self.levels)}, or fit (1 | {self.factor.name}), which takes new groups."
             )
         return np.array([*recode, -1], dtype=np.int32)[codes]
+
+
+def is_category(factor: Factor, table: pd.DataFrame, *, numeric: bool) -> bool:
+    """Say whether `Variable.learn` would look for levels."""
+    if factor.expression.operation:
+        return False
+    return factor.categorical or _kind(column(table, factor.name), numeric=numeric) == "category"
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:

@@ -14,7 +14,8 @@ import numpy as np
 from bqr._engines.evidence import improve
 from bqr._maths.gaussian import Sites, Update, apply_covariance, update
 from bqr._models.dependence import Adjustment, Dependence, Gauge
-from bqr._models.distribution import LEAST_SCALE, DistributionModel, Observations
+from bqr._models.distribution import LEAST_SCALE, DistributionModel
+from bqr._models.observations import Observations
 from bqr._terms.prior import Prior
 
 _MOST_STEPS, _MOST_ROUNDS = 200, 4

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
-from bqr._maths.features import Features
-from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.features import DenseFeatures, Features
+from bqr._maths.gaussian import Gaussian, Gram, Sites
 from bqr._maths.intervals import Intervals
 from bqr._terms.prior import Prior
 
@@ -45,6 +45,15 @@ class Problem:
     sigma: InverseGamma | Known | LogDensity
     start: Start
     censored: Intervals | None = None
+
+    def without_rows(self) -> "Problem":
+        """Return what is the same for every row, which is small enough to send to a worker."""
+        none, start = np.empty(0), self.start
+        nothing = Start(start.theta, Sites(Gram(none, none), none), none)
+        features, prior = DenseFeatures(none), Prior(none)
+        return Problem(
+            self.tau, features, none, none, none, self.prior_mean, prior, self.sigma, nothing
+        )
 
     def target(self) -> np.ndarray:
         """Return what X u is fitted to."""

@@ -93,8 +93,8 @@ def merge_rows(rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
     return distinct, np.bincount(merged.ravel(), counts[counts > 0])
 
 
-def check_weights(weights: ArrayLike, rows: int) -> np.ndarray:
-    """Return frequency weights as a vector of finite, non-negative numbers."""
+def check_weights(weights: ArrayLike, rows: int, *, is_part: bool = False) -> np.ndarray:
+    """Return frequency weights as finite, non-negative numbers. A part of them may all be zero."""
     try:
         counts = np.array(weights, dtype=float)
     except (TypeError, ValueError):
@@ -105,6 +105,6 @@ def check_weights(weights: ArrayLike, rows: int) -> np.ndarray:
         raise ValueError(
             "Weights must be finite and not negative. Give a row the weight 0 to leave it out."
         )
-    if not counts.any():
+    if not (is_part or counts.any()):
         raise ValueError("Every weight is zero, so no rows are left. Give some a positive weight.")
     return counts

@@ -9,6 +9,7 @@ The rows then hold the information H J⁻¹ H, where H is their curvature (Müll
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ from scipy.special import ndtri
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Gram
 from bqr._maths.linalg import chunks, thin
-from bqr._models.correlation import Correlation, Pairs
-from bqr._models.distribution import Block, DistributionModel, Observations
+from bqr._models.binned_pairs import BinnedPairs
+from bqr._models.correlation import Correlation, OrderedPairs, Pairs
+from bqr._models.distribution import DistributionModel
 from bqr._models.noise import Noise
+from bqr._models.observations import Block, Observations
 
 _KINDS = 4
 _LEAST_SHARE = 0.5
@@ -130,11 +133,13 @@ class Gauge:
     """Measures the dependence of some rows, again and again as their fit improves."""
 
     def __init__(self, model: DistributionModel, data: Observations) -> None:
-        self.model, self.data, self.pairs = model, data, None
-        if data.sampling.is_dependent:
-            leans = data.sampling.cluster is not None
-            slopes = _slopes(model, data.expanded) if leans else np.empty((model.design.size, 0))
-            self.pairs = Pairs(data.sampling, data.whole.counts, data.whole.features.dot(slopes))
+        self.model, self.data = model, data
+        self.pairs: Pairs | None = None
+        leans = data.sampling.cluster is not None
+        self.slopes = _slopes(model, data.expanded) if leans else np.empty((model.design.size, 0))
+        if data.sampling.is_dependent and data.table is None:
+            leaning = data.whole.features.dot(self.slopes)
+            self.pairs = OrderedPairs(data.sampling, data.whole.counts, leaning)
             self.block = data.whole.take(self.pairs.order)
 
     def measure(self, weights: np.ndarray, posterior: Gaussian | None) -> Dependence:
@@ -142,23 +147,29 @@ class Gauge:
 
         A start has none, and no curve for s, so only the dependence of its sign is measured.
         """
-        model, pairs, tilt = self.model, self.pairs, self._tilt(weights)
-        if pairs is None:
+        model, tilt = self.model, self._tilt(weights)
+        if not self.data.sampling.is_dependent:
             return Dependence(model, [{}] * _KINDS, np.ones(_KINDS), tilt)
-        features, s = self.block.features, model.at(weights, self.block.features)[1]
-        z, squares = model.normal_scores(weights, self.block)
-        sign = np.clip(z, -_MOST_SCORE, _MOST_SCORE)[:, None]
-        squares = np.minimum(squares, _MOST_SCORE**2)
-        mean, mean_square = np.average([sign[:, 0], squares], axis=1, weights=pairs.counts)
-        sign, size = (sign - mean) / mean_square**0.5, (squares[:, None] / mean_square - 1) / 2**0.5
+        errors = np.empty((2, model.design.size, 0))
         if posterior is not None:
             # As in REML, the products' means are taken over the error of the fit.
             kinds = Noise(weights[model.gamma]).information_by_kind(0.0)
-            slopes = np.sqrt(kinds[[0, 1], [0, 1], [0, 1]])
-            g, log_s, _ = model.lifted(posterior.root)
-            sample = self.data.sample.features
-            sign = np.hstack([sign, _main_errors(g, sample, features) * (slopes[0] / s[:, None])])
-            size = np.hstack([size, _main_errors(log_s, sample, features) * slopes[1]])
+            roots, sample = model.lifted(posterior.root), self.data.sample.features
+            errors = np.array(
+                [_main_errors(roots[j], sample) * kinds[j, j, j] ** 0.5 for j in (0, 1)]
+            )
+        values = partial(_score_values, model, weights, errors)
+        if self.data.table is None:
+            assert isinstance(self.pairs, OrderedPairs)
+            columns = values(self.block)
+            means = self.pairs.counts @ columns[:, :3] / self.pairs.count
+        else:
+            self.pairs = BinnedPairs(self.data.table, self.slopes, values)
+            columns, means = np.eye(len(self.pairs.means)), self.pairs.means
+        pairs, (one, z, squares) = self.pairs, columns.T[:3]
+        of_g, of_log_s = np.hsplit(columns[:, 3:], 2)
+        sign = np.column_stack([(z - means[1] * one) / means[2] ** 0.5, of_g])
+        size = np.column_stack([(squares / means[2] - one) / 2**0.5, of_log_s])
         first = pairs.fit(sign, {})
         # A Gaussian copula makes the size's R the square of the sign's: about `typical` times it.
         total = sum(rho * pairs.total(shape, for_fitting=True) for shape, rho in first.items())
@@ -180,12 +191,15 @@ class Gauge:
         if design.size > design.dense_size:
             return dependence
         excess = np.zeros((_KINDS, 2 * design.size, 2 * design.size))
-        for shape in correlations[0] | correlations[1]:
-            assert self.pairs is not None
-            blocks = _score_features(
-                self.block.features, self.model.at(weights, self.block.features)[1]
-            )
-            products = self.pairs.products(shape, self.pairs.counts, blocks)
+        shapes, scale = correlations[0] | correlations[1], partial(_scale, self.model, weights)
+        if isinstance(pairs := self.pairs, OrderedPairs):
+            features, s = self.block.features, scale(self.block)
+            found = [
+                pairs.products(own, pairs.counts, _score_features(features, s)) for own in shapes
+            ]
+        else:
+            found = pairs.score_products(shapes, scale) if isinstance(pairs, BinnedPairs) else []
+        for shape, products in zip(shapes, found, strict=True):
             excess += np.multiply.outer([own.get(shape, 0.0) for own in correlations], products)
         return replace(dependence, excess=excess)
 
@@ -229,10 +243,25 @@ def _score_features(features: Features, s: np.ndarray) -> Iterator[tuple[slice, 
         yield rows, np.hstack([x / s[rows, None], x])
 
 
-def _main_errors(root: np.ndarray, sample: Features, features: Features) -> np.ndarray:
-    """Return the leading principal components of a curve's error, at the rows."""
+def _scale(model: DistributionModel, weights: np.ndarray, block: Block) -> np.ndarray:
+    return model.at(weights, block.features)[1]
+
+
+def _score_values(
+    model: DistributionModel, weights: np.ndarray, errors: np.ndarray, block: Block
+) -> np.ndarray:
+    """Return the columns 1, z and z², and what some `errors` in g and in log s do to the scores."""
+    z, squares = model.normal_scores(weights, block)
+    z, squares = np.clip(z, -_MOST_SCORE, _MOST_SCORE), np.minimum(squares, _MOST_SCORE**2)
+    of_g, of_log_s = map(block.features.dot, errors)
+    of_g /= _scale(model, weights, block)[:, None]
+    return np.column_stack([np.ones(len(z)), z, squares, of_g, of_log_s])
+
+
+def _main_errors(root: np.ndarray, sample: Features) -> np.ndarray:
+    """Return the weights of the leading principal components of a curve's error."""
     values = sample.take(thin(np.arange(len(sample)), 500)).dot(root)
-    return features.dot(root @ np.linalg.eigh(values.T @ values)[1][:, -_ERROR_COLUMNS:])
+    return root @ np.linalg.eigh(values.T @ values)[1][:, -_ERROR_COLUMNS:]
 
 
 def _slopes(model: DistributionModel, block: Block) -> np.ndarray:

@@ -6,14 +6,14 @@ curves, the law's γ, and any pooled ones of the three. Units are standardised.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial, reduce
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
-from bqr._data.sampling import Sampling
+from bqr._data.partitions import add
 from bqr._maths.blocks import Blocks, Layout, Pooled, as_blocks, times, variances
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Gram
@@ -21,6 +21,7 @@ from bqr._maths.linalg import chunks
 from bqr._models import hyperpriors
 from bqr._models.hyperpriors import LOG_SCALE, SKEW
 from bqr._models.noise import CENTRES, SKEWS, Noise, log_density, log_probability
+from bqr._models.observations import Block, Observations, Part
 from bqr._terms.design import Design
 from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Hyperparameter, Prior, Scaled
@@ -43,70 +44,6 @@ _EXPECTED_SHARE = 0.3
 """An exact row keeps this share of its expected information, which steadies the squares."""
 _MOST_SKEW_WEIGHTS = 50
 """A term with more levels than this has too few rows in each to show a skew."""
-
-
-class Block(NamedTuple):
-    """Some rows, as a likelihood reads them. `bounds` are as in `Rows`."""
-
-    features: Features
-    y: np.ndarray
-    counts: np.ndarray
-    bounds: np.ndarray | None = None
-
-    def take(self, rows: np.ndarray | slice) -> "Block":
-        """Select rows."""
-        bounds = None if self.bounds is None else self.bounds[:, rows]
-        return Block(self.features.take(rows), self.y[rows], self.counts[rows], bounds)
-
-
-@dataclass(frozen=True)
-class Observations:
-    """All the rows. In the information, each `sampled` one stands for `expansion` of them.
-
-    `rounding` is the variance that rounding of y hides.
-    """
-
-    whole: Block
-    sampled: np.ndarray | slice
-    expansion: np.ndarray
-    rounding: float
-    sampling: Sampling
-
-    @property
-    def most_noise_amplitude(self) -> float:
-        """The ceiling of θ's last entry.
-
-        Ties would draw the law into spikes. Intervals leave parts of it unseen, where it would
-        trade against s and k along a ridge too bent for a Gaussian.
-        """
-        return 0.3 if self.rounding else 1.0 if self.whole.bounds is None else 0.4
-
-    @cached_property
-    def sample(self) -> Block:
-        """The sampled rows."""
-        return self.whole.take(self.sampled)
-
-    @cached_property
-    def expanded(self) -> Block:
-        """The sampled rows, each counted for those that it stands for."""
-        return self.sample._replace(counts=self.sample.counts * self.expansion)
-
-    @cached_property
-    def abridged(self) -> "Observations":
-        """The sampled rows alone, standing for all."""
-        if isinstance(self.sampled, slice):
-            return self
-        sampling = self.sampling.take(self.sampled)
-        return Observations(self.expanded, slice(None), np.ones(1), self.rounding, sampling)
-
-    @cached_property
-    def rest(self) -> list[Block]:
-        """The other rows, in pieces. The sampled ones count for nothing here."""
-        if isinstance(self.sampled, slice):
-            return []
-        counts = self.whole.counts.copy()
-        counts[self.sampled] = 0
-        return [piece for _, piece in _pieces(self.whole._replace(counts=counts))]
 
 
 class Curve(NamedTuple):
@@ -248,20 +185,44 @@ class DistributionModel:
     ) -> tuple[float, np.ndarray]:
         """Return Σ count·⟨log p(y)⟩ and its gradient, which is zero without `slopes`.
 
-        The mean is over the rounding of y, and at the sampled rows over g's `variance` too.
+        The mean is over the rounding of y, and over g's `variance` at the sampled rows.
         """
-        noise, total, gradient = Noise(weights[self.gamma]), 0.0, np.zeros(self.size)
-        floor, by_lifted = data.rounding + LEAST_SCALE**2, np.zeros((3, self.design.size))
-        # The mean adds a term in proportion to the variance, so this stands in for the other rows.
-        sd = np.sqrt(variance * data.expansion + floor)
-        pieces = [(piece, sd[rows]) for rows, piece in _pieces(data.sample)]
-        pieces += [(piece, data.rounding**0.5) for piece in data.rest]
-        for (features, y, counts, bounds), sd in pieces:
-            g, s, k = self.at(weights, features)
-            nodes, mass = (
-                ROUNDING_QUADRATURE if data.rounding else _TWO_POINTS if np.any(sd) else _EXACT
+        sums, near = partial(self._sums, weights, data.rounding, slopes), data.expanded
+        parts = [sums(near, np.sqrt(variance + data.rounding + LEAST_SCALE**2))]
+        if data.abridged is not data:
+            # The sample shows what the mean over g changes, and all the rows give the rest.
+            parts.append(sums(near._replace(counts=-near.counts)))
+            parts.append(
+                data.table.parts.total(partial(_of_part, sums)) if data.table else sums(data.whole)
             )
-            g, by_rows = g - nodes * sd, np.empty((3, len(y)))
+        (total, by_lifted, by_gamma), gradient = reduce(add, parts), np.zeros(self.size)
+        gradient[self.gamma] = by_gamma
+        p = self.design.dense_size
+        for lifted, curve in zip(by_lifted, self.curves, strict=True):
+            gradient[curve.columns] = lifted[:p] @ curve.lift
+            if curve.pooled:
+                gradient[curve.pooled] = times(curve.pooled_lift.T, lifted[p:])
+        return float(total), gradient
+
+    def _sums(
+        self,
+        weights: np.ndarray,
+        rounding: float,
+        slopes: bool,
+        block: Block,
+        blur: np.ndarray | None = None,
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """Return the log likelihood, and its slopes in the lifted weights and in γ.
+
+        Each y is averaged over an error of sd `blur`, or else over its rounding.
+        """
+        noise, total = Noise(weights[self.gamma]), 0.0
+        by_lifted, of_gamma = np.zeros((3, self.design.size)), np.zeros(len(CENTRES))
+        nodes, mass = ROUNDING_QUADRATURE if rounding else _EXACT if blur is None else _TWO_POINTS
+        for piece, (features, y, counts, bounds) in _pieces(block):
+            g, s, k = self.at(weights, features)
+            g = g - nodes * (rounding**0.5 if blur is None else blur[piece])
+            by_rows = np.empty((3, len(y)))
             for rows, censored in _kinds(bounds):
                 own, masses = (g[:, rows], s[rows], k[rows]), mass[:, None] * counts[rows]
                 seen = bounds[:, None, rows] if bounds is not None and censored else y[rows]
@@ -269,7 +230,7 @@ class DistributionModel:
                     scorer = noise.interval_scores if censored else noise.scores
                     values, scores, by_gamma = scorer((seen - own[0]) / own[1], own[2], masses)
                     by_rows[:, rows] = mass @ scores
-                    gradient[self.gamma] += by_gamma
+                    of_gamma += by_gamma
                 elif censored:
                     values = log_probability(seen, *own, noise.gamma)
                 else:
@@ -278,12 +239,7 @@ class DistributionModel:
             if slopes:
                 by_rows[0] /= s
                 by_lifted += features.collect(by_rows * counts)
-        p = self.design.dense_size
-        for lifted, curve in zip(by_lifted, self.curves, strict=True):
-            gradient[curve.columns] = lifted[:p] @ curve.lift
-            if curve.pooled:
-                gradient[curve.pooled] = times(curve.pooled_lift.T, lifted[p:])
-        return float(total), gradient
+        return total, by_lifted, of_gamma
 
     def information(
         self,
@@ -353,6 +309,10 @@ class DistributionModel:
             return Gram(columns, np.empty(0))
         stack = np.block([[stacks[i, j] for j in range(3)] for i in range(3)])
         return Gram(columns, Blocks(stack, self.layout, self.layout))
+
+
+def _of_part(sums: Callable[[Block], tuple], part: Part) -> tuple:
+    return sums(part.block)
 
 
 def _pieces(block: Block) -> Iterator[tuple[slice, Block]]:

@@ -1,8 +1,9 @@
 """What a fit remembers of how it was made, beside its curves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,23 @@ class Digest(NamedTuple):
     row_scale_means: np.ndarray
 
 
+class Deferred(Sequence):
+    """A list of a known length that is made when it is first read."""
+
+    def __init__(self, make: Callable[[], list], length: int) -> None:
+        self._make, self._length = make, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    @cached_property
+    def _items(self) -> list:
+        return self._make()
+
+
 @dataclass(frozen=True)
 class Record:
     """Lists hold one entry for each τ, and `estimates` are as the engine gave them.
@@ -32,7 +50,8 @@ class Record:
     `hyperparameters` names the entries of each estimate's θ, and `treatment` says what was done
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
-    `digest` stands in for the rows in coefficients, effects and plots. Only a saved fit has one.
+    `digest` stands in for the rows in coefficients, effects and plots. A fit has one if it was
+    saved or its table is large. A large table's `problems` and `row_scales` are `Deferred`.
     `sample` is an even sample of a table on Dask, for plots and checks.
     `patterned` names the terms along which the residuals hold a pattern.
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
@@ -50,8 +69,8 @@ class Record:
     short_bases: list[str]
     user_priors: dict[str, str]
     rows: Rows | None
-    row_scales: list[np.ndarray] | None
-    problems: list[Problem] | None
+    row_scales: Sequence[np.ndarray] | None
+    problems: Sequence[Problem] | None
     digest: Digest | None = None
     patterned: Sequence[str] = ()
     sampling: dict[str, str] = field(default_factory=dict)

@@ -135,7 +135,7 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
 
 def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int]) -> np.ndarray:
     """Return some curves at the training rows, from the fit's own features if it has them."""
-    if record.problems and rows is record.rows:
+    if record.problems and record.digest is None:
         means, features = posterior.weights.means, record.problems[0].features
         return posterior.centre + posterior.scale * features.dot(means[chosen].T).T
     return levels.means(posterior, rows.frame, len(rows.y), posterior.taus[chosen])

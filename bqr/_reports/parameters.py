@@ -32,7 +32,7 @@ def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
 def sigma(posterior: Posterior, record: Record, ci_prob: float = 0.95) -> pd.DataFrame:
     """Tabulate the likelihood's scale, averaged over the rows where it varies."""
     probability, rows, figures = check_probability(ci_prob), record.rows, []
-    if rows and record.row_scales:
+    if rows and record.row_scales and record.digest is None:
         means = np.array([rows.counts @ scale for scale in record.row_scales]) / rows.total
     else:
         means = digest_of(posterior.design, record).row_scale_means

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bqr._data.large import LargeTable
 from bqr._engines.evidence import hyperparameter_root
 from bqr._engines.laplace import Point, Summit, climb
 from bqr._maths.blocks import diagonal, times
 from bqr._maths.gaussian import Gaussian, Gram, Sites, update
-from bqr._models.distribution import Block, DistributionModel, Observations
+from bqr._models.distribution import DistributionModel
+from bqr._models.observations import Block, Observations
 from bqr._stages.start import start
 from bqr._stages.subsamples import Subsamples
 from bqr._terms.design import Design
@@ -66,17 +68,20 @@ class FirstStage(NamedTuple):
 class Search:
     """Fits the distribution model, enlarging the bases until they pass their checks."""
 
-    def __init__(self, refiner: Refiner, main: Hyperpriors, tick: Callable[[], None]) -> None:
-        self.refiner, self.main, self.tick = refiner, main, tick
+    def __init__(
+        self,
+        refiner: Refiner,
+        main: Hyperpriors,
+        large: LargeTable | None,
+        tick: Callable[[], None],
+    ) -> None:
+        self.refiner, self.main, self.large, self.tick = refiner, main, large, tick
         rows = self.rows = refiner.rows
-        self.y = (rows.y - rows.centre) / rows.scale
-        self.bounds = None if rows.bounds is None else (rows.bounds - rows.centre) / rows.scale
-        self.tamed = np.clip(self.y, *(np.array(rows.fences) - rows.centre) / rows.scale)
+        self.tamed = (np.clip(rows.y, *rows.fences) - rows.centre) / rows.scale
 
     def block(self, design: Design) -> Block:
-        """Return all the rows, with a design's features."""
-        features = design.features(self.rows.frame, len(self.y), training=True)
-        return Block(features, self.y, self.rows.counts, self.bounds)
+        """Return the rows at hand, with a design's features."""
+        return Block.of(design, self.rows.centre, self.rows.scale, self.rows)
 
     def run(self, design: Design) -> FirstStage:
         """Climb. Detail finer than the start looks like noise, so start again if there is some."""
@@ -95,31 +100,33 @@ class Search:
 
     def _from_cold(self, design: Design, patterns: dict[str, Pattern]) -> FirstStage:
         model, block = DistributionModel(design, self.main), self.block(design)
-        ladder = Subsamples(block, self.tamed, model.curves[0].prior)
+        ladder = Subsamples(block, self.tamed, model.curves[0].prior, self.large)
         # Least squares must not see outliers, but a narrow peak only looks like them.
-        y = self.y if patterns else self.tamed
+        y = block.y if patterns else self.tamed
         point, rounding = start(
             model,
-            block.take(ladder.first),
+            ladder.first_rows(block),
             y[ladder.first],
             patterns,
             self.rows,
         )
         rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
-        data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
+        data = ladder.observations(model.design, block, rungs[0], rounding, self.rows.sampling)
         while True:
             summit = climb(model, data, point, self.tick)
             larger, starts = self._refined(model, summit, data)
             point, before = summit.point, data.sample
             if larger is not None and enlargements < _MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
-                data = ladder.observations(block, rungs[0], rounding, self.rows.sampling)
+                data = ladder.observations(
+                    model.design, block, rungs[0], rounding, self.rows.sampling
+                )
                 enlargements += 1
                 point = _carried(point, old, before, model, data.sample, starts)
             elif rungs := rungs[1:]:
-                data = ladder.observations(block, True, rounding, self.rows.sampling)
+                data = ladder.observations(model.design, block, True, rounding, self.rows.sampling)
                 variance = data.sample.features.variance(model.location(summit.update.posterior))
-                point = point._replace(variance=variance * ladder.first_share)
+                point = point._replace(variance=variance * before.counts.sum() / self.rows.total)
             else:
                 break
         fitted = summit.update.posterior

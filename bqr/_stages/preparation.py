@@ -1,10 +1,14 @@
 """All that is settled before an engine runs: stage 1, the bases, the problems, the default fit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bqr._data.large import LargeTable
+from bqr._data.partitions import Partitions
 from bqr._data.rows import Rows
 from bqr._engines import collapsed_vb
 from bqr._engines.problem import Estimate, Problem, Start
@@ -12,12 +16,13 @@ from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import Gaussian, Sites, update
 from bqr._maths.intervals import Intervals
 from bqr._maths.pinball import pinball
-from bqr._models.distribution import Block
 from bqr._models.hyperpriors import main_hyperpriors
 from bqr._models.noise import Noise
+from bqr._models.observations import Block, Table
 from bqr._models.user_priors import VAGUE_SIGMA
 from bqr._stages.first import FirstStage, Search
 from bqr._stages.join import Join
+from bqr._stages.posing import Located, Locator, Pose
 from bqr._stages.second import SecondStage
 from bqr._stages.undeclared import undeclared
 from bqr._terms.bases import TermCovariance
@@ -28,6 +33,39 @@ from bqr._terms.refinement import Fitted, Refiner
 _MOST_ENLARGEMENTS = 4
 
 
+class Posing(NamedTuple):
+    """How problems that were posed on the sample of a `large` table are posed on its other rows."""
+
+    large: LargeTable
+    locate: Locator
+    poses: Sequence[Pose]
+
+    def parts(self, table: Table | None = None) -> Partitions[Located]:
+        """Locate the parts of the table, which may already have their features."""
+        table = table or Table.of(self.large, self.locate.design)
+        return table.parts.map(self.locate.part).kept(1.5 * self.locate.design.width + 7)
+
+    def solve(
+        self,
+        problems: Sequence[Problem],
+        parts: Partitions[Located],
+        tick: Callable[..., None],
+        **options: Any,
+    ) -> list[Estimate]:
+        """Fit each problem to all the rows, by collapsed VB."""
+        # The sample's own rows stay behind.
+        poses = [
+            partial(pose, problem.without_rows())
+            for pose, problem in zip(self.poses, problems, strict=True)
+        ]
+        return collapsed_vb.fit_in_passes(problems, parts, poses, tick, **options)
+
+    def whole(self, problems: Sequence[Problem], rows: Rows) -> list[Problem]:
+        """Pose the problems on all the rows of a table in memory."""
+        located = self.locate(Block.of(self.locate.design, rows.centre, rows.scale, rows))
+        return [pose(problem, located) for pose, problem in zip(self.poses, problems, strict=True)]
+
+
 @dataclass(frozen=True)
 class Preparation:
     """What every engine shares, so that all solve the same problems. Lists run over τ.
@@ -36,6 +74,7 @@ class Preparation:
     no `first`, `joins` or `factors`; these say how far each of stage 1's curves moves a quantile.
     `short_bases` and `patterned` name the terms that are too coarse, by two checks.
     `undeclared` has the columns in which the noise is correlated, and the argument for each.
+    With a `posing`, the `problems` hold only a sample of the rows that the guides were fitted to.
     """
 
     design: Design
@@ -44,6 +83,7 @@ class Preparation:
     short_bases: list[str]
     patterned: list[str]
     undeclared: dict[str, str]
+    posing: Posing | None
     first: FirstStage | None = None
     joins: list[Join] | None = None
     factors: list[list[float]] | None = None
@@ -75,6 +115,8 @@ class Preparation:
             problems=problems,
             guides=guides,
             first=first,
+            posing=self.posing
+            and self.posing._replace(locate=replace(self.posing.locate, final=design)),
             joins=self.joins and [join.to_dense() for join in self.joins],
         )
 
@@ -104,61 +146,88 @@ class Preparation:
 def prepare(
     design: Design,
     rows: Rows,
+    large: LargeTable | None,
     taus: np.ndarray,
     calibrate: bool,
     sigma: InverseGamma | LogDensity,
     priors: Mapping[str, LogDensity],
     tick: Callable[..., None],
 ) -> Preparation:
-    """Fit stage 1, pose each τ's problem, and solve it by collapsed VB."""
+    """Fit stage 1, pose each τ's problem, and solve it by collapsed VB.
+
+    `rows` are all the rows, or the sample of a `large` table.
+    """
     refiner, main = Refiner(design, rows), main_hyperpriors(rows.scale, priors, calibrate)
-    search = Search(refiner, main, lambda: tick("distribution", 0))
+    search = Search(refiner, main, large, lambda: tick("distribution", 0))
     first = search.run(design)
     if calibrate:
-        return calibrated(first, rows, taus, refiner.short, tick).to_dense()
+        return calibrated(first, rows, taus, refiner.short, tick, large).to_dense()
 
-    design, block = first.model.design, first.data.whole
+    design, block, table, posing = first.model.design, first.data.whole, first.data.table, None
+    conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
     for enlargements_left in reversed(range(_MOST_ENLARGEMENTS)):
         prior = design.prior(main)
-        problems, guides = _papers_problems(first, block, prior, taus, sigma), []
-        for problem in problems:
-            conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
-            guides.append(collapsed_vb.fit(replace(problem, sigma=conjugate)))
-            tick(f"τ = {problem.tau:g}")
+        problems = _papers_problems(first, block, prior, taus, sigma)
+        if large:
+            theta, sites, _ = problems[len(problems) // 2].start
+            curve = update(prior.root(theta), sites).posterior
+            posing = Posing(large, Locator(design, design, curve), [Pose()] * len(taus))
+        solvable = [replace(problem, sigma=conjugate) for problem in problems]
+        guides = _guides(solvable, posing, posing.parts(table) if posing else None, tick)
         fits = [_as_fitted(prior, guide, rows.total) for guide in guides]
         larger = refiner.refine(design, fits, move_anchors=False)
         if larger is None or not enlargements_left:
             break
-        design, block = larger, search.block(larger)
-    return Preparation(
-        design, problems, guides, refiner.short, first.patterned, undeclared(first, rows)
-    ).to_dense()
+        design, block, table = larger, search.block(larger), None
+    found = refiner.short, first.patterned, undeclared(first, rows, large)
+    return Preparation(design, problems, guides, *found, posing).to_dense()
 
 
 def calibrated(
-    first: FirstStage, rows: Rows, taus: np.ndarray, short: list[str], tick: Callable[..., None]
+    first: FirstStage,
+    rows: Rows,
+    taus: np.ndarray,
+    short: list[str],
+    tick: Callable[..., None],
+    large: LargeTable | None = None,
 ) -> Preparation:
     """Build stage 2 on ``first.posterior``, which a sampler may replace by its own moments."""
-    second = SecondStage(first, np.isin(rows.y, rows.atoms[0]) if rows.atoms[0].size else False)
-    problems, guides, joins = [], [], []
-    for tau in taus:
-        problem, error = second.problem(tau)
-        problems.append(problem)
-        guides.append(collapsed_vb.fit(problem))
-        joins.append(second.join(problem, guides[-1], error))
-        tick(f"τ = {tau:g}")
-    factors = list(map(second.factors, taus))
+    second = SecondStage(first, (rows.atoms[0] - rows.centre) / rows.scale)
+    posed = list(map(second.problem, taus))
+    problems = [problem for problem, _, _ in posed]
+    posing = Posing(large, second.locate, [pose for _, pose, _ in posed]) if large else None
+    parts = posing.parts(first.data.table) if posing else None
+    guides = _guides(problems, posing, parts, tick)
+    if large:
+        # The table's features would stay in memory for as long as the model does.
+        first = first._replace(data=replace(first.data, table=None))
     return Preparation(
         second.design,
         problems,
         guides,
         short,
         first.patterned,
-        undeclared(first, rows),
+        undeclared(first, rows, large),
+        posing,
         first,
-        joins,
-        factors,
+        second.joins(posed, guides, parts),
+        list(map(second.factors, taus)),
     )
+
+
+def _guides(
+    problems: list[Problem],
+    posing: Posing | None,
+    parts: Partitions[Located] | None,
+    tick: Callable[..., None],
+) -> list[Estimate]:
+    if posing and parts:
+        return posing.solve(problems, parts, tick)
+    guides = []
+    for problem in problems:
+        guides.append(collapsed_vb.fit(problem))
+        tick(f"τ = {problem.tau:g}")
+    return guides
 
 
 def _papers_problems(

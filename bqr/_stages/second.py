@@ -6,56 +6,59 @@ A straight line is the exception: under a σ that varies, a line through a curve
 line of least pinball loss. A formula that has one gets a single σ, and a sandwich variance.
 """
 
-import numpy as np
-from scipy.special import log_expit, ndtri
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import numpy as np
+
+from bqr._data.partitions import Partitions
 from bqr._engines.problem import Estimate, Problem, Start
 from bqr._maths.blocks import Blocks, Pooled, as_blocks, diagonal, variances
 from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, apply_covariance, update
-from bqr._maths.intervals import Intervals
 from bqr._maths.linalg import cholesky, generalised_inverse, regauged
 from bqr._models.hyperpriors import departure_hyperpriors
-from bqr._models.noise import SKEWS, Noise, Quantile, log_density
+from bqr._models.noise import Noise, Quantile
 from bqr._stages.first import FirstStage
 from bqr._stages.join import Join
+from bqr._stages.posing import CalibratedPose, DistributionLocator, Located
 from bqr._terms.kernels import JITTER
 from bqr._terms.prior import Prior
 
 _PROJECTION_STRENGTH = 100.0
 """The projection treats each row's value as this many times as precise as the row itself."""
-_MOST_LEVERAGE = 0.8
 _LEAST_SEEN = 0.02
 _ROWS_FOR_A_DEPARTURE, _POWER = 10, 1.5
 _SKEW_SPACING = 0.5
 _EVEN_DENSITY = 1.02
-_PRIOR_ROWS = 3.0
-"""For each weight, stage 1's density counts as this many rows near a line."""
 
 
 class SecondStage:
     """Poses each τ's problem from stage 1, and joins its solution to stage 1's error.
 
-    `tied` marks the rows whose y many others share.
+    `atoms` are the values of y that many rows share.
     """
 
-    def __init__(self, first: FirstStage, tied: np.ndarray | bool) -> None:
+    def __init__(self, first: FirstStage, atoms: np.ndarray) -> None:
         self.model, self.data, self.summit, posterior, *_ = first
         model, whole, (features, _, counts, _) = self.model, self.data.whole, self.data.expanded
         self.total, self.design = whole.counts.sum(), model.design
         self.noise = Noise(posterior.mean[model.gamma])
         self.location = model.lifted(posterior.mean)[0]
-        g, self.s, self.k = model.at(posterior.mean, whole.features)
-        self.row_sd = np.sqrt(whole.features.variance(model.location(self.summit.update.posterior)))
-        self.g, self.y, self.bounds = g, whole.y, whole.bounds
-        if not self.design.is_linear:
-            inflation = np.where(tied, 0, self._inflation() - 1)
-            self.y = whole.y + inflation * (whole.y - g)
-            self.bounds = None if whole.bounds is None else g + (1 + inflation) * (whole.bounds - g)
-        self.sample = g[self.data.sampled], self.s[self.data.sampled], self.k[self.data.sampled]
+        self.locate = DistributionLocator(
+            self.design,
+            self.design,
+            model.location(self.summit.update.posterior),
+            model,
+            posterior.mean,
+            self.noise.information().curves[:, 0, 0],
+            atoms,
+        )
+        self.rows = self.locate(whole)
+        self.sample = Located(self.data.expanded, *(a[self.data.sampled] for a in self.rows[1:]))
         self.limits = model.location_hyperpriors.amplitude_limits(model.curves[0].prior)
 
-        _, s, k = self.sample
+        s, k = self.sample.s, self.sample.k
         self.weight = _PROJECTION_STRENGTH * counts / s
         sites = Sites(features.gram(self.weight / s), np.zeros(self.design.size))
         self.projection = update(self._projection_prior(counts @ s / counts.sum()), sites).posterior
@@ -86,9 +89,9 @@ class SecondStage:
             smoothers = [as_blocks(own) @ as_blocks(own).T @ as_blocks(g.pooled) for g in grams]
             self.own_roots = [g_own, *(part @ root for root in others for part in smoothers)]
 
-    def problem(self, tau: float) -> tuple[Problem, Gaussian]:
-        """Pose one τ's problem. Also returns the error of its prior mean."""
-        (features, _, counts, _), (_, s, k), c = self.data.expanded, self.sample, tau * (1 - tau)
+    def problem(self, tau: float) -> tuple[Problem, CalibratedPose, Gaussian]:
+        """Pose one τ's problem. Also returns how to pose it on other rows, and its mean's error."""
+        ((features, _, counts, _), _, _, s, k), c = self.sample, tau * (1 - tau)
         q, by_gamma = self.noise.quantile(tau, np.concatenate([self.skews, k]))
         nodes, q = (Quantile(*part) for part in np.split(np.array(q), [len(self.skews)], axis=1))
         spread, by_logit = self._project(
@@ -100,9 +103,10 @@ class SecondStage:
 
         density = q.density / s
         row_error = c**0.5 * counts @ (1 / density) / counts.sum()
-        sigma, row_scale = self._sigma(tau, density)
-        censored, seen = self._censored(tau, sigma * row_scale)
-        share = 1 / self._design_effect(tau)
+        pose = self._pose(tau, density)
+        share, sigma, row_scale = pose.share, pose.sigma, pose.row_scale(self.rows)
+        censored, unseen = pose.censored(self.rows, row_scale)
+        seen = 1.0 if censored is None else self._seen(censored.rows, unseen)
         gram = features.gram(
             share * counts * seen * density / (sigma * row_scale[self.data.sampled])
         )
@@ -115,35 +119,53 @@ class SecondStage:
         theta[prior.free] = np.minimum(
             theta[prior.free], np.log(2 * row_error / (share * self.total) ** 0.5)
         )
-        zeros, whole = np.zeros(self.design.size), self.data.whole
+        zeros, whole = np.zeros(self.design.size), self.rows.block
         problem = Problem(
             tau=tau,
             features=whole.features,
-            y=self.y,
+            y=whole.y,
             counts=whole.counts if share == 1 else share * whole.counts,
             row_scale=row_scale,
             prior_mean=self.location + spread,
             prior=prior,
             sigma=Known(sigma),
-            start=Start(theta, Sites(gram, zeros), self.row_sd),
+            start=Start(theta, Sites(gram, zeros), self.rows.row_sd),
             censored=censored,
         )
-        return problem, Gaussian(zeros, root, pooled_sd)
+        return problem, pose, Gaussian(zeros, root, pooled_sd)
 
-    def join(self, problem: Problem, guide: Estimate, error: Gaussian) -> Join:
-        """Join a problem's default fit to the error of its prior mean."""
-        assert isinstance(guide.weights, Gaussian)
-        curvature = variance = problem.start.sites.gram
-        if self.design.has_line and problem.censored is None:
-            curvature, variance = self._sandwich(problem, problem.prior_mean + guide.weights.mean)
-        if self.summit.dependence is not None:
-            variance = self._dependent(problem, variance)
-        prior, may_cut = problem.prior.root(guide.theta), problem.censored is None
-        return Join.of(guide.weights, prior, curvature, variance, error, may_cut=may_cut)
+    def joins(
+        self,
+        posed: list[tuple[Problem, CalibratedPose, Gaussian]],
+        guides: list[Estimate],
+        parts: Partitions[Located] | None,
+    ) -> list[Join]:
+        """Join each problem's default fit to the error of its prior mean."""
+        fits = [guide.weights for guide in guides if isinstance(guide.weights, Gaussian)]
+        grams = [[problem.start.sites.gram] * 2 for problem, _, _ in posed]
+        if self.design.has_line and posed[0][0].censored is None:
+            size = self.design.to_dense().dense_size
+            sandwiches = [
+                partial(pose.sandwich, problem.prior_mean + fit.mean, self.total, size)
+                for (problem, pose, _), fit in zip(posed, fits, strict=True)
+            ]
+            each = partial(_each, sandwiches)
+            # Too few of a sample's rows would be near the line.
+            rows = self.sample if self.data.abridged is self.data else self.rows
+            grams = parts.total(each) if parts else each(rows)
+        joins = []
+        for (problem, _, error), guide, fit, (curvature, variance) in zip(
+            posed, guides, fits, grams, strict=True
+        ):
+            if self.summit.dependence is not None:
+                variance = self._dependent(problem, variance)
+            prior, may_cut = problem.prior.root(guide.theta), problem.censored is None
+            joins.append(Join.of(fit, prior, curvature, variance, error, may_cut=may_cut))
+        return joins
 
     def factors(self, tau: float) -> list[float]:
         """Return how far a unit of g, of log s and of k moves the quantile of a typical row."""
-        _, s, k = self.sample
+        s, k = self.sample.s, self.sample.k
         q, scale = (
             self.noise.quantile(
                 tau, np.average(k, weights=self.data.expanded.counts, keepdims=True)
@@ -198,16 +220,17 @@ class SecondStage:
         )
         return root if self.design.eliminates else np.sqrt(variances(root))
 
-    def _sigma(self, tau: float, density: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return σ and each row's multiple of it. Where it can, every τ shares one array."""
+    def _pose(self, tau: float, density: np.ndarray) -> CalibratedPose:
+        """Set σ = c/p. Across the skews it is taken to be even if it nearly is."""
         c, counts = tau * (1 - tau), self.data.expanded.counts
+        pose = partial(CalibratedPose, tau, self.noise, 1 / self._design_effect(tau))
         if self.design.has_line:
-            return c * counts.sum() / (counts @ density), np.broadcast_to(1.0, self.s.shape)
+            return pose(c * counts.sum() / (counts @ density), False)
         skews = np.linspace(self.skews[0], self.skews[-1], 4 * len(self.skews))
         sigmas = c / self.noise.quantile(tau, skews)[0].density
         if sigmas.max() < _EVEN_DENSITY * sigmas.min():
-            return sigmas.mean(), self.s
-        return sigmas.mean(), self.s * np.interp(self.k, skews, sigmas / sigmas.mean())
+            return pose(sigmas.mean(), True)
+        return pose(sigmas.mean(), True, skews, sigmas / sigmas.mean())
 
     def _prior(self, row_error: float, gram: Gram, level: np.ndarray) -> Prior:
         """Return the departure's prior. `level` is one row's error along the curve."""
@@ -232,32 +255,15 @@ class SecondStage:
                 prior.hyperparameters[j] = entry._replace(start=start, free=False)
         return prior
 
-    def _censored(
-        self, tau: float, sigmas: np.ndarray
-    ) -> tuple[Intervals | None, np.ndarray | float]:
-        """Return the censored rows, and the share of each sampled row's information that is seen.
-
-        An interval that holds the quantile m has its ends moved to where the asymmetric Laplace
-        has the levels that stage 1 gives them. Its score is then τ − w, for stage 1's
-        w = P(y < m | interval), and it lacks the information w(1 − w) of a row's τ(1 − τ).
-        """
-        censored = Intervals.among(self.bounds)
-        if censored is None:
-            return None, 1.0
-        rows, ends = censored.rows, np.array(censored[1:])
-        g, s, k = self.g[rows], self.s[rows], self.k[rows]
-        below, above = log_expit(np.multiply.outer([1, -1], self.noise.logits((ends - g) / s, k)))
-        left, right = np.log(tau) - below[0], np.log1p(-tau) - above[1]
-        holds = (left > 0) & (right > 0)
-        moved = sigmas[rows] * np.array([-left / (1 - tau), right / tau])
-        ends = np.where(holds, g + s * self.noise.quantile(tau, k)[0].value + moved, ends)
-        under, over = -tau * np.expm1(-left[holds]), -(1 - tau) * np.expm1(-right[holds])
-        seen = np.ones(len(self.y))
-        seen[rows[holds]] -= under * over / (under + over) ** 2 / (tau * (1 - tau))
+    def _seen(self, censored: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+        """Return the share of each sampled row's information that censoring leaves."""
+        counts = self.data.whole.counts
+        seen = np.ones(len(counts))
+        seen[censored] -= unseen
         # One row's share can be negative, so only their mean is kept exactly.
-        mean, seen = np.average(seen, weights=self.data.whole.counts), np.maximum(seen, _LEAST_SEEN)
-        seen *= max(mean, _LEAST_SEEN) / np.average(seen, weights=self.data.whole.counts)
-        return Intervals(rows, *ends), seen[self.data.sampled]
+        mean, seen = np.average(seen, weights=counts), np.maximum(seen, _LEAST_SEEN)
+        seen *= max(mean, _LEAST_SEEN) / np.average(seen, weights=counts)
+        return seen[self.data.sampled]
 
     def _design_effect(self, tau: float) -> float:
         """Return by how much the pinball loss overstates what the rows say of a level shift."""
@@ -285,36 +291,13 @@ class SecondStage:
         if dependence.excess is not None:
             scaled = not self.design.has_line
             rate = (
-                share * np.mean((self.s if scaled else 1) / problem.row_scale) / problem.sigma.value
+                share
+                * np.mean((self.rows.s if scaled else 1) / problem.row_scale)
+                / problem.sigma.value
             )
             own = own + rate**2 * dependence.pinball_excess(tau, scaled=scaled)
         return Gram(own, variance.pooled)
 
-    def _inflation(self) -> np.ndarray:
-        """Return the factor that restores a residual's size: g took a share h of its variance."""
-        information = np.interp(self.k, SKEWS, self.noise.information().curves[:, 0, 0])
-        leverage = np.minimum(information * (self.row_sd / self.s) ** 2, _MOST_LEVERAGE)
-        return 1 / np.sqrt(1 - leverage)
 
-    def _sandwich(self, problem: Problem, weights: np.ndarray) -> tuple[Gram, Gram]:
-        """Return H = Σ pxxᵀ/σ and J = Σ (τ − [y < f])²xxᵀ/σ², at a line that may be wrong.
-
-        p is a kernel estimate on Hall and Sheather's bandwidth, shrunk to stage 1's density where
-        few rows are near the line.
-        """
-        assert isinstance(problem.sigma, Known)
-        (features, y, counts, _), (g, s, k), tau = self.data.expanded, self.sample, problem.tau
-        line, z = features.dot(weights), ndtri(tau)
-        bandwidth = (1.96**2 * 0.75 / np.pi * np.exp(-z * z) / (2 * z * z + 1) / self.total) ** (
-            1 / 3
-        )
-        # A normal kernel with the variance of a uniform one of that half-width.
-        sd = bandwidth / 3**0.5 * s / self.noise.quantile(tau, k)[0].density
-        kernel = np.exp(-0.5 * ((y - line) / sd) ** 2) / (sd * (2 * np.pi) ** 0.5)
-        near = 2 * bandwidth * self.total / self.design.to_dense().dense_size
-        share = near / (near + _PRIOR_ROWS)
-        modelled = np.exp(log_density((line - g) / s, k, self.noise.gamma)) / s
-        density = share * kernel + (1 - share) * modelled
-        squares = share * (tau - (y < line)) ** 2 + (1 - share) * tau * (1 - tau)
-        sigma, counts = problem.sigma.value, counts / self._design_effect(tau)
-        return features.gram(counts * density / sigma), features.gram(counts * squares / sigma**2)
+def _each(summaries: Sequence[Callable[[Located], list[Gram]]], rows: Located) -> list[list[Gram]]:
+    return [summarise(rows) for summarise in summaries]

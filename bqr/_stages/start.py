@@ -7,7 +7,8 @@ from bqr._engines.evidence import improve
 from bqr._engines.laplace import Point
 from bqr._maths.gaussian import update
 from bqr._maths.quantiles import SampleQuantiles
-from bqr._models.distribution import LEAST_SCALE, Block, DistributionModel
+from bqr._models.distribution import LEAST_SCALE, DistributionModel
+from bqr._models.observations import Block
 from bqr._terms.refinement import Pattern, short_start
 
 _FIRST_NOISE = 0.05

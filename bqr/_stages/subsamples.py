@@ -5,9 +5,11 @@ They never depend on the order of the rows, and they hold the rows that have lev
 
 import numpy as np
 
+from bqr._data.large import LargeTable
 from bqr._data.sampling import Sampling
 from bqr._maths.gaussian import update
-from bqr._models.distribution import Block, Observations
+from bqr._models.observations import Block, Observations, Table
+from bqr._terms.design import Design
 from bqr._terms.prior import Prior
 
 _FIRST_ROWS, _FIRST_ROWS_A_WEIGHT = 3000, 40
@@ -17,10 +19,15 @@ _ALL = slice(None)
 
 
 class Subsamples:
-    """`first` selects the rows of the first climb, and `sample` those of the information."""
+    """`first` selects the rows of the first climb, and `sample` those of the information.
 
-    def __init__(self, block: Block, tamed: np.ndarray, prior: Prior) -> None:
-        features, _, counts, _ = block
+    `block` has all the rows, or else the sample of a `large` table.
+    """
+
+    def __init__(
+        self, block: Block, tamed: np.ndarray, prior: Prior, large: LargeTable | None
+    ) -> None:
+        (features, _, counts, _), self.large = block, large
         rows, size = len(counts), features.size
         sizes = [
             max(_FIRST_ROWS, _FIRST_ROWS_A_WEIGHT * size),
@@ -28,8 +35,8 @@ class Subsamples:
         ]
         self.first: np.ndarray | slice = _ALL
         self.sample: np.ndarray | slice = _ALL
-        self.is_whole, self.first_share, self.expansion = rows <= 2 * sizes[0], 1.0, np.ones(1)
-        if self.is_whole:
+        self.is_whole, self.expansion = rows <= 2 * sizes[0] and large is None, np.ones(1)
+        if rows <= 2 * sizes[0]:
             return
         # Half of a row's chance is even, and half goes with its leverage in a least-squares fit.
         sites = features.sites(counts, counts)
@@ -40,17 +47,23 @@ class Subsamples:
         draw = np.empty(rows)
         draw[np.argsort(key)] = np.arange(1, rows + 1) * _GOLDEN % 1
         self.first = np.flatnonzero(draw < sizes[0] * chance)
-        self.first_share = counts[self.first].sum() / counts.sum()
         if rows > 2 * sizes[1]:
             self.sample = np.flatnonzero(draw < sizes[1] * chance)
             self.expansion = 1 / np.minimum(sizes[1] * chance[self.sample], 1)
 
+    def first_rows(self, block: Block) -> Block:
+        """Return the first subsample, in which a row stands for no others."""
+        if self.large:
+            block = block._replace(counts=block.counts / self.large.expansion)
+        return block.take(self.first)
+
     def observations(
-        self, block: Block, whole: bool, rounding: float, sampling: Sampling
+        self, design: Design, block: Block, whole: bool, rounding: float, sampling: Sampling
     ) -> Observations:
         """Return all the rows if `whole`, and else the first subsample as if it were all."""
         if whole:
-            return Observations(block, self.sample, self.expansion, rounding, sampling)
+            table = Table.of(self.large, design) if self.large else None
+            return Observations(block, self.sample, self.expansion, rounding, sampling, table)
         return Observations(
-            block.take(self.first), _ALL, np.ones(1), rounding, sampling.take(self.first)
+            self.first_rows(block), _ALL, np.ones(1), rounding, sampling.take(self.first)
         )

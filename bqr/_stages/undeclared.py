@@ -12,9 +12,11 @@ import numpy as np
 from scipy.special import chdtrc, ndtr
 
 from bqr._data.candidates import Candidate
+from bqr._data.large import LargeTable
 from bqr._data.rows import Rows
 from bqr._maths.linalg import thin
 from bqr._models.distribution import LEAST_SCALE
+from bqr._models.observations import Block
 from bqr._stages.first import FirstStage
 
 _FALSE_ALARMS = 0.004
@@ -36,8 +38,9 @@ _LEAST_ROUGHNESS = 0.25
 """The share of the variance between an integer's levels that neighbouring levels must not share."""
 
 
-def undeclared(first: FirstStage, rows: Rows) -> dict[str, str]:
+def undeclared(first: FirstStage, rows: Rows, large: LargeTable | None) -> dict[str, str]:
     """Return the columns in which the noise is correlated, each with the argument to declare it."""
+    units, rows = (rows.centre, rows.scale), large.run if large else rows
     if rows.sampling.is_dependent:
         return {}
     design, block = first.model.design, first.data.whole
@@ -52,8 +55,14 @@ def undeclared(first: FirstStage, rows: Rows) -> dict[str, str]:
     candidates += rows.candidates
     if not candidates:
         return {}
+    scores = first.scores
+    if large:
+        used = np.unique(np.concatenate([candidate.rows for candidate in candidates]))
+        candidates = [c._replace(rows=np.searchsorted(used, c.rows)) for c in candidates]
+        block = Block.of(design, *units, rows := rows.take(used))
+        scores = first.model.normal_scores(first.summit.point.weights, block)[0]
     # A survey's scores have mean zero only with their weights.
-    weights, scores = rows.counts / rows.total, np.clip(first.scores, -_MOST_SCORE, _MOST_SCORE)
+    weights, scores = rows.counts / rows.total, np.clip(scores, -_MOST_SCORE, _MOST_SCORE)
     scores = len(scores) * weights * (scores - scores @ weights)
     variance = max(scores @ scores / len(scores), 0.5)
     found: dict[str, tuple[float, str]] = {}

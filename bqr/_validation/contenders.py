@@ -43,9 +43,11 @@ def line_up(
             f"Expected a bqr.Model, or a dict of models and estimators by name with at least one "
             f"Model, which supplies the data; got {type(model).__name__} without one."
         )
-    kept = _shared_rows({name: model._rows for name, model in models.items()})
+    for item in models.values():
+        item._fitter.refuse_dask("cross_validate")
+    kept = _shared_rows({name: model._fitter.rows for name, model in models.items()})
     first = next(iter(models.values()))
-    own = {name: model._rows.among(kept) for name, model in models.items()}
+    own = {name: model._fitter.rows.among(kept) for name, model in models.items()}
     rows = next(iter(own.values()))
     inputs = _numeric_inputs(rows, first._design) if len(models) < len(named) else np.empty(0)
     contenders = {

@@ -1,0 +1,187 @@
+"""Reading a formula's rows from a Dask DataFrame, whose partitions stay on the workers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bqr._data import large
+from bqr._data.candidates import find_candidates
+from bqr._data.expressions import Factor
+from bqr._data.large import LargeTable
+from bqr._data.lazy import is_lazy
+from bqr._data.partitions import Partitions, add
+from bqr._data.reading import Losses, Reader, check_enough, warn_of_far_values, warn_of_repeats
+from bqr._data.rows import Rows
+from bqr._data.variables import Variable, column, is_category, stacked
+from bqr._maths.linalg import chunks
+
+_RUN_ROWS = 20_000
+_MOST_GATHERED_VALUES = 10_000_000
+_MOST_LEVELS = 1_000_000
+
+
+class _Survey(NamedTuple):
+    """The first pass. `examples` has a row for every level of every category.
+
+    `moments` are Σf, Σfw and Σfw² for the frequencies f and the sampling weights w, and
+    `weight_ends` are the least and greatest w. `kept` counts the usable rows.
+    """
+
+    losses: Losses
+    kept: int
+    moments: np.ndarray
+    weight_ends: tuple[float, float]
+    examples: pd.DataFrame | None
+
+
+def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows | LargeTable:
+    """Read a table, whose `terms` each have some factors. A small one is its own sample."""
+    reader, table = _with_arguments(reader, table)
+    for name in sorted(reader.used):
+        column(table._meta, name)
+    needed = table[[name for name in table.columns if str(name) in reader.used]]
+    raw = _partitions(needed, None)
+    survey = raw.total(partial(_survey, reader), partial(_merged, reader))
+    if survey.examples is None:
+        survey.losses.report(0)
+    assert survey.examples is not None
+    rows, examples = survey.losses.rows, _as_declared(survey.examples, table._meta)
+    response, variables = reader.response(examples), reader.variables(examples)
+    if rows <= large.most_whole(variables):
+        # The other columns may show dependence that the model does not declare.
+        whole = table if rows * len(table.columns) <= _MOST_GATHERED_VALUES else needed
+        gathered = _partitions(whole, rows).total(_unless_empty, stacked)
+        return reader.read(_as_declared(gathered, table._meta))
+
+    large.check_cells(sum(len(variable.levels) for variable in variables.values()))
+    survey.losses.report(survey.kept)
+    check_enough(survey.kept, survey.moments[0])
+    # Sampling weights add up to Kish's effective number of rows, as in `Sampling.settled`.
+    factor = survey.moments[1] / survey.moments[2] if np.ptp(survey.weight_ends) else None
+    split = partial(_parts, reader, response, variables, factor)
+    run = _run(reader, table, split)
+    found = LargeTable.on_dask(replace(raw, rows=rows).map(split), run, terms)
+    reader.checked_bounds(found.sample.bounds)
+    warn_of_far_values(found.sample, found.expansion)
+    warn_of_repeats(run, survey.kept / len(run.y))
+    return found
+
+
+def _with_arguments(reader: Reader, table: Any) -> tuple[Reader, Any]:
+    """Refuse what cannot be read from partitions, and make columns of any Dask Series."""
+    if not hasattr(table, "columns") or table.ndim != 2:
+        raise TypeError(f"Expected a Dask DataFrame; got its {type(table).__name__}. Make it one.")
+    if reader.arguments["serial"] is not None:
+        raise ValueError(
+            "serial= needs all the rows in order in one place, so it cannot take a Dask DataFrame. "
+            "Pass long stretches of the series, such as months, as cluster=, or fit in memory."
+        )
+    names = dict(reader.arguments)
+    for argument, value in reader.arguments.items():
+        if is_lazy(value) and hasattr(value, "npartitions") and value.ndim == 1:
+            names[argument] = name = f"{argument}="
+            table = table.assign(**{name: value})
+        elif not (value is None or isinstance(value, str)):
+            raise TypeError(
+                f"With a Dask DataFrame, {argument}= must name one of its columns; got "
+                f"{type(value).__name__}. Add the values as a column."
+            )
+    return replace(reader, arguments=names), table
+
+
+def _partitions(table: Any, rows: int | None) -> Partitions[pd.DataFrame]:
+    return Partitions(table.to_delayed(), _alone, rows, on_dask=True)
+
+
+def _alone(table: pd.DataFrame) -> list[pd.DataFrame]:
+    return [table]
+
+
+def _unless_empty(table: pd.DataFrame) -> pd.DataFrame | None:
+    return table if len(table) else None
+
+
+def _survey(reader: Reader, given: pd.DataFrame) -> _Survey:
+    nothing = np.zeros(3), (np.inf, -np.inf), None
+    if not len(given):
+        return _Survey(Losses(0, 0, Counter()), 0, *nothing)
+    table, _, frequencies, sampling, losses = reader.complete(given, is_part=True)
+    if not len(table):
+        return _Survey(losses, 0, *nothing)
+    w = np.ones(len(table)) if sampling.weights is None else sampling.weights
+    moments = np.array([frequencies.sum(), frequencies @ w, frequencies @ w**2])
+    return _Survey(losses, len(table), moments, (w.min(), w.max()), _examples(reader, table))
+
+
+def _merged(reader: Reader, a: _Survey, b: _Survey) -> _Survey:
+    examples = b.examples if a.examples is None else a.examples
+    if a.examples is not None and b.examples is not None:
+        examples = _examples(reader, stacked(a.examples, b.examples))
+    ends = min(a.weight_ends[0], b.weight_ends[0]), max(a.weight_ends[1], b.weight_ends[1])
+    return _Survey(add(a.losses, b.losses), a.kept + b.kept, a.moments + b.moments, ends, examples)
+
+
+def _examples(reader: Reader, table: pd.DataFrame) -> pd.DataFrame:
+    wanted = np.arange(len(table)) == 0
+    for factor, numeric in reader.inputs.items():
+        if is_category(factor, table, numeric=numeric):
+            # This refuses text where numbers are needed, before all of it is gathered.
+            if numeric:
+                Variable.learn(factor, table, numeric=True)
+            wanted |= ~column(table, factor.name).duplicated().to_numpy()
+    if (levels := int(wanted.sum())) > _MOST_LEVELS:
+        large.check_cells(levels)
+    return table[wanted]
+
+
+def _as_declared(table: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
+    """Restore categoricals, which lose their type when partitions with other levels are joined."""
+    declared = [n for n, kind in meta.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
+    return table.astype({name: "category" for name in declared if name in table.columns})
+
+
+def _parts(
+    reader: Reader,
+    response: Variable,
+    variables: dict[Factor, Variable],
+    weight_factor: float | None,
+    given: pd.DataFrame,
+) -> Iterator[Rows]:
+    if not len(given) or not len((complete := reader.complete(given, is_part=True)).table):
+        return
+    rows = reader.rows(complete, response, variables)
+    weights = rows.sampling.weights
+    weights = None if weights is None or weight_factor is None else weights * weight_factor
+    counts = rows.counts if weights is None else rows.counts * weights
+    rows = replace(rows, counts=counts, sampling=replace(rows.sampling, weights=weights))
+    if len(given) <= _RUN_ROWS and len(rows.y):
+        yield rows
+    else:
+        yield from map(rows.take, chunks(len(rows.y), 1, large.ROWS_A_PART))
+
+
+def _run(reader: Reader, table: Any, split: Callable[[pd.DataFrame], Iterator[Rows]]) -> Rows:
+    """Read the first usable rows, with all their columns."""
+    heads: list[pd.DataFrame] = []
+    for source in table.to_delayed():
+        wanted = _RUN_ROWS - sum(map(len, heads))
+        head = Partitions([source], _alone, None, True).total(partial(_head, reader, wanted))
+        heads += [head] if len(head) else []
+        if sum(map(len, heads)) > _RUN_ROWS / 2:
+            break
+    given = pd.concat(heads)
+    (rows,) = split(given)
+    if rows.sampling.is_dependent:
+        return rows
+    return replace(rows, candidates=find_candidates(given, rows.kept, reader.used))
+
+
+def _head(reader: Reader, most: int, given: pd.DataFrame) -> pd.DataFrame:
+    if not len(given):
+        return given
+    return given.iloc[np.flatnonzero(reader.complete(given, is_part=True).kept)[:most]]

@@ -1,0 +1,107 @@
+"""Rows as a likelihood reads them: in one block, in a sample, or in the parts of a large table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._data.large import LargeTable
+from bqr._data.partitions import Partitions
+from bqr._data.rows import Rows
+from bqr._data.sampling import Sampling
+from bqr._maths.features import Features
+from bqr._maths.linalg import chunks
+from bqr._terms.design import Design
+
+_VALUES_A_PART = 2**21
+
+
+class Block(NamedTuple):
+    """Some rows, as a likelihood reads them. `bounds` are as in `Rows`."""
+
+    features: Features
+    y: np.ndarray
+    counts: np.ndarray
+    bounds: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, design: Design, centre: float, scale: float, rows: Rows) -> "Block":
+        """Standardise training rows, and give them a design's features."""
+        features = design.features(rows.frame, len(rows.y), training=True)
+        bounds = None if rows.bounds is None else (rows.bounds - centre) / scale
+        return cls(features, (rows.y - centre) / scale, rows.counts, bounds)
+
+    def take(self, rows: np.ndarray | slice) -> "Block":
+        """Select rows."""
+        bounds = None if self.bounds is None else self.bounds[:, rows]
+        return Block(self.features.take(rows), self.y[rows], self.counts[rows], bounds)
+
+
+class Part(NamedTuple):
+    """A part of a large table."""
+
+    block: Block
+    sampling: Sampling
+
+
+class Table(NamedTuple):
+    """All the rows of a large table. `cluster_sizes` are as in `LargeTable`."""
+
+    parts: Partitions[Part]
+    cluster_sizes: np.ndarray | None
+
+    @classmethod
+    def of(cls, large: LargeTable, design: Design) -> "Table":
+        """Give it a design's features, which are kept between passes if there is room."""
+        parts = large.parts.map(partial(_parts, design, large.sample.centre, large.sample.scale))
+        return cls(parts.kept(1.5 * design.width + 2), large.cluster_sizes)
+
+
+@dataclass(frozen=True)
+class Observations:
+    """All the rows. In the information, each `sampled` one stands for `expansion` of them.
+
+    `rounding` is the variance that rounding of y hides. If there is a `table`, then `whole` is only
+    a weighted sample of it.
+    """
+
+    whole: Block
+    sampled: np.ndarray | slice
+    expansion: np.ndarray
+    rounding: float
+    sampling: Sampling
+    table: Table | None = None
+
+    @property
+    def most_noise_amplitude(self) -> float:
+        """The ceiling of θ's last entry.
+
+        Ties would draw the law into spikes. Intervals leave parts of it unseen, where it would
+        trade against s and k along a ridge too bent for a Gaussian.
+        """
+        return 0.3 if self.rounding else 1.0 if self.whole.bounds is None else 0.4
+
+    @cached_property
+    def sample(self) -> Block:
+        """The sampled rows."""
+        return self.whole.take(self.sampled)
+
+    @cached_property
+    def expanded(self) -> Block:
+        """The sampled rows, each counted for those that it stands for."""
+        return self.sample._replace(counts=self.sample.counts * self.expansion)
+
+    @cached_property
+    def abridged(self) -> "Observations":
+        """The sampled rows alone, standing for all."""
+        if isinstance(self.sampled, slice) and self.table is None:
+            return self
+        sampling = self.sampling.take(self.sampled)
+        return Observations(self.expanded, slice(None), np.ones(1), self.rounding, sampling)
+
+
+def _parts(design: Design, centre: float, scale: float, rows: Rows) -> Iterator[Part]:
+    for some in map(rows.take, chunks(len(rows.y), design.width, _VALUES_A_PART)):
+        yield Part(Block.of(design, centre, scale, some), some.sampling)
