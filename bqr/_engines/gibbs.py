@@ -4,8 +4,8 @@ The conditionals of w | u and u | w alone crawl at extreme τ, where w pins u do
 steps have w, and a censored row's y, integrated out. A sweep
 
 1. draws σ | u;
-2. by turns, moves θ with u held in the guide's coordinates ε, or draws w and then u | w;
-3. moves ε round ellipses.
+2. in some turns, draws w and then u | w;
+3. moves u round ellipses in the guide's coordinates ε, and in some turns moves θ with it.
 
 All chains sweep together, in arrays whose first axis is the chain.
 """
@@ -24,17 +24,19 @@ from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import Sites, Update, update
 from bqr._maths.linalg import chunks
 
-_ARCS = np.array([1.0, 0.5, 0.5]) * 2 * np.pi
-"""The angle that each elliptical move spans. A short arc serves where the guide is poor."""
-_ANGLES = 6
+_ELLIPSES = 2
+_COS, _SIN = (f(np.linspace(0, 2 * np.pi, 12, endpoint=False)) for f in (np.cos, np.sin))
+"""Angles that go evenly round, so that each point of an ellipse would offer the same others."""
 _WIDENING = 1.3
 """VB's tails are too light, so its sites are weakened by this share ÷ √(degrees of freedom)."""
 _SHORT_MEMORY = 0.2
 """If ε keeps less of itself through a sweep, a draw given w adds little, and is seldom made."""
 _SIGMA_POINTS, _SIGMA_SPACING = 8, 2.5
-_MOST_THETA_MOVES = 5
+_MOST_THETA_MOVES = 4
+"""A turn has one for every two entries of θ. Each factors a covariance, so they cost the most."""
 _MOST_THINNING = 16
 _SWEEPS_PER_TICK = 20
+_KEPT = "weights", "theta", "sigma", "acceptance"
 _LEAST_RESIDUAL = 1e-6
 """In units of a row's scale. A residual of exactly zero would give 1/w an infinite mean."""
 
@@ -93,6 +95,29 @@ class Likelihood:
         return curves + r, HalfGIG(1 / (2 * c), c / 2 * squares).draw(rng)
 
 
+class _Span(NamedTuple):
+    """The points ε that each chain can reach from some axes, of which the first is the origin.
+
+    A point is held as its coefficients on the axes, since u, X u and z are all linear in them.
+    """
+
+    weights: np.ndarray
+    curves: np.ndarray
+    quadratic: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Likelihood, guides: list[Update], axes: np.ndarray) -> "_Span":
+        images = np.array(list(map(guided.images, guides, axes)))
+        images[:, :, 1:] -= images[:, :, :1]
+        u, z = images[:, 0], images[:, 1]
+        return cls(u, rows.curves(u), 0.5 * (axes @ axes.swapaxes(1, 2) - z @ z.swapaxes(1, 2)))
+
+    def heights(self, rows: Likelihood, points: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """Return what the guide misses, log p(y | u, σ) − ½zᵀz + ½εᵀε."""
+        excess = (points @ self.quadratic * points).sum(axis=2)
+        return rows.log_density(points @ self.curves, sigma[:, None, None]) + excess
+
+
 class Sweeper:
     """The transition for one problem. `sites` make the guides, and `proposal` moves θ."""
 
@@ -101,16 +126,16 @@ class Sweeper:
         self.sigma_prior, self.rows = conjugate_sigma(problem, "gibbs"), Likelihood(problem)
 
     def sweep(self, state: State, turn: str, rng: np.random.Generator) -> State:
-        """Take the three steps. `turn` names the second: "theta", "w" or none."""
+        """Take the three steps. `turn` is "theta", "w" or neither."""
         curves = self.rows.curves(state.weights)
         state = state._replace(sigma=self._draw_sigma(curves, state.sigma[:, None], rng))
         if turn == "w":
             state = state._replace(weights=self._draw_weights(state, curves, rng))
-        epsilon = np.array(list(map(guided.coordinates, state.guides, state.weights)))
-        if turn == "theta" and self.proposal:
-            for _ in range(min(len(self.problem.prior.free), _MOST_THETA_MOVES)):
-                state = self._move_theta(state, epsilon, self.proposal, rng)
-        return self._circle(state, epsilon, rng)
+        proposal = self.proposal if turn == "theta" else None
+        moves = min(math.ceil(len(self.problem.prior.free) / 2), _MOST_THETA_MOVES)
+        for _ in range(moves if proposal else 1):
+            state = self._circle(state, proposal, rng)
+        return state
 
     def _draw_sigma(
         self, curves: np.ndarray, sigma: np.ndarray, rng: np.random.Generator
@@ -144,64 +169,56 @@ class Sweeper:
             ]
         )
 
-    def _move_theta(
-        self, state: State, epsilon: np.ndarray, proposal: Proposal, rng: np.random.Generator
-    ) -> State:
-        """Take a Metropolis step on p(θ | ε, σ) ∝ p(y | u, σ)·p(ε | θ)·p(θ), where u = u(ε, θ)."""
+    def _propose(
+        self, state: State, proposal: Proposal, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[Update], np.ndarray]:
+        """Return new θ, their guides, and the part of the log acceptance ratio that ε is not in."""
         prior, theta, guides = self.problem.prior, state.theta.copy(), list(state.guides)
         theta[:, prior.free], ratio = proposal.propose(theta[:, prior.free], rng)
-        weights = np.array([state.weights, state.weights])
         with np.errstate(over="raise", invalid="raise", divide="raise"):
-            for chain, (old, here) in enumerate(zip(state.guides, epsilon, strict=True)):
+            for chain, old in enumerate(state.guides):
                 try:
-                    new = guided.gaussian(self.problem, self.sites, theta[chain])
-                    (moved, z), was = guided.images(new, here), guided.images(old, here)[1]
-                    ratio[chain] += (
-                        was @ was + old.log_determinant - z @ z - new.log_determinant
-                    ) / 2
-                    guides[chain], weights[1, chain] = new, moved
+                    guides[chain] = guided.gaussian(self.problem, self.sites, theta[chain])
+                    ratio[chain] += (old.log_determinant - guides[chain].log_determinant) / 2
                 except (np.linalg.LinAlgError, ArithmeticError):
                     ratio[chain] = -np.inf  # The t's tails reach θ at which K overflows.
         with np.errstate(over="ignore", invalid="ignore"):
             before, after = prior.hyperprior.kernel(np.array([state.theta, theta])[..., prior.free])
-        ratio += (after - before).sum(axis=1)
-        before, after = self.rows.log_density(self.rows.curves(weights), state.sigma[:, None])
-        taken = ratio + after - before > -rng.standard_exponential(len(ratio))
-        return State(
-            np.where(taken[:, None], weights[1], weights[0]),
-            np.where(taken[:, None], theta, state.theta),
-            state.sigma,
-            [
-                new if take else old
-                for take, new, old in zip(taken, guides, state.guides, strict=True)
-            ],
-            taken.astype(float),
-        )
+        return theta, guides, ratio + (after - before).sum(axis=1)
 
-    def _circle(self, state: State, epsilon: np.ndarray, rng: np.random.Generator) -> State:
+    def _circle(self, state: State, proposal: Proposal | None, rng: np.random.Generator) -> State:
         """Turn ε towards fresh normals, which leaves N(0, I) in place.
 
-        Each angle is chosen by what the guide misses, log p(y | u, σ) + log p(ε | θ) + ½εᵀε.
-        A point is held as its coefficients on the origin, ε and the normals: u and z are linear.
+        With a `proposal`, θ first takes a Metropolis step with the first angle summed out. So θ is
+        not held by one ε, and by the kinks that the likelihood has there.
         """
-        (chains, size), moves = epsilon.shape, len(_ARCS)
-        axes = np.zeros((chains, 2 + moves, size))
-        axes[:, 1], axes[:, 2:] = epsilon, rng.standard_normal((chains, moves, size))
-        images = np.array(list(map(guided.images, state.guides, axes)))
-        images[:, :, 1:] -= images[:, :, :1]
-        u, z = images[:, 0], images[:, 1]
-        curves, sigma = self.rows.curves(u), state.sigma[:, None, None]
-        quadratic = 0.5 * (axes @ axes.swapaxes(1, 2) - z @ z.swapaxes(1, 2))
-
-        angles = (_ARCS / _ANGLES)[:, None, None] * lattice((moves, chains), _ANGLES, rng)
-        here = np.zeros((chains, 2 + moves))
+        chains, size = state.weights.shape
+        axes = np.zeros((chains, 2 + _ELLIPSES, size))
+        axes[:, 1] = list(map(guided.coordinates, state.guides, state.weights))
+        axes[:, 2:] = rng.standard_normal((chains, _ELLIPSES, size))
+        span, here = _Span.of(self.rows, state.guides, axes), np.zeros((chains, 2 + _ELLIPSES))
         here[:, 1] = 1
-        for move, (cos, sin) in enumerate(zip(np.cos(angles), np.sin(angles), strict=True)):
-            points = cos[..., None] * here[:, None]
-            points[..., 0], points[..., 2 + move] = 1, sin
-            heights = self.rows.log_density(points @ curves, sigma)
-            here = points[choose(heights + (points @ quadratic * points).sum(axis=2), rng)]
-        return state._replace(weights=(here[:, None] @ u)[:, 0], memory=here[:, 1].sum() / chains)
+        for move in range(_ELLIPSES):
+            points = _COS[:, None] * here[:, None]
+            points[..., 0], points[..., 2 + move] = 1, _SIN
+            heights = span.heights(self.rows, points, state.sigma)
+            if proposal and not move:
+                theta, guides, ratio = self._propose(state, proposal, rng)
+                other = _Span.of(self.rows, guides, axes)
+                there = other.heights(self.rows, points, state.sigma)
+                ratio += np.logaddexp.reduce(there, axis=1) - np.logaddexp.reduce(heights, axis=1)
+                taken = ratio > -rng.standard_exponential(chains)
+                for old, new in zip((*span, heights), (*other, there), strict=True):
+                    old[taken] = new[taken]
+                pairs = zip(state.guides, guides, strict=True)
+                state = state._replace(
+                    theta=np.where(taken[:, None], theta, state.theta),
+                    guides=[pair[take] for pair, take in zip(pairs, taken.tolist(), strict=True)],
+                    acceptance=taken.astype(float),
+                )
+            here = points[choose(heights, rng)]
+        weights = (here[:, None] @ span.weights)[:, 0]
+        return state._replace(weights=weights, memory=here[:, 1].sum() / chains)
 
 
 class Chains:
@@ -230,7 +247,7 @@ class Chains:
         sigma = problem.sigma if isinstance(problem.sigma, Known) else guide.sigma
         assert isinstance(sigma, InverseGamma | Known)
         self.state = State(weights, theta, sigma.draw(rng, (chains,)), guides, np.ones(chains))
-        self.sweeps, self.turns = 0, ["theta", "w"]
+        self.sweeps, self.turns = 0, ["theta", "w", "theta"]
 
     def advance(self) -> None:
         """Sweep once."""
@@ -255,15 +272,17 @@ class Chains:
                         np.array(seen[len(seen) // 4 :: 3])
                     )
         if memory and np.mean(memory) < _SHORT_MEMORY:
-            self.turns += ["theta", ""] * 3
+            self.turns += ["", "theta"] * 3
 
-    def record(self, kept: dict[str, np.ndarray], first: int, thin: int) -> None:
-        """Fill arrays with axes (chain, draw), named after fields of `State`, from draw `first`."""
-        for draw in range(first, kept["weights"].shape[1]):
+    def record(self, draws: int, thin: int) -> dict[str, np.ndarray]:
+        """Return arrays with axes (chain, draw), named after fields of `State`."""
+        kept = {name: getattr(self.state, name)[:, None].repeat(draws, axis=1) for name in _KEPT}
+        for draw in range(draws):
             for _ in range(thin):
                 self.advance()
             for name, values in kept.items():
                 values[:, draw] = getattr(self.state, name)
+        return kept
 
     def latents(self, weights: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """Draw w for each kept draw, from its conditional."""
@@ -277,26 +296,34 @@ class Chains:
 
 
 def sample(chains: Chains, draws: int, tune: int, thin: int | None, keep_w: bool) -> Estimate:
-    """Run one problem. With no `thin`, double the run and the thinning until the chains mix."""
-    problem, first = chains.sweeper.problem, chains.state
-    names = "weights", "theta", "sigma", "acceptance"
-    kept = {name: getattr(first, name)[:, None].repeat(draws, axis=1) for name in names}
-    theta = kept["theta"] if problem.prior.free.size else first.theta[0]
-    sigma = problem.sigma if isinstance(problem.sigma, Known) else kept["sigma"]
+    """Run one problem. With no `thin`, lengthen the run until the chains mix, and thin it evenly.
+
+    Most runs that fail do so narrowly, so a run grows by quarters and not by doubling.
+    """
+    problem, spacing = chains.sweeper.problem, thin or 1
     # More sweeps cannot mend a run that keeps too few draws to pass.
-    can_pass = kept["sigma"].size >= 2 * mixing.LEAST_ESS
-    longest, spacing, filled = thin or (_MOST_THINNING if can_pass else 1), thin or 1, 0
+    can_pass = len(chains.state.sigma) * draws >= 2 * mixing.LEAST_ESS
+    longest = draws * (thin or (_MOST_THINNING if can_pass else 1))
 
     chains.warm_up(tune)
+    kept = run = chains.record(draws, spacing)
     while True:
-        chains.record(kept, filled, spacing)
-        figures = mixing.assess(problem, kept["weights"], theta, sigma)
-        if mixing.has_mixed(figures) or spacing >= longest:
+        theta = kept["theta"] if problem.prior.free.size else kept["theta"][0, 0]
+        sigma = problem.sigma if isinstance(problem.sigma, Known) else kept["sigma"]
+        figures, length = (
+            mixing.assess(problem, kept["weights"], theta, sigma),
+            run["sigma"].shape[1],
+        )
+        if mixing.has_mixed(figures) or spacing * length >= longest:
             break
-        spacing, filled = 2 * spacing, draws // 2
-        for values in kept.values():
-            values[:, :filled] = values[:, 1 + draws % 2 :: 2]
-    stats = figures | {"acceptance_rate": kept["acceptance"], "thin": float(spacing)}
+        if length == 2 * draws:
+            run, length, spacing = kept, draws, 2 * spacing
+        added = min(-(-draws // 4), 2 * draws - length)
+        more = chains.record(added, spacing)
+        run = {name: np.concatenate([run[name], more[name]], axis=1) for name in _KEPT}
+        chosen = np.arange(1, draws + 1) * (length + added) // draws - 1
+        kept = {name: values[:, chosen] for name, values in run.items()}
+    stats = figures | {"acceptance_rate": kept["acceptance"], "thin": spacing * length / draws}
     converged = mixing.has_mixed(figures)
     w = chains.latents(kept["weights"], kept["sigma"]) if keep_w else None
     return Estimate(kept["weights"], theta, sigma, converged, w, stats=stats)
