@@ -104,9 +104,12 @@ def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(
         answer = loss.at(f.posterior, guide.sigma.mean_inverse)
         return collapsed_vb.State.of(problem, guide.sites, guide.theta, f, guide.sigma, *answer)
 
-    fast, near = state(), loss._near_rows(loss.y - features.dot(f.posterior.mean), f.posterior)
-    assert len(near) < 0.8 * len(features)
+    # The window is first placed elsewhere, so it must move.
+    loss.at(f.posterior._replace(mean=f.posterior.mean + 0.2), 1.0)
+    fast = state()
+    assert len(loss.window.rows) < 0.9 * len(features)
     monkeypatch.setattr(expected_loss, "ALL_ROWS_NEAR", np.inf)
+    loss = expected_loss.ExpectedLoss(problem)
     plain = state()
     assert fast.bound == pytest.approx(plain.bound, abs=1e-4)
     a, b = (update(f.prior, state.target()).posterior for state in (fast, plain))

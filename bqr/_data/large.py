@@ -19,7 +19,7 @@ from bqr._maths.linalg import chunks
 SAMPLE_ROWS, ROWS_A_CELL = 50_000, 150
 MOST_CELLS = 20_000
 _MOST_ROWS_FOR_CELLS = 1_000_000
-ROWS_A_PART = 2**16
+ROWS_A_PART = 2**17
 CLUSTER_BINS = 2**13
 _ROW_BINS = 2**12
 _MOST_COPIES = 1.5
@@ -31,14 +31,16 @@ Cells = dict[tuple[Factor, ...], list[Factor]]
 class LargeTable:
     """Each row of the `sample` stands for `expansion` rows, and its count includes that.
 
-    The `even` ones were drawn with no regard to their values. `cluster_sizes` has the rows in each
-    bin of the clusters' codes. `run` is rows that keep their neighbours, and so show dependence:
-    the whole table if it is in memory.
+    With the counts `alone`, the sample is like a small table from the same source. Its `even` rows
+    were drawn with no regard to their values. `cluster_sizes` has the rows in each bin of the
+    clusters' codes. `run` is rows that keep their neighbours, and so show dependence: the whole
+    table if it is in memory.
     """
 
     parts: Partitions[Rows]
     sample: Rows
     expansion: np.ndarray
+    alone: np.ndarray
     even: np.ndarray
     cluster_sizes: np.ndarray | None
     run: Rows
@@ -81,19 +83,21 @@ class LargeTable:
             # A bin's count has a variance of its mean times the copies that a typical row has.
             repeat=census.bins.var() > _MOST_COPIES * census.bins.mean(),
         )
-        sample, chances, even = strata.sample(parts.total(strata.draw, strata.merge))
+        sample, chances, even, for_y = strata.sample(parts.total(strata.draw, strata.merge))
         expansion, sampling = _raked(sample, chances, census), sample.sampling
         if sampling.cluster is not None:
             sampling = replace(
                 sampling, cluster=np.unique(sampling.cluster, return_inverse=True)[1]
             )
+        alone = np.minimum(sample.counts * expansion, strata.mean_count)
+        alone[for_y] *= strata.rate
         sample = replace(
             sample,
             counts=sample.counts * expansion,
             bounds=sample.bounds if census.censored else None,
             sampling=sampling,
         )
-        return cls(parts, sample, expansion, even, census.cluster_sizes, run)
+        return cls(parts, sample, expansion, alone, even, census.cluster_sizes, run)
 
     def even_rows(self) -> Rows:
         """Return a simple sample, in a random order. Rows were drawn by weight, so have none."""

@@ -19,6 +19,7 @@ from bqr._data.rows import Rows
 
 _ROWS_A_RANGE, _ROWS_A_RESPONSE_RANGE = 20, 2
 """The second is small, since rows chosen for their y would look like a pattern."""
+_MOST_UNTHINNED = 150_000
 _NEAREST_END = 2.0**-24
 _RANGES_AN_OCTAVE_BITS = 2
 
@@ -28,6 +29,15 @@ class Drawn(NamedTuple):
 
     rows: Rows
     keys: np.ndarray
+
+
+class Sample(NamedTuple):
+    """Rows with their `chances`. The `even` ones needed no stratum, and those `for_y` one of y."""
+
+    rows: Rows
+    chances: np.ndarray
+    even: np.ndarray
+    for_y: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -56,26 +66,29 @@ class Strata:
 
     def merge(self, a: Drawn, b: Drawn) -> Drawn:
         """Merge two summaries."""
-        return self._thinned(Drawn(a.rows.followed_by(b.rows), np.concatenate([a.keys, b.keys])))
+        both = Drawn(a.rows.followed_by(b.rows), np.concatenate([a.keys, b.keys]))
+        return self._thinned(both) if len(both.keys) > _MOST_UNTHINNED else both
 
-    def sample(self, drawn: Drawn) -> tuple[Rows, np.ndarray, np.ndarray]:
-        """Return the sample in the order of its keys, each row's chance, and the even ones.
-
-        The even rows would have been taken without strata.
-        """
-        thresholds = self._thresholds(drawn)
+    def sample(self, drawn: Drawn) -> Sample:
+        """Return the sample, in the order of its keys."""
+        by_inputs = self._by_inputs(drawn)
+        thresholds = np.maximum(by_inputs, self._by_response(drawn))
         (taken,) = (drawn.keys < thresholds).nonzero()
         taken = taken[np.lexsort([drawn.rows.y[taken], drawn.keys[taken]])]
-        rows = drawn.rows.take(taken)
+        rows, keys = drawn.rows.take(taken), drawn.keys[taken]
         chances = np.minimum(thresholds[taken] * rows.counts / self.mean_count, 1)
-        return rows, chances, drawn.keys[taken] < self.rate
+        return Sample(rows, chances, keys < self.rate, keys >= by_inputs[taken])
 
     def _thinned(self, drawn: Drawn) -> Drawn:
         # The row that sets a threshold must stay until the end.
-        (wanted,) = (drawn.keys <= self._thresholds(drawn)).nonzero()
+        wanted = np.flatnonzero(drawn.keys <= np.maximum(self._by_inputs(drawn), self._by_response(drawn)))
         return Drawn(drawn.rows.take(wanted), drawn.keys[wanted])
 
-    def _thresholds(self, drawn: Drawn) -> np.ndarray:
+    def _by_response(self, drawn: Drawn) -> np.ndarray:
+        codes = _range_codes(drawn.rows.y, *self.ranges[None])
+        return _next_least(codes, drawn.keys, _ROWS_A_RESPONSE_RANGE)[codes]
+
+    def _by_inputs(self, drawn: Drawn) -> np.ndarray:
         rows, keys = drawn
         thresholds = np.full(len(keys), self.rate, np.float32)
         for codes, least in self._strata(rows):
@@ -96,9 +109,7 @@ class Strata:
         for factors in self.cells:
             yield cell_codes(rows, factors)[0], self.rows_a_cell
         for factor, ends in self.ranges.items():
-            if factor is None:
-                yield _range_codes(rows.y, *ends), _ROWS_A_RESPONSE_RANGE
-            else:
+            if factor is not None:
                 yield _range_codes(rows.frame[factor], *ends), _ROWS_A_RANGE
 
 

@@ -114,7 +114,7 @@ def fit_in_passes(
 
     `problems` are posed on a sample, and `poses` pose them on a part.
     """
-    room = 3 * len(problems)
+    room = 4 * len(problems)
     losses = parts.map(partial(_Losses.of, poses, parts.has_room(room))).kept(room)
     steps = [_steps(problem, max_iterations, tolerance) for problem in problems]
     questions, estimates = dict(enumerate(map(next, steps))), {}

@@ -17,6 +17,8 @@ from bqr._maths.linalg import chunks, thin
 ALL_ROWS_NEAR = 1500
 """Up to this many rows, finding those near the curve costs more than it saves."""
 _FAR_SDS = 4.0
+_WIDER, _SLACK = 1.2, 1.5
+"""A window is so much wider than is needed, so that it can serve the next steps too."""
 _PROBES = 100
 
 
@@ -42,62 +44,79 @@ For a censored row, −log P ÷ ⟨1/σ⟩ stands for kρ.
 """
 
 
+class _Window(NamedTuple):
+    """The `rows` within `width` times their `row_sd` of the `curve` X u, and their `features`.
+
+    The other rows keep their sides of the curve. Their loss is `far_loss` − `far_pull`·u.
+    """
+
+    curve: np.ndarray
+    width: float
+    rows: np.ndarray | slice
+    features: Features
+    far_loss: float
+    far_pull: np.ndarray
+
+
 class ExpectedLoss:
     """That of one problem's rows."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.censored = problem, CensoredRows.of(problem)
-        counts = problem.exact_counts()
+        counts, features = problem.exact_counts(), problem.features
         self.y, self.k = problem.target(), counts / problem.row_scale
         self.fixed = counts.sum(), problem.log_likelihood_constant()
+        self.window = _Window(self.y, 0.0, slice(None), features, 0.0, np.zeros(features.size))
         if len(self.y) > ALL_ROWS_NEAR:
             row_sd = problem.start.row_sd
             widest = np.argpartition(row_sd, -_PROBES)[-_PROBES:]
             probes = np.concatenate([widest, thin(np.arange(len(row_sd)), _PROBES)])
-            self._probes, self._probe_sd = problem.features.take(probes), row_sd[probes]
+            self._probes, self._probe_sd = features.take(probes), row_sd[probes]
 
     def at(self, f: Gaussian, beta: float) -> tuple[Totals, Slopes]:
         """Evaluate it, for β = ⟨1/σ⟩.
 
         With the residual r, the sd e of f, and z = r/e: ⟨ρ⟩ = r(τ − Φ(−z)) + eφ(z). So
         pull = k(τ − Φ(−z)) and bend = kφ(z)/e. A row many sds from the curve has φ = 0 and Φ = 0
-        or 1, so on a large table e is computed for the near rows alone.
+        or 1, so on a long table only the near rows are visited.
         """
-        tau, features = self.problem.tau, self.problem.features
-        mean, censored = features.dot(f.mean), self.censored
-        r = self.y - mean
-        if censored:
-            r[censored.rows] = censored.nearest(mean[censored.rows])
-        rows = self._near_rows(r, f)
-        near = features.take(rows)
+        curve, censored = self.problem.features.dot(f.mean), self.censored
+        if len(curve) > ALL_ROWS_NEAR:
+            self._move_window(curve, f)
+        _, _, rows, near, far_loss, far_pull = self.window
+        r, k = self.y[rows] - curve[rows], self.k[rows]
         e = np.sqrt(near.variance(f) + LEAST_VARIANCE)
-        z = r[rows] / e
-        pull = tau - (r < 0)
-        pull[rows] = tau - ndtr(-z)
-        pull *= self.k
-        density = self.k[rows] * np.exp(np.maximum(-0.5 * z * z, -100)) * (2 * np.pi) ** -0.5
-        totals, bend = Totals(r @ pull + e @ density, *self.fixed), density / e
-
+        z = r / e
+        pull = k * (self.problem.tau - ndtr(-z))
+        density = k * np.exp(np.maximum(-0.5 * z * z, -100)) * (2 * np.pi) ** -0.5
+        loss = r @ pull + e @ density + far_loss - far_pull @ f.mean
+        totals, bend = Totals(loss, *self.fixed), density / e
         if censored:
-            spread = np.zeros(len(r))
-            spread[rows] = e
-            terms = censored.expected(mean[censored.rows], spread[censored.rows], beta)
-            pull[censored.rows], bends = terms.pull / beta, np.zeros(len(r))
-            bends[censored.rows] = terms.bend / beta
-            bend += bends[rows]
+            own = censored.rows if isinstance(rows, slice) else rows.searchsorted(censored.rows)
+            terms = censored.expected(curve[censored.rows], e[own], beta)
+            pull[own], bend[own] = terms.pull / beta, terms.bend / beta
             totals = Totals(*totals[:3], censored.counts.sum(), *terms[2:])
-        return totals, partial(_slopes, features, pull, near, bend)
+        return totals, partial(_slopes, near, bend, pull, far_pull)
 
-    def _near_rows(self, r: np.ndarray, f: Gaussian) -> np.ndarray | slice:
-        """Bound each row's sd by the start's, times the largest ratio on some probe rows."""
-        if len(r) <= ALL_ROWS_NEAR:
-            return slice(None)
-        ratio = (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
-        row_sd, near = self.problem.start.row_sd, np.empty(len(r), dtype=bool)
-        for rows in chunks(len(r), 8):
-            near[rows] = np.abs(r[rows]) < _FAR_SDS * ratio * row_sd[rows]
-        return np.flatnonzero(near)
+    def _move_window(self, curve: np.ndarray, f: Gaussian) -> None:
+        """Keep in the window every censored row, and every row that is near the curve.
+
+        A row's sd is taken to be the start's, times the largest ratio on some probe rows.
+        """
+        features, row_sd = self.problem.features, self.problem.start.row_sd
+        reach = _FAR_SDS * (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
+        slack = self.window.width - reach
+        if slack > 0 and np.all(np.abs(curve - self.window.curve) <= slack * row_sd):
+            return
+        r, width = self.y - curve, _WIDER * reach + _SLACK
+        is_near = np.abs(r) < width * row_sd
+        if self.censored:
+            is_near[self.censored.rows] = True
+        rows, pull = np.flatnonzero(is_near), self.k * (self.problem.tau - (r < 0))
+        pull[rows] = 0
+        far = self.y @ pull, features.collect(pull)
+        self.window = _Window(curve, width, rows, features.take(rows), *far)
 
 
-def _slopes(features: Features, pull: np.ndarray, near: Features, bend: np.ndarray) -> Sites:
-    return Sites(near.gram(bend), features.collect(pull))
+def _slopes(near: Features, bend: np.ndarray, pull: np.ndarray, far_pull: np.ndarray) -> Sites:
+    return Sites(near.gram(bend), near.collect(pull) + far_pull)

@@ -110,12 +110,12 @@ class Search:
             patterns,
             self.rows,
         )
-        rungs, enlargements = [False] * (not ladder.is_whole) + [True], 0
+        rungs, enlargements = ladder.rungs, 0
         data = ladder.observations(model.design, block, rungs[0], rounding, self.rows.sampling)
         while True:
             summit = climb(model, data, point, self.tick)
             larger, starts = self._refined(model, summit, data)
-            point, before = summit.point, data.sample
+            point, before, count = summit.point, data.sample, data.whole.counts.sum()
             if larger is not None and enlargements < _MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
                 data = ladder.observations(
@@ -124,9 +124,9 @@ class Search:
                 enlargements += 1
                 point = _carried(point, old, before, model, data.sample, starts)
             elif rungs := rungs[1:]:
-                data = ladder.observations(model.design, block, True, rounding, self.rows.sampling)
+                data = ladder.observations(model.design, block, rungs[0], rounding, self.rows.sampling)
                 variance = data.sample.features.variance(model.location(summit.update.posterior))
-                point = point._replace(variance=variance * before.counts.sum() / self.rows.total)
+                point = point._replace(variance=variance * count / data.whole.counts.sum())
             else:
                 break
         fitted = summit.update.posterior

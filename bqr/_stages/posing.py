@@ -11,6 +11,7 @@ from bqr._engines.problem import Problem
 from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian, Gram
 from bqr._maths.intervals import Intervals
+from bqr._maths.linalg import generalised_inverse
 from bqr._models.distribution import DistributionModel
 from bqr._models.noise import SKEWS, Noise, log_density
 from bqr._models.observations import Block, Part
@@ -19,6 +20,7 @@ from bqr._terms.design import Design
 _MOST_LEVERAGE = 0.8
 _PRIOR_ROWS = 3.0
 """For each weight, stage 1's density counts as this many rows near a line."""
+_NEGLIGIBLE_SD, _CLOSE_LOG_SD = 0.1, 0.5
 _NONE = np.empty(0)
 
 
@@ -34,19 +36,40 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class Locator:
-    """Finds the sd of a `curve` at rows of its `design`. Their features become those of `final`."""
+    """Finds the sd of a `curve` at rows of its `design`. Their features become those of `final`.
+
+    In place of a Gaussian, `curve` may be the weights of the sd's logarithm.
+    """
 
     design: Design
     final: Design
-    curve: Gaussian
+    curve: Gaussian | np.ndarray
 
     def __call__(self, block: Block) -> Located:
         """Locate rows."""
-        located = self._locate(block, np.sqrt(block.features.variance(self.curve)))
+        if isinstance(self.curve, Gaussian):
+            located = self._locate(block, np.sqrt(block.features.variance(self.curve)))
+        else:
+            located = self._locate(block, np.exp(block.features.dot(self.curve)))
         if self.final is self.design:
             return located
         features = self.final.own_features(block.features)
         return located._replace(block=located.block._replace(features=features))
+
+    def hastened(self, sample: Located) -> "Locator":
+        """Take the sd from a curve through its values in a `sample`, if that is close enough.
+
+        It then only chooses the near rows, since no row has leverage to speak of.
+        """
+        features, logs = sample.block.features, np.log(sample.row_sd + 1e-300)
+        if self.design.size > self.design.dense_size or np.any(
+            sample.s.size and sample.row_sd > _NEGLIGIBLE_SD * sample.s
+        ):
+            return self
+        gram, shift = features.sites(np.ones(len(logs)), logs)
+        weights = generalised_inverse(gram.columns) @ shift
+        is_close = np.abs(features.dot(weights) - logs).max() < _CLOSE_LOG_SD
+        return replace(self, curve=weights) if is_close else self
 
     def part(self, part: Part) -> Iterator[Located]:
         """Locate a part of a large table."""

@@ -171,7 +171,8 @@ def prepare(
         if large:
             theta, sites, _ = problems[len(problems) // 2].start
             curve = update(prior.root(theta), sites).posterior
-            posing = Posing(large, Locator(design, design, curve), [Pose()] * len(taus))
+            locate = Locator(design, design, curve)
+            posing = Posing(large, locate.hastened(locate(block)), [Pose()] * len(taus))
         solvable = [replace(problem, sigma=conjugate) for problem in problems]
         guides = _guides(solvable, posing, posing.parts(table) if posing else None, tick)
         fits = [_as_fitted(prior, guide, rows.total) for guide in guides]
@@ -195,7 +196,8 @@ def calibrated(
     second = SecondStage(first, (rows.atoms[0] - rows.centre) / rows.scale)
     posed = list(map(second.problem, taus))
     problems = [problem for problem, _, _ in posed]
-    posing = Posing(large, second.locate, [pose for _, pose, _ in posed]) if large else None
+    poses = [pose for _, pose, _ in posed]
+    posing = Posing(large, second.locate.hastened(second.rows), poses) if large else None
     parts = posing.parts(first.data.table) if posing else None
     guides = _guides(problems, posing, parts, tick)
     if large:

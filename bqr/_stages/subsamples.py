@@ -3,6 +3,8 @@
 They never depend on the order of the rows, and they hold the rows that have leverage.
 """
 
+from enum import Enum
+
 import numpy as np
 
 from bqr._data.large import LargeTable
@@ -16,6 +18,12 @@ _FIRST_ROWS, _FIRST_ROWS_A_WEIGHT = 3000, 40
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_WEIGHT = 12_000, 150
 _GOLDEN = (5**0.5 - 1) / 2
 _ALL = slice(None)
+
+
+class Rung(Enum):
+    """The rows of one climb: the first subsample, a large table's sample, or all."""
+
+    FIRST, SAMPLE, ALL = range(3)
 
 
 class Subsamples:
@@ -35,9 +43,11 @@ class Subsamples:
         ]
         self.first: np.ndarray | slice = _ALL
         self.sample: np.ndarray | slice = _ALL
-        self.is_whole, self.expansion = rows <= 2 * sizes[0] and large is None, np.ones(1)
+        # A climb on a large table's sample saves half of the passes over the table.
+        self.rungs, self.expansion = [Rung.SAMPLE] * bool(large) + [Rung.ALL], np.ones(1)
         if rows <= 2 * sizes[0]:
             return
+        self.rungs.insert(0, Rung.FIRST)
         # Half of a row's chance is even, and half goes with its leverage in a least-squares fit.
         sites = features.sites(counts, counts)
         leverage = counts * features.variance(update(prior.root(prior.start), sites).posterior)
@@ -52,18 +62,19 @@ class Subsamples:
             self.expansion = 1 / np.minimum(sizes[1] * chance[self.sample], 1)
 
     def first_rows(self, block: Block) -> Block:
-        """Return the first subsample, in which a row stands for no others."""
-        if self.large:
-            block = block._replace(counts=block.counts / self.large.expansion)
-        return block.take(self.first)
+        """Return the rows of the first climb."""
+        return self._unexpanded(block).take(self.first)
 
     def observations(
-        self, design: Design, block: Block, whole: bool, rounding: float, sampling: Sampling
+        self, design: Design, block: Block, rung: Rung, rounding: float, sampling: Sampling
     ) -> Observations:
-        """Return all the rows if `whole`, and else the first subsample as if it were all."""
-        if whole:
-            table = Table.of(self.large, design) if self.large else None
-            return Observations(block, self.sample, self.expansion, rounding, sampling, table)
-        return Observations(
-            self.first_rows(block), _ALL, np.ones(1), rounding, sampling.take(self.first)
-        )
+        """Return the rows of a rung, as if they were all."""
+        if rung is Rung.FIRST:
+            first = self.first_rows(block)
+            return Observations(first, _ALL, np.ones(1), rounding, sampling.take(self.first))
+        table = Table.of(self.large, design) if self.large and rung is Rung.ALL else None
+        block = block if rung is Rung.ALL else self._unexpanded(block)
+        return Observations(block, self.sample, self.expansion, rounding, sampling, table)
+
+    def _unexpanded(self, block: Block) -> Block:
+        return block._replace(counts=self.large.alone) if self.large else block
