@@ -81,7 +81,9 @@ class Strata:
 
     def _thinned(self, drawn: Drawn) -> Drawn:
         # The row that sets a threshold must stay until the end.
-        wanted = np.flatnonzero(drawn.keys <= np.maximum(self._by_inputs(drawn), self._by_response(drawn)))
+        wanted = np.flatnonzero(
+            drawn.keys <= np.maximum(self._by_inputs(drawn), self._by_response(drawn))
+        )
         return Drawn(drawn.rows.take(wanted), drawn.keys[wanted])
 
     def _by_response(self, drawn: Drawn) -> np.ndarray:

@@ -12,7 +12,7 @@ from bqr._engines.problem import Problem
 from bqr._engines.vb import LEAST_VARIANCE
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Sites
-from bqr._maths.linalg import chunks, thin
+from bqr._maths.linalg import thin
 
 ALL_ROWS_NEAR = 1500
 """Up to this many rows, finding those near the curve costs more than it saves."""
@@ -104,7 +104,9 @@ class ExpectedLoss:
         A row's sd is taken to be the start's, times the largest ratio on some probe rows.
         """
         features, row_sd = self.problem.features, self.problem.start.row_sd
-        reach = _FAR_SDS * (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
+        reach = (
+            _FAR_SDS * (np.sqrt(self._probes.variance(f) + LEAST_VARIANCE) / self._probe_sd).max()
+        )
         slack = self.window.width - reach
         if slack > 0 and np.all(np.abs(curve - self.window.curve) <= slack * row_sd):
             return

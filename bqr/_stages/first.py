@@ -124,7 +124,9 @@ class Search:
                 enlargements += 1
                 point = _carried(point, old, before, model, data.sample, starts)
             elif rungs := rungs[1:]:
-                data = ladder.observations(model.design, block, rungs[0], rounding, self.rows.sampling)
+                data = ladder.observations(
+                    model.design, block, rungs[0], rounding, self.rows.sampling
+                )
                 variance = data.sample.features.variance(model.location(summit.update.posterior))
                 point = point._replace(variance=variance * count / data.whole.counts.sum())
             else:

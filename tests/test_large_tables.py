@@ -1,0 +1,242 @@
+"""Fits by sums over parts, in memory and on Dask, against the fit of all rows at once."""
+
+import pickle
+import warnings
+from itertools import pairwise
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client
+from numpy.testing import assert_allclose
+
+import bqr
+from bqr._data import large
+from bqr._data.sampling import Sampling
+from bqr._models.binned_pairs import BinnedPairs
+from bqr._models.correlation import OrderedPairs
+from bqr._models.observations import Block, Table
+
+ROWS, TAUS = 9000, [0.1, 0.7]
+NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 12), 2), "g": np.repeat([*"ab"], 12)})
+# An empty partition and a tiny one. The table is sorted, so only the last has the level "rare".
+CUTS = [0, 0, 3, 2500, 6000, ROWS]
+
+
+@pytest.fixture(autouse=True)
+def small_samples(monkeypatch):
+    monkeypatch.setattr(large, "SAMPLE_ROWS", 2000)
+    monkeypatch.setattr(large, "ROWS_A_PART", 4000)
+    with dask.config.set(scheduler="synchronous"):
+        yield
+
+
+def make(seed=0):
+    rng = np.random.default_rng(seed)
+    x, g = np.sort(rng.uniform(size=ROWS)), rng.choice([*"ab"], ROWS).astype(object)
+    g[-12:], site = "rare", rng.integers(60, size=ROWS)
+    y = np.sin(5 * x) + (g == "b") + 3 * (g == "rare") + (0.2 + 0.4 * x) * rng.normal(size=ROWS)
+    return pd.DataFrame(
+        {
+            "x": x,
+            "g": g,
+            "y": y,
+            "site": [f"s{k}" for k in site],
+            "grouped": y + 0.15 * rng.normal(size=60)[site],
+            "w": rng.integers(4, size=ROWS),
+            "time": np.minimum(y, 1.3),
+            "event": y < 1.3,
+        }
+    )
+
+
+DATA = make()
+
+
+def on_dask(table, cuts=CUTS):
+    parts = [table.iloc[a:b] for a, b in pairwise(cuts)]
+    return dd.from_map(lambda part: part, parts, meta=table.iloc[:0])
+
+
+def fit(formula, data, *, whole=False, **arguments):
+    model = bqr.Model(formula, data, TAUS, **arguments)
+    assert model._fitter.large is not None
+    if whole:
+        model._fitter.large = None
+    fitted = model.fit(progressbar=False)
+    assert fitted.converged
+    return fitted
+
+
+def assert_agree(found, expected, shift, width, new=NEW):
+    found, expected = (one.predict(new.assign(site="s1")) for one in (found, expected))
+    assert_allclose((found["mean"] - expected["mean"]) / expected["sd"], 0, atol=shift)
+    assert_allclose(found["sd"], expected["sd"], rtol=width)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(large, "SAMPLE_ROWS", 2000)
+        return fit("y ~ gp(x) + g", DATA), fit("y ~ gp(x) + g", on_dask(DATA))
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments"),
+    [
+        ("y ~ gp(x) + g", {}),
+        ("y ~ gp(x) + g", {"calibrate": False}),
+        ("y ~ x + g", {"weights": "w"}),
+        ("y ~ gp(x) + g", {"sampling_weights": "w"}),
+        ("grouped ~ gp(x) + g", {"cluster": "site"}),
+        ("Surv(time, event) ~ gp(x) + (1 | g)", {}),
+    ],
+)
+def test_sums_over_partitions_give_the_fit_of_all_rows(formula, arguments):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The weights or repeats")
+        whole = fit(formula, DATA, whole=True, **arguments)
+        assert_agree(fit(formula, on_dask(DATA), **arguments), whole, 0.2, 0.1)
+
+
+def test_neither_the_partitions_nor_the_order_of_rows_changes_the_fit(plain):
+    rare = pd.DataFrame({"x": [0.999], "g": "rare"})
+    assert_agree(*plain, 1e-6, 1e-6, pd.concat([NEW, rare]))
+    shuffled = on_dask(DATA.sample(frac=1, random_state=0), [0, 700, ROWS])
+    assert_agree(fit("y ~ gp(x) + g", shuffled), plain[0], 1e-6, 1e-6)
+
+
+def test_worker_processes_give_the_same_fit(plain, tmp_path):
+    on_dask(DATA).to_parquet(tmp_path)
+    with (
+        dask.config.set(scheduler=None),
+        Client(n_workers=1, threads_per_worker=2, dashboard_address=None),
+    ):
+        assert_agree(fit("y ~ gp(x) + g", dd.read_parquet(tmp_path)), plain[0], 1e-6, 1e-6)
+
+
+def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table():
+    skewed = DATA.assign(x=np.random.default_rng(1).pareto(1.5, ROWS))
+    table = bqr.Model("y ~ gp(x) + g", skewed)._fitter.large
+    sample = table.sample.table.assign(count=table.sample.counts)
+    assert len(sample) < 0.5 * ROWS
+    for wanted in (skewed.nlargest(15, "x"), skewed[skewed["g"] == "rare"]):
+        assert_allclose(sample.loc[wanted.index, "count"], 1)
+    assert {skewed["y"].idxmin(), skewed["y"].idxmax()} <= set(sample.index)
+    assert_allclose(sample.groupby("g")["count"].sum(), skewed.groupby("g").size())
+    for limit in (0.1, 1, 10):
+        found = sample["count"][sample["x"] > limit].sum()
+        assert found == pytest.approx((skewed["x"] > limit).sum(), rel=0.08)
+
+
+def test_copies_of_a_row_are_sampled_one_by_one():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.integers(3, size=ROWS), "y": rng.integers(12, size=ROWS)})
+    sample = bqr.Model("y ~ x", data)._fitter.large.sample
+    assert_allclose(np.bincount(sample.y.astype(int), sample.counts), np.bincount(data["y"]), 0.25)
+
+
+def test_binned_sums_over_pairs_are_the_exact_ones_when_no_clusters_share_a_bin():
+    fitter = bqr.Model("y ~ x", DATA, weights="w", cluster="site")._fitter
+    design, rows = fitter.design, fitter.rows
+    slopes, block = np.array([[0.3], [1.0]]), Block.of(design, rows.centre, rows.scale, rows)
+
+    def values(block):
+        return np.column_stack([np.ones(len(block.y)), block.y])
+
+    binned = BinnedPairs(Table.of(fitter.large, design), slopes, values)
+    exact = OrderedPairs(
+        Sampling(None, rows.sampling.cluster), rows.counts, block.features.dot(slopes)
+    )
+    block = block.take(exact.order)
+    x = block.features.dot(np.eye(2))
+    found = binned.score_products(dict.fromkeys(exact.shapes, 1.0), lambda some: np.exp(some.y))
+    for shape, products in zip(exact.shapes, found, strict=True):
+        scores = [(slice(None), np.hstack([x / np.exp(block.y)[:, None], x]))]
+        assert_allclose(products, exact.products(shape, exact.counts, scores), 1e-9)
+        assert binned.total(shape) == pytest.approx(exact.total(shape))
+        pair = {shape: 1}, {exact.shapes[1]: 1}
+        assert binned.overlap(*pair) == pytest.approx(exact.overlap(*pair))
+        assert binned.degrees_of_freedom(shape) == pytest.approx(exact.degrees_of_freedom(shape))
+        seen = binned._seen(shape, np.array([[0.0], [1.0]]))
+        assert seen == pytest.approx(exact._seen(shape, block.y[:, None]))
+
+
+def test_a_large_table_in_memory_still_gives_what_needs_every_row(plain, tmp_path):
+    fitted = pickle.loads(pickle.dumps(plain[0]))
+    assert len(fitted.predict()) == len(TAUS) * ROWS
+    fitted.save(tmp_path / "fit.nc")
+    scales = bqr.load(tmp_path / "fit.nc")._record.row_scales[0]
+    assert np.corrcoef(scales, 0.2 + 0.4 * DATA["x"])[0, 1] > 0.95
+
+
+def test_other_engines_and_options_solve_the_same_problem():
+    model = bqr.Model("y ~ gp(x) + g", DATA, 0.3, calibrate=False)
+    default = model.fit()
+    assert_agree(model.fit(hyperparameters="hold", tolerance=1e-3), default, 0.15, 0.1)
+    assert_agree(model.fit("vb", hyperparameters=default), default, 0.6, 0.7)
+
+
+def test_a_fit_on_dask_holds_a_sample_and_not_the_rows(plain):
+    here, there = plain
+    assert there._record.rows is None and len(there._record.sample.y) < 0.3 * ROWS
+    assert_allclose(there.coefficients()["mean"], here.coefficients()["mean"], atol=1e-6)
+    with pytest.raises(ValueError, match="training rows"):
+        there.predict()
+
+
+@pytest.mark.parametrize("rows", [300, ROWS])
+def test_what_needs_all_rows_in_one_place_is_refused_by_name(rows):
+    data = on_dask(DATA[:rows])
+    model = bqr.Model("y ~ gp(x)", data)
+    for name, call in {
+        "gibbs": lambda: model.fit("gibbs"),
+        "'vb'": lambda: model.fit("vb"),
+        "to_pymc": model.to_pymc,
+        "cross_validate": lambda: bqr.cross_validate(model),
+        "serial=": lambda: bqr.Model("y ~ gp(x)", data, serial="x"),
+    }.items():
+        with pytest.raises(ValueError, match=f"{name}.*Dask"):
+            call()
+    with pytest.raises(TypeError, match="weights= must name"):
+        bqr.Model("y ~ gp(x)", data, weights=np.ones(rows))
+
+
+def test_faults_of_the_data_are_found_across_partitions():
+    data = DATA.copy()
+    data.loc[[1, 2, 8000], "x"], data.loc[[3000, 7000], "y"] = np.nan, 99999
+    with pytest.warns(bqr.BqrWarning) as caught:
+        bqr.Model("y ~ gp(x)", on_dask(data))
+    dropped, far = (str(warning.message) for warning in caught)
+    assert f"Dropped 3 of {ROWS} rows" in dropped and "99999 in 2 rows" in far
+    for message, table, arguments in [
+        ("Every row has a missing", DATA.assign(x=np.nan), {}),
+        ("Every weight is zero", DATA.assign(w=0), {"weights": "w"}),
+        ("at least 3 clusters", DATA, {"cluster": "event"}),
+        ("Unknown column 'v'", DATA, {"weights": "v"}),
+        ("empty", DATA[:0], {}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            bqr.Model("y ~ gp(x)", on_dask(table), **arguments)
+
+
+def test_undeclared_clusters_are_found_in_a_large_table():
+    for data in (DATA, on_dask(DATA)):
+        with pytest.warns(bqr.BqrWarning, match="cluster='site'"):
+            fit("grouped ~ gp(x) + g", data)
+
+
+def test_too_many_levels_are_refused_before_the_sample_is_drawn(monkeypatch):
+    monkeypatch.setattr(large, "MOST_CELLS", 50)
+    monkeypatch.setattr(large, "_MOST_ROWS_FOR_CELLS", 3000)
+    with pytest.raises(ValueError, match=r"60 levels.*cluster="):
+        bqr.Model("y ~ x + (1 | site)", on_dask(DATA))
+
+
+def test_a_table_that_changes_between_passes_is_refused():
+    lengths = iter(range(ROWS, 0, -1))
+    table = dd.from_map(lambda _: DATA[: next(lengths)], [0], meta=DATA[:0])
+    with pytest.raises(ValueError, match="changed between two readings"):
+        bqr.Model("y ~ gp(x)", table)
