@@ -38,6 +38,7 @@ def make(seed=0):
     x, g = np.sort(rng.uniform(size=ROWS)), rng.choice([*"ab"], ROWS).astype(object)
     g[-12:], site = "rare", rng.integers(60, size=ROWS)
     y = np.sin(5 * x) + (g == "b") + 3 * (g == "rare") + (0.2 + 0.4 * x) * rng.normal(size=ROWS)
+    limit = 1.3 + 1.5 * (g == "rare")
     return pd.DataFrame(
         {
             "x": x,
@@ -46,8 +47,8 @@ def make(seed=0):
             "site": [f"s{k}" for k in site],
             "grouped": y + 0.15 * rng.normal(size=60)[site],
             "w": rng.integers(4, size=ROWS),
-            "time": np.minimum(y, 1.3),
-            "event": y < 1.3,
+            "time": np.minimum(y, limit),
+            "event": y < limit,
         }
     )
 
@@ -124,7 +125,6 @@ def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table():
     assert len(sample) < 0.5 * ROWS
     for wanted in (skewed.nlargest(15, "x"), skewed[skewed["g"] == "rare"]):
         assert_allclose(sample.loc[wanted.index, "count"], 1)
-    assert {skewed["y"].idxmin(), skewed["y"].idxmax()} <= set(sample.index)
     assert_allclose(sample.groupby("g")["count"].sum(), skewed.groupby("g").size())
     for limit in (0.1, 1, 10):
         found = sample["count"][sample["x"] > limit].sum()

@@ -15,7 +15,7 @@ from bqr._data.expressions import Factor
 from bqr._data.large import LargeTable
 from bqr._data.lazy import is_lazy
 from bqr._data.partitions import Partitions, add
-from bqr._data.reading import Losses, Reader, check_enough, warn_of_far_values, warn_of_repeats
+from bqr._data.reading import Losses, Reader, check_enough, warn_of_repeats
 from bqr._data.rows import Rows
 from bqr._data.variables import Variable, column, is_category, stacked
 from bqr._maths.linalg import chunks
@@ -67,7 +67,6 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows 
     run = _run(reader, table, split)
     found = LargeTable.on_dask(replace(raw, rows=rows).map(split), run, terms)
     reader.checked_bounds(found.sample.bounds)
-    warn_of_far_values(found.sample, found.expansion)
     warn_of_repeats(run, survey.kept / len(run.y))
     return found
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from bqr._data.expressions import Factor
 from bqr._data.partitions import Partitions
+from bqr._data.reading import warn_of_far_values
 from bqr._data.rows import Rows
 from bqr._data.sampling import check_clusters
 from bqr._data.strata import Strata, cell_codes, row_hashes
@@ -29,7 +30,7 @@ Cells = dict[tuple[Factor, ...], list[Factor]]
 
 @dataclass(frozen=True)
 class LargeTable:
-    """Each row of the `sample` stands for `expansion` rows, and its count includes that.
+    """A row of the `sample` is counted for all the rows that it stands for.
 
     With the counts `alone`, the sample is like a small table from the same source. Its `even` rows
     were drawn with no regard to their values. `cluster_sizes` has the rows in each bin of the
@@ -39,7 +40,6 @@ class LargeTable:
 
     parts: Partitions[Rows]
     sample: Rows
-    expansion: np.ndarray
     alone: np.ndarray
     even: np.ndarray
     cluster_sizes: np.ndarray | None
@@ -77,27 +77,31 @@ class LargeTable:
         strata = Strata(
             rate=SAMPLE_ROWS / rows,
             mean_count=census.total / rows,
-            ranges=census.ranges,
+            ranges={f: ends for f, ends in census.ranges.items() if f is not None},
+            response_range=census.ranges[None] if parts.on_dask else None,
             cells=_cells(run.variables, terms),
             rows_a_cell=min(ROWS_A_CELL, _MOST_ROWS_FOR_CELLS // max(census.cell_count, 1)),
             # A bin's count has a variance of its mean times the copies that a typical row has.
             repeat=census.bins.var() > _MOST_COPIES * census.bins.mean(),
         )
-        sample, chances, even, for_y = strata.sample(parts.total(strata.draw, strata.merge))
+        drawn = parts.total(strata.draw, strata.merge)
+        if parts.on_dask:
+            tails = strata.sample(drawn, by_response=True)
+            warn_of_far_values(tails.rows, 1 / tails.chances)
+        sample, chances, even = strata.sample(drawn)
         expansion, sampling = _raked(sample, chances, census), sample.sampling
         if sampling.cluster is not None:
             sampling = replace(
                 sampling, cluster=np.unique(sampling.cluster, return_inverse=True)[1]
             )
         alone = np.minimum(sample.counts * expansion, strata.mean_count)
-        alone[for_y] *= strata.rate
         sample = replace(
             sample,
             counts=sample.counts * expansion,
             bounds=sample.bounds if census.censored else None,
             sampling=sampling,
         )
-        return cls(parts, sample, expansion, alone, even, census.cluster_sizes, run)
+        return cls(parts, sample, alone, even, census.cluster_sizes, run)
 
     def even_rows(self) -> Rows:
         """Return a simple sample, in a random order. Rows were drawn by weight, so have none."""

@@ -17,8 +17,7 @@ from bqr._data.expressions import Factor
 from bqr._data.plausibility import hashes
 from bqr._data.rows import Rows
 
-_ROWS_A_RANGE, _ROWS_A_RESPONSE_RANGE = 20, 2
-"""The second is small, since rows chosen for their y would look like a pattern."""
+_ROWS_A_RANGE, _ROWS_A_RESPONSE_RANGE = 20, 5
 _MOST_UNTHINNED = 150_000
 _NEAREST_END = 2.0**-24
 _RANGES_AN_OCTAVE_BITS = 2
@@ -32,17 +31,16 @@ class Drawn(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Rows with their `chances`. The `even` ones needed no stratum, and those `for_y` one of y."""
+    """Rows with their `chances`. The `even` ones would have been taken without strata."""
 
     rows: Rows
     chances: np.ndarray
     even: np.ndarray
-    for_y: np.ndarray
 
 
 @dataclass(frozen=True)
 class Strata:
-    """How to draw. `ranges` has the ends of each number, and of y under None.
+    """How to draw. `ranges` has the ends of each number. Those of y are optional.
 
     `cells` has the categories whose levels a term crosses, with that term's numbers. Each cell
     gives at least `rows_a_cell` rows, and those at the ends of its numbers. If rows `repeat`, their
@@ -51,7 +49,8 @@ class Strata:
 
     rate: float
     mean_count: float
-    ranges: dict[Factor | None, tuple[float, float]]
+    ranges: dict[Factor, tuple[float, float]]
+    response_range: tuple[float, float] | None
     cells: dict[tuple[Factor, ...], list[Factor]]
     rows_a_cell: int
     repeat: bool
@@ -69,26 +68,29 @@ class Strata:
         both = Drawn(a.rows.followed_by(b.rows), np.concatenate([a.keys, b.keys]))
         return self._thinned(both) if len(both.keys) > _MOST_UNTHINNED else both
 
-    def sample(self, drawn: Drawn) -> Sample:
-        """Return the sample, in the order of its keys."""
-        by_inputs = self._by_inputs(drawn)
-        thresholds = np.maximum(by_inputs, self._by_response(drawn))
+    def sample(self, drawn: Drawn, *, by_response: bool = False) -> Sample:
+        """Return the sample, in the order of its keys.
+
+        Rows taken `by_response` show the tails of y. In a fit they would look like a pattern.
+        """
+        thresholds = self._thresholds(drawn) if by_response else self._by_inputs(drawn)
         (taken,) = (drawn.keys < thresholds).nonzero()
         taken = taken[np.lexsort([drawn.rows.y[taken], drawn.keys[taken]])]
-        rows, keys = drawn.rows.take(taken), drawn.keys[taken]
+        rows = drawn.rows.take(taken)
         chances = np.minimum(thresholds[taken] * rows.counts / self.mean_count, 1)
-        return Sample(rows, chances, keys < self.rate, keys >= by_inputs[taken])
+        return Sample(rows, chances, drawn.keys[taken] < self.rate)
 
     def _thinned(self, drawn: Drawn) -> Drawn:
         # The row that sets a threshold must stay until the end.
-        wanted = np.flatnonzero(
-            drawn.keys <= np.maximum(self._by_inputs(drawn), self._by_response(drawn))
-        )
+        (wanted,) = (drawn.keys <= self._thresholds(drawn)).nonzero()
         return Drawn(drawn.rows.take(wanted), drawn.keys[wanted])
 
-    def _by_response(self, drawn: Drawn) -> np.ndarray:
-        codes = _range_codes(drawn.rows.y, *self.ranges[None])
-        return _next_least(codes, drawn.keys, _ROWS_A_RESPONSE_RANGE)[codes]
+    def _thresholds(self, drawn: Drawn) -> np.ndarray:
+        if self.response_range is None:
+            return self._by_inputs(drawn)
+        codes = _range_codes(drawn.rows.y, *self.response_range)
+        own = _next_least(codes, drawn.keys, _ROWS_A_RESPONSE_RANGE)[codes]
+        return np.maximum(own, self._by_inputs(drawn))
 
     def _by_inputs(self, drawn: Drawn) -> np.ndarray:
         rows, keys = drawn
@@ -111,8 +113,7 @@ class Strata:
         for factors in self.cells:
             yield cell_codes(rows, factors)[0], self.rows_a_cell
         for factor, ends in self.ranges.items():
-            if factor is not None:
-                yield _range_codes(rows.frame[factor], *ends), _ROWS_A_RANGE
+            yield _range_codes(rows.frame[factor], *ends), _ROWS_A_RANGE
 
 
 def row_hashes(rows: Rows) -> np.ndarray:
