@@ -38,12 +38,13 @@ def save(
     record = replace(record, digest=digest_of(posterior.design, record))
     if not include_data:
         estimates = [replace(estimate, w=None) for estimate in record.estimates]
-        record = replace(record, estimates=estimates, rows=None, row_scales=None)
+        record = replace(record, estimates=estimates, rows=None, row_scales=None, sample=None)
     description = {
         "design": posterior.design.to_json(),
         "curves": write_posterior(posterior),
         "record": write_record(record),
-        "rows": rows.write(posterior.design, record),
+        "rows": rows.write(posterior.design, record.rows, record.row_scales),
+        "sample": rows.write(posterior.design, record.sample, None),
     }
     labels = {"bqr_release": __version__, "formula": posterior.design.formula.text}
     container.write(file, description, _arviz_groups(posterior, record), labels)
@@ -59,6 +60,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Posterior, Record]:
         design = Design.from_json(description["design"])
         posterior = read_posterior(description["curves"], design)
         record = read_record(description["record"], *rows.read(description["rows"], design))
+        record = replace(record, sample=rows.read(description.get("sample"), design)[0])
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(file, error) from error
     return posterior, record

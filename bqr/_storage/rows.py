@@ -1,6 +1,7 @@
 """The schema of the training rows: plain arrays as they were fitted, and the user's own table."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,15 +12,13 @@ import pyarrow as pa
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling
 from bqr._data.variables import level_label
-from bqr._posterior.record import Record
 from bqr._storage.container import Node
 from bqr._terms.design import Design
 
 
-def write(design: Design, record: Record) -> Node | None:
-    """Describe the rows, if the record has them."""
-    rows, scales = record.rows, record.row_scales
-    if rows is None or scales is None:
+def write(design: Design, rows: Rows | None, scales: Sequence[np.ndarray] | None) -> Node | None:
+    """Describe some rows, and each τ's row scales."""
+    if rows is None:
         return None
     return {
         "y": rows.y,
@@ -28,7 +27,7 @@ def write(design: Design, record: Record) -> Node | None:
         "bounds": rows.bounds,
         "sampling": asdict(rows.sampling),
         "values": [rows.frame[factor] for factor in design.variables],
-        "scales": np.stack(scales),
+        "scales": None if scales is None else np.stack(scales),
         "table": _to_arrow(rows.table),
     }
 
@@ -48,7 +47,7 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
         bounds=node["bounds"],
         sampling=Sampling(**node["sampling"]),
     )
-    return rows, list(node["scales"])
+    return rows, None if node["scales"] is None else list(node["scales"])
 
 
 def _to_arrow(table: pd.DataFrame) -> np.ndarray:
