@@ -192,6 +192,14 @@ def write_parts(table=DATA):
     Path("parts/.0.parquet.crc").touch()
 
 
+def test_fit_takes_a_folder(run):
+    write_parts()
+    assert "at a sample" in run("fit", "parts", "y ~ x", "--seed", "0").out
+    expected = bqr.Model("y ~ x", DATA, [0.05, 0.5, 0.95]).fit(random_seed=0).predict()
+    found = pd.read_csv("bqr-fit/predictions.csv").sort_values(["tau", "x"])
+    np.testing.assert_allclose(found["mean"], expected.sort_values(["tau", "x"])["mean"])
+
+
 def test_predict_reads_a_folder_with_columns_in_its_names_and_its_index(run):
     table = DATA.assign(g=["007", "A", "B"] * 30)
     fit = bqr.Model("y ~ x + g + C(w)", table, [0.2, 0.8]).fit()

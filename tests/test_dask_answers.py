@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client
+from matplotlib.figure import Figure
 
 import bqr
 
@@ -133,6 +134,22 @@ def test_a_workers_warning_is_sent_to_the_client(paper):
         found = paper.prediction_interval(on_dask(NEW)).compute()
         assert len(client.get_events("warn")) == 1
         pd.testing.assert_frame_equal(found, paper.prediction_interval(NEW), check_dtype=False)
+
+
+def test_a_fit_on_dask_shows_its_sample_and_saves_it_only_with_its_data(tmp_path):
+    table = make(200, 2)[["x", "y"]]
+    made = bqr.Model("y ~ x", dd.from_pandas(table, npartitions=2)).fit()
+    made.save(tmp_path / "with.nc")
+    made.save(tmp_path / "without.nc", include_data=False)
+    fit, bare = bqr.load(tmp_path / "with.nc"), bqr.load(tmp_path / "without.nc")
+    ax = fit.plot(ax=Figure().subplots())
+    assert "a sample" in ax.get_title()
+    np.testing.assert_allclose(np.sort(ax.collections[-1].get_offsets()[:, 1]), np.sort(table["y"]))
+    assert "a sample" in fit.plot_calibration(ax=Figure().subplots()).get_title()
+    assert "misses the data" in " ".join(fit.diagnose())
+    assert "a sample" not in bare.plot(ax=Figure().subplots()).get_title()
+    with pytest.raises(ValueError, match="made on Dask"):
+        fit.predict()
 
 
 REFUSED = {

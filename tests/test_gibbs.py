@@ -184,6 +184,17 @@ def test_an_extended_run_equals_one_thinned_from_the_start(monkeypatch):
     xr.testing.assert_equal(extended.predict_draws(), thinned.predict_draws())
 
 
+def test_a_run_that_fails_narrowly_grows_by_a_quarter(monkeypatch):
+    model = bqr.Model("y ~ 1", {"y": np.arange(9.0)}, calibrate=False)
+    options = {"tune": 3, "chains": 1, "random_seed": 0}
+    every = model.fit("gibbs", draws=15, thin=1, **options).predict_draws().to_numpy()
+    verdicts = iter([False])
+    monkeypatch.setattr(mixing, "LEAST_ESS", 5)
+    monkeypatch.setattr(mixing, "has_mixed", lambda _: next(verdicts, True))
+    extended = model.fit("gibbs", draws=12, **options).predict_draws()
+    np.testing.assert_array_equal(extended, np.delete(every, [3, 8, 13], axis=1))
+
+
 def test_held_hyperparameters_are_the_vb_fits(model):
     vb = model.fit("vb")
     held = model.fit("gibbs", hyperparameters=vb, draws=10, tune=0)
