@@ -1,5 +1,7 @@
 """Predictions for a known group, for a new one, and for the whole population."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,3 +123,19 @@ def test_the_papers_model_says_that_it_cannot_mix_over_groups():
         fit.predict(NEW)
     with pytest.warns(bqr.BqrWarning, match="central one"):
         fit.prediction_interval(NEW.assign(g="new"))
+
+
+def test_a_population_that_the_rows_contradict_is_warned_of_when_it_is_asked_for(fit):
+    table = subjects(1, 80)
+    # The groups start together, and part as x grows.
+    table["y"] = table["x"] * table["y"]
+    fanned = bqr.Model("y ~ x + (1 | g)", table, TAUS).fit(random_seed=0)
+    with pytest.warns(bqr.BqrWarning, match=r"too wide where x is between \S+ and 0\.[12]"):
+        fanned.predict(NEW)
+    with pytest.warns(bqr.BqrWarning, match="too wide"):
+        fanned.prediction_interval(NEW.assign(g=-1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", bqr.BqrWarning)
+        fanned.predict(NEW.assign(g=-1))
+        fanned.prediction_interval(NEW.assign(g=0))
+        fit.predict(NEW)

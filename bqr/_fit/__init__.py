@@ -20,6 +20,7 @@ from bqr._reports import (
     effects,
     equal_slopes,
     parameters,
+    population,
     prediction,
     slopes,
     summary,
@@ -277,8 +278,9 @@ class Fit:
         path : path
             The file, such as ``"fit.nc"``. If writing fails, any file already there is kept.
         include_data : bool, default True
-            Whether to keep the training rows. Without them the file still holds the labels of
-            categories and the points of each basis, which are training inputs.
+            Whether to keep the training rows, or their sample for a fit made on Dask. Without them
+            the file still holds the labels of categories and the points of each basis, which are
+            training inputs.
         """
         from bqr import _storage
 
@@ -296,6 +298,11 @@ class Fit:
     def _shown(self) -> Rows | None:
         """The rows that plots show: all of them, or a sample of those on Dask."""
         return self._record.rows or self._record.sample
+
+    @cached_property
+    def _population_misfit(self) -> list[str]:
+        rows, law = self._shown, self._posterior.law
+        return population.misfit(self._posterior, rows) if rows and law else []
 
     def _rows(self, remedy: str) -> Rows:
         if self._record.rows is None:

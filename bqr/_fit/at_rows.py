@@ -8,9 +8,11 @@ import pandas as pd
 
 from bqr._data.lazy import refuse_lazy
 from bqr._data.transform import Transform
+from bqr._errors import warn
 from bqr._reports import differences, forecasts, prediction, slopes, tallies
 from bqr._reports.effects import effects as effect_table
 from bqr._reports.partitioned import row_by_row
+from bqr._reports.population import is_asked
 from bqr._reports.wide import laid_out
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ def predict(
         the quantile curve, not y. ``extrapolated`` also flags a level with less than one row
         beyond it, and a quantile that censoring hides.
     """
+    _check_population(self, new)
     if wide is not False:
         refuse_lazy("wide=", new, remedy="Leave it out, or pass the few rows to print.")
     asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
@@ -91,6 +94,7 @@ def predict_draws(
         Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
     """
     refuse_lazy("predict_draws", new)
+    _check_population(self, new)
     table, seed, undo = self._table(new), self._seed(random_seed), self._undo(scale)
     return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, undo)
 
@@ -121,6 +125,7 @@ def prediction_interval(
         The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are
         estimates, so they leave out the uncertainty of the curves themselves.
     """
+    _check_population(self, new, by_new_groups=True)
     asked: dict[str, Any] = {"lower": lower, "upper": upper, "transform": self._undo(scale)}
     return _answer(self, partial(forecasts.prediction_interval, self._posterior, **asked), new)
 
@@ -146,6 +151,7 @@ def centile(self: "Fit", rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataF
         ``beyond``, which flags a y outside the outer fitted curves; ``extrapolated``; and
         ``z``. A ``censored`` row gets the middle of the centiles that it may have.
     """
+    _check_population(self, rows, by_new_groups=True)
     return _answer(self, partial(forecasts.centile, self._posterior, ci_prob=ci_prob), rows)
 
 
@@ -175,6 +181,7 @@ def exceedance(
     bqr.BqrWarning
         If the response is transformed, and the threshold seems not to be.
     """
+    _check_population(self, new, by_new_groups=True)
     answer = partial(
         forecasts.exceedance, self._posterior, ci_prob=ci_prob, transform=self._undo(scale)
     )
@@ -209,6 +216,7 @@ def simulate(
         ``serial=``, and none is censored.
     """
     refuse_lazy("simulate", new)
+    _check_population(self, new, by_new_groups=True)
     table, seed = self._table(new), self._seed(random_seed)
     return forecasts.simulate(self._posterior, table, draws, seed, self._undo(scale))
 
@@ -243,6 +251,7 @@ def derivative(
     pandas.DataFrame
         The table of `predict`. ``attrs["per"]`` names the step.
     """
+    _check_population(self, new)
     asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
     return _answer(self, partial(slopes.derivative, self._slopes(x, per), **asked), new)
 
@@ -272,6 +281,7 @@ def contrast(
         ``_b``, then the columns of `predict`.
     """
     refuse_lazy("contrast", a, b)
+    _check_population(self, a)
     return differences.contrast(self._posterior, a, b, ci_prob, quantiles, self._undo(scale))
 
 
@@ -305,6 +315,7 @@ def spread(
     bqr.BqrWarning
         For a sampler or ADVI, whose draws are not joint across τ.
     """
+    _check_population(self, new)
     asked: dict[str, Any] = {
         "lower": lower,
         "upper": upper,
@@ -372,6 +383,14 @@ def calibration(
 
 def _answer(fit: "Fit", answer: Callable[..., pd.DataFrame], new: Any, **each: Any) -> Any:
     return row_by_row(answer, fit._posterior.design, fit._table(new), **each)
+
+
+def _check_population(fit: "Fit", new: Any, *, by_new_groups: bool = False) -> None:
+    """Warn if the rows ask for a population of groups that the training rows contradict."""
+    design = fit._posterior.design
+    if new is not None and design.groupings and is_asked(design, new, by_new_groups=by_new_groups):
+        for text in fit._population_misfit:
+            warn(text)
 
 
 def _band(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Frame, as_table, column, numbers, raw
@@ -89,10 +90,17 @@ def read(posterior: Posterior, table: pd.DataFrame) -> tuple[Posterior, Frame, n
     require_law(posterior, f"With no column {names}, the quantile is the population's. That")
     given = {f: variable for f, variable in design.variables.items() if f not in absent}
     frame, complete = replace(design, variables=given).read(table)
-    for factor in absent:
-        frame[factor] = len(design.variables[factor].levels) + np.arange(complete.sum())
-    averaged = tuple(j for j, term in enumerate(design.terms) if absent & set(term.factors))
-    return replace(posterior, averaged=averaged), frame, complete
+    return *averaged(posterior, frame, absent, int(complete.sum())), complete
+
+
+def averaged(
+    posterior: Posterior, frame: Frame, groupings: set[Factor], rows: int
+) -> tuple[Posterior, Frame]:
+    """Put each row in a new group of each of these groupings, which stands for the population."""
+    design = posterior.design
+    new = {f: len(design.variables[f].levels) + np.arange(rows) for f in groupings}
+    terms = tuple(j for j, term in enumerate(design.terms) if groupings & set(term.factors))
+    return replace(posterior, averaged=terms), frame | new
 
 
 def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> np.ndarray:

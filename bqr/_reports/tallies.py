@@ -106,7 +106,7 @@ class Binned(NamedTuple):
             raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
         frame, counts = take(frame, usable[complete]), counts[usable]
         rows = Observed(posterior, frame, bounds[:, usable], counts, sampling.take(usable))
-        return cls(rows, variable, *_bins(variable, along[usable], counts, bins))
+        return cls(rows, variable, *bin_rows(variable, along[usable], counts, bins))
 
 
 def calibration(binned: Binned, ci_prob: float) -> pd.DataFrame:
@@ -147,7 +147,7 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
         )
     for variable in checked:
         values, name = variable.read(rows.table), variable.factor.name
-        codes, ends = _bins(variable, values, rows.counts, _FINEST_BINS)
+        codes, ends = bin_rows(variable, values, rows.counts, _FINEST_BINS)
         steps = (1,) if variable.levels else _MERGES
         if miss := shares.worst_miss(taus, [marks.tally(codes // step) for step in steps], budget):
             runs = [ends[i : i + step] for step in steps for i in range(0, len(ends), step)]
@@ -159,7 +159,7 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
                 f"such as 'matern32'."
             )
         elif len(variable.levels) <= _MOST_PAIRED_LEVELS and len(passed) < _MOST_PAIRED_INPUTS:
-            passed[variable] = [_bins(variable, values, rows.counts, count) for count in (2, 3)]
+            passed[variable] = [bin_rows(variable, values, rows.counts, count) for count in (2, 3)]
     return found or _missing_interactions(marks, passed)
 
 
@@ -212,7 +212,7 @@ def _sampling_of(table: pd.DataFrame, names: dict[str, str]) -> tuple[np.ndarray
     return counts if sampling.weights is None else counts * sampling.weights, sampling
 
 
-def _bins(
+def bin_rows(
     variable: Variable | None, values: np.ndarray, counts: np.ndarray, bins: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's bin, and each bin's lowest, middle and highest value."""
