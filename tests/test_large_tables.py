@@ -11,13 +11,15 @@ import pandas as pd
 import pytest
 from distributed import Client
 from numpy.testing import assert_allclose
+from scipy import signal
 
 import bqr
-from bqr._data import large
+from bqr._data import large, series
 from bqr._data.sampling import Sampling
 from bqr._models.binned_pairs import BinnedPairs
-from bqr._models.correlation import OrderedPairs
+from bqr._models.correlation import OrderedPairs, Shape
 from bqr._models.observations import Block, Table
+from bqr._models.series_pairs import SeriesPairs
 
 ROWS, TAUS = 9000, [0.1, 0.7]
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 12), 2), "g": np.repeat([*"ab"], 12)})
@@ -29,6 +31,8 @@ CUTS = [0, 0, 3, 2500, 6000, ROWS]
 def small_samples(monkeypatch):
     monkeypatch.setattr(large, "SAMPLE_ROWS", 2000)
     monkeypatch.setattr(large, "ROWS_A_PART", 4000)
+    monkeypatch.setattr(series, "BINS", 1000)
+    monkeypatch.setattr(series, "_FEWEST_ROWS", 3000)
     with dask.config.set(scheduler="synchronous"):
         yield
 
@@ -46,6 +50,7 @@ def make(seed=0):
             "y": y,
             "site": [f"s{k}" for k in site],
             "grouped": y + 0.15 * rng.normal(size=60)[site],
+            "drifting": y + signal.lfilter([0.15], [1, -0.9], rng.normal(size=ROWS)),
             "w": rng.integers(4, size=ROWS),
             "time": np.minimum(y, limit),
             "event": y < limit,
@@ -138,13 +143,14 @@ def test_copies_of_a_row_are_sampled_one_by_one():
     assert_allclose(np.bincount(sample.y.astype(int), sample.counts), np.bincount(data["y"]), 0.25)
 
 
+def values(block):
+    return np.column_stack([np.ones(len(block.y)), block.y])
+
+
 def test_binned_sums_over_pairs_are_the_exact_ones_when_no_clusters_share_a_bin():
     fitter = bqr.Model("y ~ x", DATA, weights="w", cluster="site")._fitter
     design, rows = fitter.design, fitter.rows
     slopes, block = np.array([[0.3], [1.0]]), Block.of(design, rows.centre, rows.scale, rows)
-
-    def values(block):
-        return np.column_stack([np.ones(len(block.y)), block.y])
 
     binned = BinnedPairs(Table.of(fitter.large, design), slopes, values)
     exact = OrderedPairs(
@@ -162,6 +168,30 @@ def test_binned_sums_over_pairs_are_the_exact_ones_when_no_clusters_share_a_bin(
         assert binned.degrees_of_freedom(shape) == pytest.approx(exact.degrees_of_freedom(shape))
         seen = binned._seen(shape, np.array([[0.0], [1.0]]))
         assert seen == pytest.approx(exact._seen(shape, block.y[:, None]))
+
+
+def test_a_long_series_at_two_resolutions_has_nearly_the_exact_sums_over_pairs():
+    shuffled = DATA.assign(e=DATA["drifting"] - DATA["y"]).sample(frac=1, random_state=0)
+    fitter = bqr.Model("e ~ x", shuffled, serial="x")._fitter
+    design, rows = fitter.design, fitter.rows
+    assert len(fitter.large.series.stretches.y) < 0.4 * ROWS
+    fast = SeriesPairs(Table.of(fitter.large, design), values)
+    exact = OrderedPairs(rows.sampling, rows.counts, np.empty((ROWS, 0)))
+    block = Block.of(design, rows.centre, rows.scale, rows).take(exact.order)
+    x = block.features.dot(np.eye(2))
+    shapes = {Shape(ROWS / rows_in_range): 1.0 for rows_in_range in (1, 9, 300)}
+    found = fast.score_products(shapes, lambda some: np.full(len(some.y), 2.0))
+    for shape, products in zip(shapes, found, strict=True):
+        assert fast.total(shape) == pytest.approx(exact.total(shape), rel=0.05)
+        expected = exact.products(shape, exact.counts, [(slice(None), np.hstack([x / 2, x]))])
+        assert_allclose(products, expected, atol=0.05 * expected.max())
+        seen = exact.products(shape, exact.counts, [(slice(None), block.y[:, None])]).item()
+        assert fast._seen(shape, np.array([[0.0], [1.0]])) == pytest.approx(seen, rel=0.1)
+
+
+def test_a_long_series_gets_the_bands_of_all_its_rows():
+    fits = [fit("drifting ~ gp(x) + g", DATA, whole=whole, serial="x") for whole in (False, True)]
+    assert_agree(*fits, 0.25, 0.12)
 
 
 def test_a_large_table_in_memory_still_gives_what_needs_every_row(plain, tmp_path):

@@ -13,6 +13,7 @@ from bqr._data.partitions import Partitions
 from bqr._data.reading import warn_of_far_values
 from bqr._data.rows import Rows
 from bqr._data.sampling import check_clusters
+from bqr._data.series import Series
 from bqr._data.strata import Strata, cell_codes, row_hashes
 from bqr._data.variables import Variable
 from bqr._maths.linalg import chunks
@@ -44,18 +45,21 @@ class LargeTable:
     even: np.ndarray
     cluster_sizes: np.ndarray | None
     run: Rows
+    series: Series | None = None
 
     @classmethod
     def in_memory(cls, rows: Rows, terms: Sequence[Sequence[Factor]]) -> "LargeTable | None":
-        """Return it, if a sample would save work. A series must stay whole."""
-        if rows.sampling.time is not None or len(rows.y) <= most_whole(rows.variables):
+        """Return it, if a sample would save work. A panel of series must stay whole."""
+        if len(rows.y) <= most_whole(rows.variables):
+            return None
+        if (series := Series.of(rows)) is None and rows.sampling.time is not None:
             return None
         slices = list(chunks(len(rows.y), 1, ROWS_A_PART))
         parts = Partitions(slices, partial(_taken, rows), len(rows.y))
         census = parts.total(partial(Census.of, _cells(rows.variables, terms)), Census.merge)
         if census.cell_count > min(MOST_CELLS, len(rows.y) / (2 * ROWS_A_CELL)):
             return None
-        return cls.of(parts, census, rows, terms)
+        return replace(cls.of(parts, census, rows, terms), series=series)
 
     @classmethod
     def on_dask(

@@ -66,6 +66,7 @@ class Rows:
 
         weights = joined(self.sampling.weights, other.sampling.weights)
         cluster = joined(self.sampling.cluster, other.sampling.cluster)
+        time = joined(self.sampling.time, other.sampling.time)
         return replace(
             self,
             table=stacked(self.table, other.table),
@@ -74,7 +75,7 @@ class Rows:
             y=joined(self.y, other.y),
             counts=joined(self.counts, other.counts),
             bounds=joined(self.bounds, other.bounds),
-            sampling=Sampling(weights, cluster, None, self.sampling.names),
+            sampling=Sampling(weights, cluster, time, self.sampling.names),
         )
 
     @cached_property

@@ -40,6 +40,10 @@ class Features(ABC):
         """Return values·X, for a vector or a matrix of row vectors."""
 
     @abstractmethod
+    def binned(self, binner: sparse.csc_array) -> np.ndarray:
+        """Return binner·X, for a sparse matrix that adds up rows."""
+
+    @abstractmethod
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
 
@@ -81,6 +85,10 @@ class DenseFeatures(Features):
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X, for a vector or a matrix of row vectors."""
         return values @ self.matrix
+
+    def binned(self, binner: sparse.csc_array) -> np.ndarray:
+        """Return binner·X."""
+        return binner @ self.matrix
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""
@@ -128,6 +136,10 @@ class SparseFeatures(Features):
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X."""
         return self._mixed(self._transposed @ values.T, transposed=True).T
+
+    def binned(self, binner: sparse.csc_array) -> np.ndarray:
+        """Return binner·X."""
+        return self._mixed((binner.tocsr() @ self._matrix).toarray().T, transposed=True).T
 
     def gram(self, precision: np.ndarray) -> Gram:
         """Return XᵀΛX."""

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from bqr._data.large import CLUSTER_BINS
-from bqr._maths.linalg import chunks, row_norms
+from bqr._maths.linalg import row_norms
 from bqr._models.correlation import HEIGHT, Correlation, Pairs, Shape, fitting_weights
 from bqr._models.observations import Block, Part, Table
 
@@ -128,15 +128,11 @@ def _score_sums(
 ) -> list[list[np.ndarray]]:
     (features, _, counts, _), cluster, s = part.block, part.sampling.cluster, scale(part.block)
     assert cluster is not None
-    leans, identity, sums = features.dot(slopes), np.eye(features.size), []
-    weights = [counts * leans[:, list(shape.slopes)].prod(axis=1) for shape in shapes]
-    for w in weights:
+    leans, sums = features.dot(slopes), []
+    for shape in shapes:
+        w = counts * leans[:, list(shape.slopes)].prod(axis=1)
+        totals = [features.binned(_binner(cluster, own, bins)) for own in (w / s, w)]
         own = w * w / part.sampling.frequencies(counts)
         a, b, c = (gram.columns for gram in features.grams(np.array([own / s**2, own / s, own])))
-        sums.append([np.zeros((bins, 2 * features.size)), np.block([[a, b], [b, c]])])
-    for rows in chunks(len(s), features.size, 2**21):
-        x = features.take(rows).dot(identity)
-        for w, (totals, _) in zip(weights, sums, strict=True):
-            for half, factor in zip(np.hsplit(totals, 2), (w / s, w), strict=True):
-                half += _binner(cluster[rows], factor[rows], bins) @ x
+        sums.append([np.hstack(totals), np.block([[a, b], [b, c]])])
     return sums

@@ -13,6 +13,7 @@ from scipy.linalg import lapack
 from scipy.optimize import nnls
 
 from bqr._data.sampling import Sampling
+from bqr._maths.features import Features
 from bqr._maths.linalg import cholesky, chunks, solve_lower
 
 _RANGE_RATIO, _MOST_RANGES = 1.5, 20
@@ -39,6 +40,8 @@ class Shape(NamedTuple):
 HEIGHT = Shape(0.0)
 Correlation = dict[Shape, float]
 """Each shape's ρ."""
+Vectors = Iterable[tuple[slice, np.ndarray]]
+"""Consecutive blocks of rows, with a vector for each row."""
 
 
 class Pairs(ABC):
@@ -102,6 +105,7 @@ class Pairs(ABC):
                     {s: rho for s, rho in c.items() if s.rate > shape.rate} for c in (floor, fitted)
                 ]
                 noise = self._noise * (sum(map(self.design_effect, faster)) - 1) ** 2
+                noise *= self._dilution(shape)
                 gain = self._least_squares([*chosen, shape], seen)[1] - explained
                 if gain > _LEAST_GAIN * noise:
                     trials.append((gain, shape))
@@ -110,6 +114,10 @@ class Pairs(ABC):
             best = [shape for _, shape in sorted(trials)[-3:]]
             chosen.append(max(best, key=lambda shape: with_error([*chosen, shape])[1]))
         return with_error(chosen)[0]
+
+    def _dilution(self, shape: Shape) -> float:
+        """Return the rows for each one that gives evidence for a shape."""
+        return 1.0
 
     def _least_squares(
         self, shapes: list[Shape], seen: dict[Shape, float]
@@ -151,17 +159,10 @@ class OrderedPairs(Pairs):
         self.shapes = [] if sampling.cluster is None else [HEIGHT]
         self.shapes += [Shape(0.0, (j,)) for j in range(slopes.shape[1])]
         if self._gaps.any():
-            shortest = np.median(self._gaps[self._gaps > 0]) / 2
-            spans = np.bincount(cluster, self._gaps)
-            longest = min(_LONGEST_RANGE * spans.sum(), spans.max())
-            count = 1 + max(int(np.log(longest / shortest) / np.log(_RANGE_RATIO)), 0)
-            ranges = np.geomspace(shortest, max(longest, shortest), min(count, _MOST_RANGES))
-            self.shapes += [Shape(rate) for rate in (1 / ranges).tolist()]
+            self.shapes += decays(self._gaps[self._gaps > 0], np.bincount(cluster, self._gaps))
 
-    def products(
-        self, shape: Shape, weights: np.ndarray, blocks: Iterable[tuple[slice, np.ndarray]]
-    ) -> np.ndarray:
-        """Return Σ shape·wᵢwⱼ·vᵢvⱼᵀ, given consecutive blocks of rows and their vectors v.
+    def products(self, shape: Shape, weights: np.ndarray, blocks: Vectors) -> np.ndarray:
+        """Return Σ shape·wᵢwⱼ·vᵢvⱼᵀ, given the rows' vectors v.
 
         The sum over earlier rows obeys sᵢ = decayᵢ·sᵢ₋₁ + wᵢvᵢ, a bidiagonal system.
         """
@@ -212,3 +213,19 @@ class OrderedPairs(Pairs):
 def fitting_weights(counts: np.ndarray, cluster_sizes: np.ndarray) -> np.ndarray:
     """Return the rows' weights in the fit of ρ."""
     return counts / (1 + _TYPICAL_CORRELATION * cluster_sizes)
+
+
+def decays(gaps: np.ndarray, spans: np.ndarray) -> list[Shape]:
+    """Return the shapes in time, from the gaps between times and the span of each series."""
+    shortest, longest = np.median(gaps) / 2, min(_LONGEST_RANGE * spans.sum(), spans.max())
+    count = 1 + max(int(np.log(longest / shortest) / np.log(_RANGE_RATIO)), 0)
+    ranges = np.geomspace(shortest, max(longest, shortest), min(count, _MOST_RANGES))
+    return [Shape(rate) for rate in (1 / ranges).tolist()]
+
+
+def score_features(features: Features, s: np.ndarray) -> Vectors:
+    """Yield blocks of (x/s, x)."""
+    identity = np.eye(features.size)
+    for rows in chunks(len(s), 2 * features.size, 2**17):
+        x = features.take(rows).dot(identity)
+        yield rows, np.hstack([x / s[rows, None], x])

@@ -7,7 +7,6 @@ noise's sign, and of its size. The other two are shares of them.
 The rows then hold the information H J⁻¹ H, where H is their curvature (Müller 2013).
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,12 +17,13 @@ from scipy.special import ndtri
 
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, Gram
-from bqr._maths.linalg import chunks, thin
+from bqr._maths.linalg import thin
 from bqr._models.binned_pairs import BinnedPairs
-from bqr._models.correlation import Correlation, OrderedPairs, Pairs
+from bqr._models.correlation import Correlation, OrderedPairs, score_features
 from bqr._models.distribution import DistributionModel
 from bqr._models.noise import Noise
 from bqr._models.observations import Block, Observations
+from bqr._models.series_pairs import SeriesPairs
 
 _KINDS = 4
 _LEAST_SHARE = 0.5
@@ -134,7 +134,7 @@ class Gauge:
 
     def __init__(self, model: DistributionModel, data: Observations) -> None:
         self.model, self.data = model, data
-        self.pairs: Pairs | None = None
+        self.pairs: OrderedPairs | BinnedPairs | SeriesPairs | None = None
         leans = data.sampling.cluster is not None
         self.slopes = _slopes(model, data.expanded) if leans else np.empty((model.design.size, 0))
         if data.sampling.is_dependent and data.table is None:
@@ -164,7 +164,12 @@ class Gauge:
             columns = values(self.block)
             means = self.pairs.counts @ columns[:, :3] / self.pairs.count
         else:
-            self.pairs = BinnedPairs(self.data.table, self.slopes, values)
+            table = self.data.table
+            self.pairs = (
+                SeriesPairs(table, values)
+                if table.series
+                else BinnedPairs(table, self.slopes, values)
+            )
             columns, means = np.eye(len(self.pairs.means)), self.pairs.means
         pairs, (one, z, squares) = self.pairs, columns.T[:3]
         of_g, of_log_s = np.hsplit(columns[:, 3:], 2)
@@ -195,10 +200,10 @@ class Gauge:
         if isinstance(pairs := self.pairs, OrderedPairs):
             features, s = self.block.features, scale(self.block)
             found = [
-                pairs.products(own, pairs.counts, _score_features(features, s)) for own in shapes
+                pairs.products(own, pairs.counts, score_features(features, s)) for own in shapes
             ]
         else:
-            found = pairs.score_products(shapes, scale) if isinstance(pairs, BinnedPairs) else []
+            found = pairs.score_products(shapes, scale) if pairs else []
         for shape, products in zip(shapes, found, strict=True):
             excess += np.multiply.outer([own.get(shape, 0.0) for own in correlations], products)
         return replace(dependence, excess=excess)
@@ -233,14 +238,6 @@ def _pinball_by_kind(tau: float) -> np.ndarray:
     q, odd = ndtri(tau), min(tau, 1 - tau) / 2
     leading = np.exp(-q * q) / (2 * np.pi) * np.array([1, q * q / 2])
     return np.concatenate([leading, [odd, tau * (1 - tau) - odd] - leading])
-
-
-def _score_features(features: Features, s: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield blocks of (x/s, x)."""
-    identity = np.eye(features.size)
-    for rows in chunks(len(s), 2 * features.size, 2**17):
-        x = features.take(rows).dot(identity)
-        yield rows, np.hstack([x / s[rows, None], x])
 
 
 def _scale(model: DistributionModel, weights: np.ndarray, block: Block) -> np.ndarray:

@@ -11,6 +11,7 @@ from bqr._data.large import LargeTable
 from bqr._data.partitions import Partitions
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling
+from bqr._data.series import Series
 from bqr._maths.features import Features
 from bqr._maths.linalg import chunks
 from bqr._terms.design import Design
@@ -47,16 +48,22 @@ class Part(NamedTuple):
 
 
 class Table(NamedTuple):
-    """All the rows of a large table. `cluster_sizes` are as in `LargeTable`."""
+    """A `LargeTable` with features, in its `parts` and in the `stretches` of any series."""
 
     parts: Partitions[Part]
     cluster_sizes: np.ndarray | None
+    series: Series | None
+    stretches: Part | None
 
     @classmethod
     def of(cls, large: LargeTable, design: Design) -> "Table":
         """Give it a design's features, which are kept between passes if there is room."""
-        parts = large.parts.map(partial(_parts, design, large.sample.centre, large.sample.scale))
-        return cls(parts.kept(1.5 * design.width + 2), large.cluster_sizes)
+        units, series = (large.sample.centre, large.sample.scale), large.series
+        parts = large.parts.map(partial(_parts, design, *units)).kept(1.5 * design.width + 2)
+        stretches = None
+        if series:
+            stretches = Part(Block.of(design, *units, series.stretches), series.stretches.sampling)
+        return cls(parts, large.cluster_sizes, series, stretches)
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,12 @@ class Subsamples:
         ]
         self.first: np.ndarray | slice = _ALL
         self.sample: np.ndarray | slice = _ALL
-        # A climb on a large table's sample saves half of the passes over the table.
+        # A climb on a large table's sample saves passes, unless dependence must be measured in it.
         self.rungs, self.expansion = [Rung.SAMPLE] * bool(large) + [Rung.ALL], np.ones(1)
         if rows <= 2 * sizes[0]:
             return
-        self.rungs.insert(0, Rung.FIRST)
+        is_dependent = large is not None and large.sample.sampling.is_dependent
+        self.rungs = [Rung.FIRST, *self.rungs[is_dependent:]]
         # Half of a row's chance is even, and half goes with its leverage in a least-squares fit.
         sites = features.sites(counts, counts)
         leverage = counts * features.variance(update(prior.root(prior.start), sites).posterior)
