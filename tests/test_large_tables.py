@@ -31,7 +31,7 @@ CUTS = [0, 0, 3, 2500, 6000, ROWS]
 def small_samples(monkeypatch):
     monkeypatch.setattr(large, "SAMPLE_ROWS", 2000)
     monkeypatch.setattr(large, "ROWS_A_PART", 4000)
-    monkeypatch.setattr(series, "BINS", 1000)
+    monkeypatch.setattr(series, "BINS", 4500)
     monkeypatch.setattr(series, "_FEWEST_ROWS", 3000)
     with dask.config.set(scheduler="synchronous"):
         yield

@@ -6,7 +6,7 @@ import numpy as np
 
 from bqr._data.rows import Rows
 
-BINS, BINS_A_STRETCH = 2**14, 4
+BINS, BINS_A_STRETCH = 2**15, 8
 _FEWEST_ROWS, _MOST_STRIDE = 40_000, 16
 
 
