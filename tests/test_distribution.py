@@ -10,7 +10,6 @@ from scipy import special, stats
 import bqr
 from bqr._data.transform import Transform
 from bqr._models.noise import CENTRES, Noise
-from bqr._models.noise_stack import NoiseStack
 from bqr._terms.formula import parse
 
 TAUS = [0.1, 0.5, 0.9]
@@ -52,7 +51,7 @@ def far():
 @given(st.integers(0, 1000), st.floats(1e-9, 1 - 1e-9), st.floats(-1, 1))
 def test_a_stack_of_laws_is_each_law(seed, tau, k):
     gammas = 0.4 * np.random.default_rng(seed).normal(size=(len(CENTRES), 3))
-    stack = NoiseStack(gammas)
+    stack = Noise(gammas)
     e = stack.unwarp(stack.invert(special.logit(tau)), k)
     each = [
         Noise(gamma).normal_scores(e[[j]], np.array([k]))[0] for j, gamma in enumerate(gammas.T)

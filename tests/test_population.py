@@ -8,8 +8,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import bqr
-from bqr._models.noise import CENTRES
-from bqr._models.noise_stack import NoiseStack
+from bqr._models.noise import CENTRES, Noise
 from bqr._posterior.conditional import Conditional
 from bqr._posterior.population import Population
 
@@ -33,7 +32,7 @@ def fit():
 @pytest.mark.parametrize("sd", [1e-4, 0.5, 30.0])
 @pytest.mark.parametrize("log_scale_sd", [0.0, 0.4])
 def test_the_mixture_matches_quadrature(sd, log_scale_sd):
-    one, noises = np.ones((1, 1)), NoiseStack(np.zeros((len(CENTRES), 1)))
+    one, noises = np.ones((1, 1)), Noise(np.zeros((len(CENTRES), 1)))
     central = Conditional(np.zeros(1), 2 * one[None], one, 0.5 * one, noises)
     population = Population(central, np.array([sd]), np.array([log_scale_sd]))
     z, scores = np.array([-3.0, -1, 0.3, 2, 3.5]), np.linspace(-7, 7, 4001)

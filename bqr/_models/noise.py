@@ -23,6 +23,10 @@ _PRIOR_DEGREES_OF_FREEDOM = 12
 WILD_SHARE = 1e-6
 """The chance that a row is a mistake, whose t is Cauchy. It bounds what one row can cost."""
 _MOST_LOGIT = 200.0
+_FARTHEST = 1e150
+"""The square of a larger e would overflow."""
+_NEWTON_STEPS = 6
+_QUARTILES = np.log([1 / 3, 3])
 SKEWS = np.linspace(-2, 2, 11)
 """The values of k between which the information and the quantiles' slopes are interpolated."""
 
@@ -54,8 +58,8 @@ _PIECES = _pieces()
 
 def _locate(t: Any, xp: Any = np) -> tuple[Any, Any]:
     """Return the interval of each t′, and the position in it."""
-    position = t / _SPACING + (_INTERVALS / 2 + 1)
-    interval = xp.clip(position, 0, _INTERVALS + 1).astype("int64")
+    position = t * (1 / _SPACING) + (_INTERVALS / 2 + 1)
+    interval = xp.minimum(xp.maximum(position, 0), _INTERVALS + 1).astype("int64")
     return interval, position - interval
 
 
@@ -73,13 +77,13 @@ def _cubic(coefficients: Any, u: Any) -> tuple[Any, Any, Any]:
     top = c3 * u
     half_bend = c2 + 3 * top
     value, slope = c0 + u * (c1 + u * (c2 + top)), c1 + u * (c2 + half_bend)
-    return value, slope / _SPACING, half_bend * (2 / _SPACING**2)
+    return value, slope * (1 / _SPACING), half_bend * (2 / _SPACING**2)
 
 
 def _basis(t: np.ndarray) -> np.ndarray:
     """Return the maps from exp(γ) to h, h′ and h″, with the axes (3, points, entry of γ)."""
     interval, u = _locate(t)
-    return np.array(_cubic(_PIECES[:, interval], u[:, None]))
+    return np.array(_cubic(_PIECES[:, interval], u[..., None]))
 
 
 class Warp(NamedTuple):
@@ -102,22 +106,38 @@ class Warp(NamedTuple):
         warped, stretch = t * cosh_k - (root - 1) * sinh_k, cosh_k - t / root * sinh_k
         return cls(e, t, xp.sqrt(1 + e * e), root, sinh_k, cosh_k, warped, stretch)
 
-    def scores(self, pull: Any, share: Any = 1.0) -> np.ndarray:
+    def scores(self, pull: np.ndarray, share: Any = 1.0) -> np.ndarray:
         """Return the slopes of log p(y) in g (times s), log s and k.
 
         `pull` is the slope in t′ of its log density, and `share` the chance that a row is not wild.
         """
         e, t, cosh_t, root, sinh_k, cosh_k, _, stretch = self
-        squared = root * root
-        by_t = pull * stretch - sinh_k / (squared * root * stretch)
-        by_e = (share * by_t + (share - 1) * 2 * t / squared - e / cosh_t) / cosh_t
-        by_k = pull * (t * sinh_k - (root - 1) * cosh_k) + (sinh_k - t / root * cosh_k) / stretch
-        return np.array([-by_e, -1 - e * by_e, share * by_k])
+        scores = np.empty((3, *stretch.shape))
+        by_g, by_log_s, by_k = scores
+        inverse, per_stretch = 1 / root, 1 / stretch
+        lean = t * inverse
+        # The law's slope in t is pull·stretch − sinh k/(root³·stretch), and a wild row's −2t/root².
+        by_t = inverse * inverse * per_stretch * sinh_k
+        by_t *= inverse
+        by_t -= pull * stretch
+        wild = 2 * lean * inverse
+        by_t -= wild
+        by_t *= share
+        by_t += wild
+        by_t += e / cosh_t
+        np.divide(by_t, cosh_t, out=by_g)
+        np.multiply(e, by_g, out=by_log_s)
+        by_log_s -= 1
+        np.multiply(t * sinh_k - (root - 1) * cosh_k, pull, out=by_k)
+        by_k += (sinh_k - lean * cosh_k) * per_stretch
+        by_k *= share
+        return scores
 
 
 def _unwarp(warped: np.ndarray, k: np.ndarray) -> np.ndarray:
     """Return e. With t = sinh a, the map is t′ = sinh(a − k) + sinh k."""
-    return np.sinh(np.clip(np.sinh(k + np.arcsinh(warped - np.sinh(k))), -300, 300))
+    t = np.sinh(k + np.arcsinh(warped - np.sinh(k)))
+    return np.sinh(np.minimum(np.maximum(t, -300), 300))
 
 
 def _densities(warp: Warp, h: Any, slope: Any, xp: Any) -> tuple[Any, Any]:
@@ -170,18 +190,39 @@ class Quantile(NamedTuple):
 
 
 class Noise:
-    """The law at one γ."""
+    """The law at one γ. A level is given as its logit.
+
+    For `logits`, `invert` and `unwarp`, γ may have a second axis of draws, which then run along the
+    last axis of every array.
+    """
+
+    unwarp = staticmethod(_unwarp)
 
     def __init__(self, gamma: np.ndarray) -> None:
         self.gamma, self._slopes = gamma, np.exp(gamma)
+        self._cubics = _PIECES @ self._slopes
         self._levels: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return logit F(e). An infinite e stays so."""
-        finite = np.isfinite(e)
-        return np.where(
-            finite, _spline(self.gamma, Warp.of(np.where(finite, e, 0), k).warped)[0], e
-        )
+        t = np.arcsinh(np.fmin(np.fmax(e, -_FARTHEST), _FARTHEST))
+        interval, u = _locate(t * np.cosh(k) - (np.sqrt(1 + t * t) - 1) * np.sinh(k))
+        c0, c1, c2, c3 = self._in(interval)
+        return np.where(np.isfinite(e), c0 + u * (c1 + u * (c2 + u * c3)), e)
+
+    def invert(self, logits: Any) -> np.ndarray:
+        """Return the t′ of some levels, by Newton's method in the interval of each."""
+        starts = self._cubics[0, 1:]
+        if starts.ndim == 1:
+            interval = starts.searchsorted(logits, "right")
+        else:
+            interval = sum(start <= logits for start in starts)
+        cubics = tuple(self._in(interval))
+        u = (logits - cubics[0]) / sum(cubics[1:])
+        for _ in range(_NEWTON_STEPS):
+            h, slope, _ = _cubic(cubics, u)
+            u += (logits - h) / (slope * _SPACING)
+        return KNOTS[0] + _SPACING * (interval - 1 + u)
 
     def normal_scores(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return Φ⁻¹(F(e))."""
@@ -192,15 +233,23 @@ class Noise:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each log p(e), each of `Warp.scores`, and the slope of their total in γ."""
         warp = Warp.of(e, k)
-        h, slope, bend, interval, u = _spline(self.gamma, warp.warped)
-        law, wild = _densities(warp, h, slope, np)
-        total = law + wild
-        share, by_h = law / total, -np.tanh(h / 2)
+        interval, u = _locate(warp.warped)
+        h, slope, bend = _cubic(self._in(interval), u)
+        share, total = _densities(warp, h, slope, np)
+        total += share
+        share /= total
+        total /= warp.cosh_t
+        h *= -0.5
+        by_h = np.tanh(h, out=h)
+        bend /= slope
+        bend += by_h * slope
         # ∂/∂(coefficient of uⁿ) = by_h·uⁿ + n·uⁿ⁻¹/(spacing·h′)
-        weight = counts * share
-        value, rate = weight * by_h, weight / (_SPACING * slope)
-        by_curves = warp.scores(by_h * slope + bend / slope, share)
-        return np.log(total / warp.cosh_t), by_curves, self._gather(interval, u, value, rate)
+        rate = counts * share
+        by_h *= rate
+        slope *= _SPACING
+        rate /= slope
+        by_gamma = self._gather(interval, u, by_h, rate)
+        return np.log(total, out=total), warp.scores(bend, share), by_gamma
 
     def interval_scores(
         self, ends: np.ndarray, k: np.ndarray, counts: np.ndarray
@@ -224,9 +273,8 @@ class Noise:
             mass = mass * tilt(_normal_score(self._on_grid[0]))
             mass /= mass.sum()
         weighted = curves * mass
-        return Information(
-            weighted @ curves.transpose(0, 2, 1), weighted @ gamma, (gamma.T * mass) @ gamma
-        )
+        cross = (weighted.reshape(-1, len(mass)) @ gamma).reshape(len(SKEWS), 3, -1)
+        return Information(weighted @ curves.mT, cross, (gamma.T * mass) @ gamma)
 
     def information_by_kind(self, k: float) -> np.ndarray:
         """Split the variance of the scores, those of the curves and then of γ, into four parts.
@@ -244,22 +292,14 @@ class Noise:
 
     def spread(self) -> float:
         """Return the sd of a normal with the quartiles of e, at no skew."""
-        quartiles = np.sinh(np.interp(np.log([1 / 3, 3]), self._on_grid[0], _grid()[0]))
+        quartiles = np.sinh(np.interp(_QUARTILES, self._on_grid[0], _grid()[0]))
         return float(quartiles[1] - quartiles[0]) / 1.349
-
-    def invert(self, logits: np.ndarray) -> np.ndarray:
-        """Return the t′ at which h takes some values: interpolation, then Newton's method."""
-        t = np.interp(logits, self._on_grid[0], _grid()[0])
-        for _ in range(3):
-            h, slope, *_ = _spline(self.gamma, t)
-            t = t + (logits - h) / slope
-        return t
 
     def quantile(self, tau: float, k: np.ndarray) -> tuple[Quantile, np.ndarray]:
         """Return the τ-quantile at each k, and the slope of h in γ at that level."""
         if tau not in self._levels:
-            t = self.invert(special.logit([tau]))
-            self._levels[tau] = t, _basis(t)[:, 0] * self._slopes
+            t = self.invert(special.logit(tau))
+            self._levels[tau] = t, _basis(t) * self._slopes
         t, basis = self._levels[tau]
         warp = Warp.of(_unwarp(t, k), k)
         by_warped = warp.cosh_t / warp.stretch
@@ -271,15 +311,24 @@ class Noise:
         """Draw an e for each k. None is wild."""
         return _unwarp(self.invert(rng.logistic(size=k.shape)), k)
 
+    def _in(self, interval: Any) -> np.ndarray:
+        """Return the four coefficients of h in some intervals."""
+        if self._cubics.ndim == 2:
+            return self._cubics.take(interval, axis=1)
+        return self._cubics[:, interval, np.arange(self._cubics.shape[2])]
+
     def _gather(
         self, interval: np.ndarray, u: np.ndarray, value: np.ndarray, rate: Any
     ) -> np.ndarray:
-        """Sum the slopes in γ of `value`·h + `rate`·dh/du."""
+        """Sum the slopes in γ of `value`·h + `rate`·dh/du. Both are overwritten."""
         moments, interval = [], interval.ravel()
         for power in range(4):
             moments.append(np.bincount(interval, value.ravel(), _INTERVALS + 2))
             if power < 3:
-                value, rate = value * u + rate, rate * u
+                value *= u
+                value += rate
+            if power < 2:
+                rate *= u
         return self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, len(CENTRES)))
 
     def _interval_slopes(self, ends: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -306,17 +355,21 @@ class Noise:
         odds = np.exp(-np.abs(h))
         mass = widths * slope * odds / (1 + odds) ** 2
         curves = at_zero + per_pull * (by_h * slope + bend / slope)
-        gamma = self._slopes * (by_h[:, None] * basis[0] + basis[1] / slope[:, None])
+        gamma = self._slopes * (by_h[:, None] * basis[0] + (1 / slope)[:, None] * basis[1])
         return mass / mass.sum(), curves, gamma
 
     @cached_property
     def _on_grid(self) -> np.ndarray:
-        return _grid()[2] @ self._slopes
+        return (_grid()[2].reshape(-1, len(CENTRES)) @ self._slopes).reshape(3, -1)
 
 
 def _normal_score(logit: np.ndarray) -> np.ndarray:
     """Work from the nearer tail, so that the score stays finite."""
-    return -np.sign(logit) * special.ndtri_exp(special.log_expit(-np.abs(logit)))
+    odds = np.exp(-np.abs(logit))
+    score = np.asarray(special.ndtri(odds / (1 + odds)))
+    if (far := odds < 1e-300).any():
+        score[far] = special.ndtri_exp(-np.abs(np.asarray(logit)[far]))
+    return np.copysign(score, logit)
 
 
 @cache
@@ -326,5 +379,5 @@ def _grid() -> tuple[np.ndarray, ...]:
     edges = np.concatenate([-half[:0:-1], half])
     t, k = (edges[1:] + edges[:-1]) / 2, SKEWS[:, None]
     warp = Warp.of(_unwarp(t, k), k)
-    at_zero, at_one = (warp.scores(pull).transpose(1, 0, 2) for pull in (0.0, 1.0))
+    at_zero, at_one = (warp.scores(pull + 0 * t).transpose(1, 0, 2).copy() for pull in (0, 1))
     return t, np.diff(edges), _basis(t), at_zero, at_one - at_zero

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from bqr._models.noise_stack import NoiseStack
+from bqr._models.noise import Noise
 
 _LEAST_GAP = 1e-100
 
@@ -32,7 +32,7 @@ class Conditional(NamedTuple):
     fitted: np.ndarray
     s: np.ndarray
     k: np.ndarray
-    noises: NoiseStack
+    noises: Noise
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Return (levels, rows, draws), for levels of shape (levels, rows or 1)."""

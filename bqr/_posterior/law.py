@@ -8,7 +8,6 @@ from scipy.special import logit
 
 from bqr._maths.gaussian import Gaussian
 from bqr._models.noise import Noise
-from bqr._models.noise_stack import NoiseStack
 from bqr._stages.first import FirstStage
 from bqr._terms.bases import TermCovariance
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
@@ -83,9 +82,9 @@ class Law:
             curves, gamma, covariances, rows.features.collect(rows.counts / rows.counts.sum())
         )
 
-    def noises(self, normals: np.ndarray) -> NoiseStack:
+    def noises(self, normals: np.ndarray) -> Noise:
         """Return the law of e for each row of normals z."""
-        return NoiseStack(self.gamma.mean[:, None] + self.gamma.root @ normals.T)
+        return Noise(self.gamma.mean[:, None] + self.gamma.root @ normals.T)
 
     def bend(self, tau: float, weights: np.ndarray) -> Bend | None:
         """Return the bend of the quantile with these mean weights, if its level is far out."""

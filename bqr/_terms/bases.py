@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.interpolate import BSpline
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from bqr._maths.linalg import cholesky, chunks, invert_lower, pivoted_cholesky, row_norms, thin
@@ -152,9 +153,16 @@ class Basis:
         return np.eye(len(self.points))
 
     def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the columns and values of the features, at inputs that the basis `covers`."""
-        codes = np.unique(np.vstack([self.points, x]), axis=0, return_inverse=True)[1]
-        return codes.reshape(-1, 1)[len(self.points) :], np.ones((len(x), 1))
+        """Return the columns and values of the features, at training inputs or those it `covers`.
+
+        The points of a large table come from a sample, so each row takes the nearest.
+        """
+        if x.shape[1] > 1:
+            return KDTree(self.points).query(x)[1][:, None], np.ones((len(x), 1))
+        points = self.points[:, 0]
+        after = np.minimum(np.searchsorted(points, x), len(points) - 1)
+        before = np.maximum(after - 1, 0)
+        return np.where(x - points[before] < points[after] - x, before, after), np.ones((len(x), 1))
 
     def covers(self, x: np.ndarray) -> np.ndarray:
         """Say which new inputs `local` serves. The others are kriged."""
