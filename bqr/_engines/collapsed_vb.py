@@ -21,6 +21,8 @@ from bqr._maths.gaussian import Gaussian, Sites, Update, update
 
 MOST_ITERATIONS, TOLERANCE = 500, 0.02
 _LONGEST_STEP = 0.9
+_UNTRIED = 0.5
+"""A step that promises less than this share of the tolerance is not worth a pass over the rows."""
 
 Question = tuple[Gaussian, float]
 """The q(f) and ⟨1/σ⟩ at which the rows' expected loss is wanted."""
@@ -163,6 +165,12 @@ def _rate_step(prior: InverseGamma | Known, beta: float, totals: Totals) -> floa
     return score / (shape + totals.rate_information + abs(score))
 
 
+def _left(state: State, target: Sites) -> float:
+    """Return the gain that the slope promises for a full step of the sites and of q(σ)."""
+    gain = promised_gain(state.f.posterior, state.sites, target)
+    return gain + 0.5 * state.totals.exact * state.rate_step**2
+
+
 def _steps(
     problem: Problem, max_iterations: int, tolerance: float
 ) -> Generator[Question, tuple[Totals, Slopes], Estimate]:
@@ -172,9 +180,12 @@ def _steps(
     if problem.censored is not None:
         sigma = first_sigma(problem, sigma, f.posterior)
     state = State.of(problem, sites, theta, f, sigma, *(yield f.posterior, sigma.mean_inverse))
-    trace, step, converged = [state.bound], _LONGEST_STEP, False
+    trace, step, converged, promised = [state.bound], _LONGEST_STEP, False, np.inf
     while not converged and len(trace) <= max_iterations:
         target, first_try = state.target(), step
+        if promised < tolerance and _left(state, target) < _UNTRIED * tolerance:
+            converged = True
+            break
         while True:
             sites = state.sites.towards(target, step)
             f, damping = update(state.f.prior, sites), step / _LONGEST_STEP
@@ -190,8 +201,7 @@ def _steps(
             break
         if gain < 0:
             # No step helps. That is the top only if the slope says that little is left to gain.
-            promised += promised_gain(state.f.posterior, state.sites, target)
-            promised += 0.5 * state.totals.exact * state.rate_step**2
+            promised += _left(state, target)
             converged = is_top(problem, state.f.posterior, promised, tolerance)
             break
         # A step that was cut back may gain little only because it still overshoots.

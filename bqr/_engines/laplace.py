@@ -11,23 +11,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._engines.evidence import improve
-from bqr._maths.gaussian import Sites, Update, apply_covariance, update
+from bqr._engines.evidence import Step, improve
+from bqr._engines.step_rules import PLAIN_STEPS, Damped, QuasiNewton
+from bqr._maths.gaussian import Sites, Update, update
 from bqr._models.dependence import Adjustment, Dependence, Gauge
-from bqr._models.distribution import LEAST_SCALE, DistributionModel
+from bqr._models.distribution import DistributionModel
 from bqr._models.observations import Observations
 from bqr._terms.prior import Prior
 
 _MOST_STEPS, _MOST_ROUNDS = 200, 4
-_PLAIN_STEPS, _MEMORY = 4, 3
+_MOST_THETA_STEPS = 6
 _SMALL_CHANGE = 0.12
 """In the logarithm of a design effect."""
 _SHORTEST_STEP = 1e-4
-_LONGEST_MOVE = 0.5
-"""Of log s, k or γ, where the likelihood is adjusted, and so is no guide far away."""
+_LEAST_GAIN = 0.25
+"""The share of its promise that a step must keep."""
 _LONGEST_GAMMA_MOVE = 10.0
 """A longer trial step could overflow."""
-_CLOSE_SHARE = 0.15
+_NEAR = 0.2
+"""For each row. A first move that promises less is expected to be taken in full."""
+CLOSE_SHARE = 0.15
 """With more degrees of freedom a row than this, g all but meets the rows, as if they were tied."""
 _SMALL_GAIN = 0.3
 """In the bound. A step of θ that promises less is taken, but is not waited for."""
@@ -45,7 +48,10 @@ class Point(NamedTuple):
 
 
 class Summit(NamedTuple):
-    """Where a climb ended. `prior` is the model's, with the groups' variances as fitted."""
+    """Where a climb ended. `prior` is the model's, with the groups' variances as fitted.
+
+    `is_close` is as in `Observations`, where the climb found it so.
+    """
 
     point: Point
     prior: Prior
@@ -55,6 +61,7 @@ class Summit(NamedTuple):
     converged: bool
     dependence: Dependence | None = None
     adjustment: Adjustment | None = None
+    is_close: bool = False
 
 
 def climb(
@@ -69,7 +76,7 @@ def climb(
         return _climb(model, data, start, tick, None)
     gauge, total, last = Gauge(model, data), data.whole.counts.sum(), None
     first = gauge.measure(start.weights, None) if data.abridged is data else None
-    summit = _climb(model, data, start, tick, first, _PLAIN_STEPS)
+    summit = _climb(model, data, start, tick, first, PLAIN_STEPS)
     for _ in range(_MOST_ROUNDS):
         found = gauge.measure(summit.point.weights, summit.update.posterior)
         if last and np.abs(np.log(found.effects / last.effects)).max() < _SMALL_CHANGE:
@@ -91,66 +98,95 @@ def _climb(
     most_steps: int = _MOST_STEPS,
 ) -> Summit:
     """Step θ and then the weights, until neither promises a gain."""
-    point, prior = start, model.prior.reweighted(start.theta, start.weights**2)
-    root, converged, damping, last = prior.root(point.theta), False, 1.0, 0 * point.theta
-    longest, before = 1.0, np.zeros(model.size)
-    small = np.clip(_SMALL_MOVE_A_ROW * data.whole.counts.sum(), *_SMALL_MOVE)
-    trail: list[tuple[np.ndarray, np.ndarray]] = []
+    prior, total = model.prior.reweighted(start.theta, start.weights**2), data.whole.counts.sum()
+    point, root, converged = start, prior.root(start.theta), False
+    small = min(max(_SMALL_MOVE_A_ROW * total, _SMALL_MOVE[0]), _SMALL_MOVE[1])
+    learner = _Learner(data, max(_SMALL_GAIN, 5 * small))
+    rule: QuasiNewton | Damped | None = None
+    ahead, step = None, 1.0
     for iteration in range(most_steps):
         tick()
         weights, theta, variance = point
-        value, gradient = model.log_likelihood(weights, data, variance)
+        known = value, gradient = ahead or model.log_likelihood(weights, data, variance)
         gram = model.information(weights, data.expanded, variance=variance)
         adjusted = dependence.adjust(weights, data, gradient, gram) if dependence else None
         pull, bend = (adjusted.gradient, adjusted.gram) if adjusted else (gradient, gram)
         sites = Sites(bend, bend.dot(weights) + pull)
-        moved, fitted, promised = improve(prior, theta, update(root, sites), sites, 0.05, damping)
-        # The information is not the rows' own curvature, so θ and the weights can chase each other.
-        damping = damping / 2 if (moved - theta) @ last < 0 else min(1.3 * damping, 1)
-        theta, last = moved, moved - theta
-        is_close = fitted.degrees_of_freedom() > _CLOSE_SHARE * data.whole.counts.sum()
-        if is_close and not data.rounding:
-            data = replace(data, rounding=LEAST_SCALE**2)
-            return _climb(model, data, point, tick, dependence, most_steps)
-        if theta[-1] > np.log(data.most_noise_amplitude):
-            prior, theta = _holding_last(prior, theta, np.log(data.most_noise_amplitude))
-            fitted = update(prior.root(theta), sites)
-        point, root = point._replace(theta=theta), fitted.prior
+        prior, (theta, fitted, promised) = learner.step(prior, theta, update(root, sites), sites)
+        degrees, root = fitted.degrees_of_freedom(), fitted.prior
+        if degrees > CLOSE_SHARE * total and not data.is_blurred:
+            return _climb(model, replace(data, is_close=True), point, tick, dependence, most_steps)
+        point = point._replace(theta=theta)
         move, uphill = fitted.posterior.mean - weights, pull - root.solve(weights)
-        is_small = uphill @ move < small * fitted.degrees_of_freedom()
-        if is_small and _is_settled(model, data, move, variance):
-            converged = promised < max(_SMALL_GAIN, 5 * small)
+        if uphill @ move < small * degrees and _is_settled(model, data, move, variance):
+            converged = promised < learner.enough
             # If θ could not take the step that it promised, another try will do no better.
-            if converged or (iteration >= _PLAIN_STEPS and not last.any()):
+            if converged or (iteration >= PLAIN_STEPS and not learner.last.any()):
                 break
 
-        first_step, share = 1.0, 1.0
-        if adjusted is None or np.isscalar(adjusted.matrix):
-            trail = [*trail[-_MEMORY:], (weights, pull)]
-            move = _quasi_newton(trail, fitted) if iteration >= _PLAIN_STEPS and trail[1:] else move
-        else:
-            turned = move @ (root.solve(before) + bend.dot(before)) < 0
-            longest, before = longest / 2 if turned else min(1.3 * longest, 1), move
-            reach = np.abs(move[model.curves[1].columns.start : model.gamma.stop]).max()
-            first_step = min(longest, _LONGEST_MOVE / reach)
-        if adjusted:
-            # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
-            share = move @ bend.dot(move) / (move @ gram.dot(move))
-        first_step = min(first_step, _LONGEST_GAMMA_MOVE / np.abs(move[model.gamma]).max())
-        bent = _bending(model, data, point, move, (value, gradient))
-        step = _line_search(bent, share, uphill @ move, move @ root.solve(move), first_step)
-        if not step and (iteration < _PLAIN_STEPS or len(trail) < 2):
-            break
-        trail = trail if step else []
+        rule = rule or _step_rule(model, adjusted)
+        move, longest = rule.propose(weights, pull, bend, fitted)
+        longest = min(longest, _LONGEST_GAMMA_MOVE / np.abs(move[model.gamma]).max())
         fresh = data.sample.features.variance(model.location(fitted.posterior))
         # On a few rows s and the variance of g can swing against each other.
-        variance = fresh if iteration < _PLAIN_STEPS else (variance + fresh) / 2
-        point = Point(weights + step * move, theta, variance)
+        fresh = fresh if iteration < PLAIN_STEPS else (variance + fresh) / 2
+        slope, curvature, ahead = uphill @ move, move @ root.solve(move), None
+        is_easy = step == longest == 1 and iteration < PLAIN_STEPS and slope < _NEAR * total
+        if is_easy and data.abridged is data and not adjusted:
+            # A full step is likely, and what would check it is what the next one needs.
+            ahead = model.log_likelihood(weights + move, data, fresh)
+            doubt = degrees * np.mean(np.abs(fresh - variance) / (fresh + variance + 1e-300))
+            bent = min(ahead[0] - value - gradient @ move + doubt, (ahead[1] - gradient) @ move / 2)
+            ahead = ahead if bent + slope - curvature / 2 > _LEAST_GAIN * slope else None
+        if not ahead:
+            # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
+            share = move @ bend.dot(move) / (move @ gram.dot(move)) if adjusted else 1.0
+            along = bending(model, data, point, move, known)
+            step = line_search(along, share, slope, curvature, longest)
+        if not step and not rule.retreat():
+            break
+        point = Point(weights + step * move, theta, fresh)
         if prior.groups:
             prior = prior.reweighted(theta, point.weights**2 + fitted.posterior.variances())
             root = prior.root(theta)
     bound = value - fitted.divergence() + prior.log_hyperprior(theta)
-    return Summit(point, prior, sites, fitted, bound, converged, dependence, adjusted)
+    return Summit(
+        point, prior, sites, fitted, bound, converged, dependence, adjusted, data.is_close
+    )
+
+
+class _Learner:
+    """Steps θ on held sites. A step that promises less than `enough` is not waited for."""
+
+    def __init__(self, data: Observations, enough: float) -> None:
+        self.ceiling, self.enough = np.log(data.most_noise_amplitude), enough
+        self.is_sampled = data.abridged is not data
+        self.damping, self.last = 1.0, np.zeros(1)
+
+    def step(
+        self, prior: Prior, theta: np.ndarray, fitted: Update, sites: Sites
+    ) -> tuple[Prior, Step]:
+        """Take one step, or several if a pass over the rows costs far more than they do."""
+        moved = theta
+        for _ in range(_MOST_THETA_STEPS if self.is_sampled else 1):
+            before = moved
+            moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, self.damping)
+            if moved[-1] > self.ceiling:
+                prior, moved = _holding_last(prior, moved, self.ceiling)
+                fitted = update(prior.root(moved), sites)
+            if moved is before:
+                break
+        # The information is not the rows' own curvature, so θ and the weights can chase each other.
+        turned = ((moved - theta) * self.last).sum() < 0
+        self.damping = self.damping / 2 if turned else min(1.3 * self.damping, 1)
+        self.last = moved - theta
+        return prior, Step(moved, fitted, promised)
+
+
+def _step_rule(model: DistributionModel, adjusted: Adjustment | None) -> QuasiNewton | Damped:
+    if adjusted is None or np.isscalar(adjusted.matrix):
+        return QuasiNewton()
+    return Damped(slice(model.curves[1].columns.start, model.gamma.stop))
 
 
 def _is_settled(
@@ -169,7 +205,7 @@ def _holding_last(prior: Prior, theta: np.ndarray, value: float) -> tuple[Prior,
     return held, np.append(theta[:-1], value)
 
 
-def _bending(
+def bending(
     model: DistributionModel,
     data: Observations,
     point: Point,
@@ -187,33 +223,14 @@ def _bending(
     return bent
 
 
-def _line_search(
+def line_search(
     bent: Callable[[float], float], share: float, slope: float, prior_curvature: float, step: float
 ) -> float:
-    """Return a step that gains a quarter of what the slope promises, or 0 if there is none."""
+    """Return a step that gains enough of what the slope promises, or 0 if there is none."""
     while step > _SHORTEST_STEP:
         gain = share * bent(step) + step * (slope - 0.5 * step * prior_curvature)
-        if gain > 0.25 * step * slope:
+        if gain > _LEAST_GAIN * step * slope:
             return step
         # Go to the top of the parabola with this slope and gain, within limits.
         step *= np.clip(0.5 / (1 - gain / (step * slope)), 0.2, 0.7) if gain > -np.inf else 0.2
     return 0.0
-
-
-def _quasi_newton(trail: list[tuple[np.ndarray, np.ndarray]], fitted: Update) -> np.ndarray:
-    """Correct the scoring step by L-BFGS, from the last few weights and their gradients.
-
-    Under a wrong formula or law the rows bend unlike the information, and scoring alone crawls.
-    """
-    weights, gradients = map(np.array, zip(*trail, strict=True))
-    steps = np.diff(weights, axis=0)
-    changes = np.array(list(map(fitted.prior.solve, steps))) - np.diff(gradients, axis=0)
-    pairs = [(s, y) for s, y in zip(steps, changes, strict=True) if s @ y > 0]
-    move, shares = gradients[-1] - fitted.prior.solve(weights[-1]), []
-    for s, y in reversed(pairs):
-        shares.append(s @ move / (s @ y))
-        move = move - shares[-1] * y
-    move = apply_covariance(fitted.posterior, move)
-    for (s, y), share in zip(pairs, reversed(shares), strict=True):
-        move = move + (share - y @ move / (s @ y)) * s
-    return move

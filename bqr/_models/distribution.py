@@ -29,13 +29,7 @@ from bqr._terms.terms import Hyperpriors
 
 LEAST_SCALE = 1e-4
 """Noise below this share of the spread of y is not resolved."""
-_EXACT = np.zeros((1, 1)), np.ones(1)
-_TWO_POINTS = np.array([[-1.0], [1.0]]), np.array([0.5, 0.5])
-ROUNDING_QUADRATURE = (
-    np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5,
-    np.full(6, 1 / 6),
-)
-"""Nodes and masses of errors with variance 1. Tied rows would draw a spike to each of only two."""
+_TWO_POINTS = np.array([[-1.0], [1.0]])
 _MOST_LOG_SCALE, _MOST_SKEW = 30, 5
 """A trial step may go anywhere. These keep its arithmetic finite."""
 _HAIR = 1e-4
@@ -171,13 +165,16 @@ class DistributionModel:
         s = np.exp(np.minimum(np.maximum(log_s, -_MOST_LOG_SCALE), _MOST_LOG_SCALE))
         return g, s, np.minimum(np.maximum(k, -_MOST_SKEW), _MOST_SKEW)
 
-    def normal_scores(self, weights: np.ndarray, block: Block) -> np.ndarray:
-        """Return each row's z = Φ⁻¹(F(y)) and z². For a censored row they are means."""
+    def normal_scores(self, weights: np.ndarray, block: Block, rounding: float = 0.0) -> np.ndarray:
+        """Return each row's z = Φ⁻¹(F(y)) and z², as means over its interval and its `rounding`."""
         noise, scores = Noise(weights[self.gamma]), np.empty((2, len(block.y)))
-        for rows, (features, y, _, bounds) in _pieces(block):
-            g, s, k = self.at(weights, features)
-            z = noise.normal_scores(((y if bounds is None else bounds) - g) / s, k)
-            scores[:, rows] = (z, z * z) if bounds is None else _normal_moments(z)
+        for rows, part in _pieces(block):
+            g, s, k = self.at(weights, part.features)
+            g = g - part.blur() * rounding**0.5 if rounding else g[None]
+            seen = part.y if part.bounds is None else part.bounds[:, None]
+            z = noise.normal_scores((seen - g) / s, k)
+            moments = (z, z * z) if part.bounds is None else _normal_moments(z)
+            scores[:, rows] = [moment.sum(axis=0) / len(g) for moment in moments]
         return scores
 
     def log_likelihood(
@@ -187,7 +184,10 @@ class DistributionModel:
 
         The mean is over the rounding of y, and over g's `variance` at the sampled rows.
         """
-        sums, near = partial(self._sums, weights, data.rounding, slopes), data.expanded
+        sums, near = (
+            partial(self._sums, weights, data.rounding, data.is_blurred, slopes),
+            data.expanded,
+        )
         parts = [sums(near, np.sqrt(variance + data.rounding + LEAST_SCALE**2))]
         if data.abridged is not data:
             # The sample shows what the mean over g changes, and all the rows give the rest.
@@ -208,37 +208,44 @@ class DistributionModel:
         self,
         weights: np.ndarray,
         rounding: float,
+        is_blurred: bool,
         slopes: bool,
         block: Block,
-        blur: np.ndarray | None = None,
+        sd: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray, np.ndarray]:
         """Return the log likelihood, and its slopes in the lifted weights and in γ.
 
-        Each y is averaged over an error of sd `blur`, or else over its rounding.
+        Each y is averaged over an error of this `sd`, or else over its rounding.
         """
         noise, total = Noise(weights[self.gamma]), 0.0
         by_lifted, of_gamma = np.zeros((3, self.design.size)), np.zeros(len(CENTRES))
-        nodes, mass = ROUNDING_QUADRATURE if rounding else _EXACT if blur is None else _TWO_POINTS
-        for piece, (features, y, counts, bounds) in _pieces(block):
+        for piece, part in _pieces(block):
+            features, y, counts, bounds = part
             g, s, k = self.at(weights, features)
-            g = g - nodes * (rounding**0.5 if blur is None else blur[piece])
-            by_rows = np.empty((3, len(y)))
+            if sd is None:
+                g = g - part.blur() * rounding**0.5 if rounding else g[None]
+            else:
+                g = g - (part.blur() if is_blurred else _TWO_POINTS) * sd[piece]
+            by_rows, masses = np.empty((3, len(y))), counts / len(g)
             for rows, censored in _kinds(bounds):
-                own, masses = (g[:, rows], s[rows], k[rows]), mass[:, None] * counts[rows]
+                own = g[:, rows], s[rows], k[rows]
                 seen = bounds[:, None, rows] if bounds is not None and censored else y[rows]
                 if slopes:
                     scorer = noise.interval_scores if censored else noise.scores
-                    values, scores, by_gamma = scorer((seen - own[0]) / own[1], own[2], masses)
-                    by_rows[:, rows] = mass @ scores
+                    values, scores, by_gamma = scorer(
+                        (seen - own[0]) / own[1], own[2], masses[rows]
+                    )
+                    by_rows[:, rows] = scores.sum(axis=1)
                     of_gamma += by_gamma
                 elif censored:
                     values = log_probability(seen, *own, noise.gamma)
                 else:
                     values = log_density((seen - own[0]) / own[1], own[2], noise.gamma)
-                total += (mass @ values - (0 if censored else np.log(own[1]))) @ counts[rows]
+                total += (values @ masses[rows]).sum()
+                total -= 0 if censored else np.log(own[1]) @ counts[rows]
             if slopes:
                 by_rows[0] /= s
-                by_lifted += features.collect(by_rows * counts)
+                by_lifted += features.collect(by_rows * masses)
         return total, by_lifted, of_gamma
 
     def information(

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from bqr._data.large import LargeTable
 from bqr._data.partitions import Partitions
@@ -17,6 +18,10 @@ from bqr._maths.linalg import chunks
 from bqr._terms.design import Design
 
 _VALUES_A_PART = 2**21
+_FEW_ROWS, _MOST_PAIRS = 300, 24
+_EVEN_NODES = np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5
+"""Few rows cannot outweigh the law's prior, so they share these parts of a rounding interval."""
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Block(NamedTuple):
@@ -38,6 +43,23 @@ class Block(NamedTuple):
         """Select rows."""
         bounds = None if self.bounds is None else self.bounds[:, rows]
         return Block(self.features.take(rows), self.y[rows], self.counts[rows], bounds)
+
+    def blur(self) -> np.ndarray:
+        """Return equally likely errors of variance 1, with shape (nodes, rows).
+
+        If many tied rows shared their nodes, the law would grow a spike at each. So each row has
+        its own, in opposite pairs, and neighbours' nodes fall between each other's. They are
+        normal, since an even blur would give an atom a hard edge.
+        """
+        features, y, counts, _ = self
+        if abs(counts.sum()) <= _FEW_ROWS:
+            return np.broadcast_to(_EVEN_NODES, (len(_EVEN_NODES), len(y)))
+        pairs = min(max(2, _FEW_ROWS * 2 // len(y)), _MOST_PAIRS)
+        offsets = np.empty(len(y))
+        order = np.argsort(features.dot(np.sqrt(np.arange(features.size))) + 1e-8 * np.tanh(y))
+        offsets[order] = np.arange(1, len(y) + 1) * _GOLDEN % 1
+        half = ndtri(0.5 + (np.arange(pairs)[:, None] + offsets) / (2 * pairs))
+        return np.concatenate([half, -half])
 
 
 class Part(NamedTuple):
@@ -71,7 +93,7 @@ class Observations:
     """All the rows. In the information, each `sampled` one stands for `expansion` of them.
 
     `rounding` is the variance that rounding of y hides. If there is a `table`, then `whole` is only
-    a weighted sample of it.
+    a weighted sample of it. `is_close` says that g all but meets the rows, as if they were tied.
     """
 
     whole: Block
@@ -80,6 +102,12 @@ class Observations:
     rounding: float
     sampling: Sampling
     table: Table | None = None
+    is_close: bool = False
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether each y is averaged over `Block.blur`, lest the law fit spikes to fewer nodes."""
+        return bool(self.rounding) or self.is_close
 
     @property
     def most_noise_amplitude(self) -> float:
@@ -88,7 +116,7 @@ class Observations:
         Ties would draw the law into spikes. Intervals leave parts of it unseen, where it would
         trade against s and k along a ridge too bent for a Gaussian.
         """
-        return 0.3 if self.rounding else 1.0 if self.whole.bounds is None else 0.4
+        return 0.3 if self.is_blurred else 1.0 if self.whole.bounds is None else 0.4
 
     @cached_property
     def sample(self) -> Block:
@@ -106,7 +134,9 @@ class Observations:
         if isinstance(self.sampled, slice) and self.table is None:
             return self
         sampling = self.sampling.take(self.sampled)
-        return Observations(self.expanded, slice(None), np.ones(1), self.rounding, sampling)
+        return Observations(
+            self.expanded, slice(None), np.ones(1), self.rounding, sampling, None, self.is_close
+        )
 
 
 def _parts(design: Design, centre: float, scale: float, rows: Rows) -> Iterator[Part]:

@@ -131,10 +131,12 @@ class Search:
                 point = point._replace(variance=variance * count / data.whole.counts.sum())
             else:
                 break
+        if summit.is_close:
+            data = replace(data, is_close=True)
         fitted = summit.update.posterior
         more = hyperparameter_root(summit.prior, point.theta, summit.update)
         posterior = fitted._replace(root=np.hstack([fitted.root, more]))
-        scores = model.normal_scores(point.weights, block)[0]
+        scores = model.normal_scores(point.weights, block, rounding)[0]
         # Dependent noise and uneven weights make waves and peaks of their own.
         left = self.refiner.patterns(model.design, scores) if data.sampling.is_simple else {}
         return FirstStage(model, data, summit, posterior, left, scores)

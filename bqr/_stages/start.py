@@ -18,6 +18,8 @@ _ATOM_BLUR = 0.3
 _REPEATED, _FEW_A_WEIGHT, _REPEAT_BLUR = 1.2, 4, 0.1
 _NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
+_SMALL_GAIN = 3.0
+"""In the log evidence. The climb makes up so much on its way."""
 
 
 def start(
@@ -43,12 +45,13 @@ def start(
         misfit = counts @ np.minimum(squares, 1) / total
         rounding = min(max(step_variance, _ATOM_BLUR * tied**2 * misfit), misfit)
         rounding += LEAST_SCALE**2 * (misfit < _NEARLY_EXACT)
-        distinct = len(np.unique(squares.astype(np.float32)))
+        distinct = 1 + np.count_nonzero(np.diff(np.sort(squares.astype(np.float32))))
         if total > _REPEATED * distinct and distinct < _FEW_A_WEIGHT * features.size:
             # Copies of a row would reward a g that passes through it without end.
             rounding = max(rounding, _REPEAT_BLUR * misfit)
         noise = float(SampleQuantiles(squares, counts)(np.array([0.68]))[0])
-        noise += rounding + LEAST_SCALE**2
+        # The rows of an atom would hide the others' spread.
+        noise = max(noise, tied * misfit) + rounding + LEAST_SCALE**2
         noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
         if step < 0:
             precision = counts / np.sqrt(noise * np.maximum(squares, noise))
@@ -60,7 +63,9 @@ def start(
             root = prior.root(theta)
         fitted = update(root, sites)
         if step >= 0:
-            theta, fitted, _ = improve(prior, theta, fitted, sites, 0.1)
+            theta, fitted, promised = improve(prior, theta, fitted, sites, 0.1)
+            if promised < _SMALL_GAIN:
+                break
     weights, every_theta = np.zeros(model.size), model.prior.start.copy()
     weights[location.positions], every_theta[location.entries] = fitted.posterior.mean, theta
     weights[scale.columns.start] = 0.5 * np.log(noise)

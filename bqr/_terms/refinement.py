@@ -27,6 +27,8 @@ _WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 0.9, 1.5
 """How far above chance the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
 _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
 """A large table shows smaller patterns than these, a variance and a height in sds of the noise."""
+_HEAVY_ATOM = 0.3
+"""A value with this share of the rows leaves waves that no basis can mend, as its share varies."""
 
 
 class Fitted(NamedTuple):
@@ -124,7 +126,8 @@ class Refiner:
                 self.rows.counts[rows],
             )
             means = np.bincount(bins, counts * scores[rows]) / np.bincount(bins, counts)
-            if pattern := _pattern(means, len(self._distinct[term.name]) / len(edges)):
+            pattern = _pattern(means, len(self._distinct[term.name]) / len(edges))
+            if pattern and (pattern.is_peak or self.rows.atoms[1].max(initial=0) < _HEAVY_ATOM):
                 found[term.name] = pattern
         return found
 

@@ -17,7 +17,7 @@ from bqr._engines.pymc.weights import Block, StandIn, add_weights, prior_root
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import Gram
 from bqr._models import noise
-from bqr._models.distribution import LEAST_SCALE, ROUNDING_QUADRATURE
+from bqr._models.distribution import LEAST_SCALE
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
 
 if TYPE_CHECKING:
@@ -166,7 +166,7 @@ class DistributionGraph:
         sd = (data.rounding + LEAST_SCALE**2) ** 0.5
         scales = self.first.model.at(self.first.summit.point.weights, data.whole.features)[1]
         if is_rounded := sd > _UNSEEN_ROUNDING * scales.min():
-            g = g + self.scale * sd * ROUNDING_QUADRATURE[0]
+            g = g + self.scale * sd * data.whole.blur()
         terms = noise.log_density((y - g) / s, k, gamma, pt) - pt.log(s)
         if data.whole.bounds is not None:
             bounds = self.centre + self.scale * data.whole.bounds
@@ -176,7 +176,7 @@ class DistributionGraph:
                 bounds[:, None] if is_rounded else bounds, g, s, k, gamma, pt
             )
             terms = pt.switch(exact, terms, chance)
-        return counts * (pt.dot(ROUNDING_QUADRATURE[1], terms) if is_rounded else terms)
+        return counts * (terms.mean(axis=0) if is_rounded else terms)
 
 
 def _draw(g: Any, s: Any, k: Any, gamma: Any, *_: Any, rng: Any, size: Any) -> np.ndarray:
