@@ -22,7 +22,7 @@ from bqr._maths.gaussian import Gaussian, Sites, Update, update
 MOST_ITERATIONS, TOLERANCE = 500, 0.02
 _LONGEST_STEP = 0.9
 _UNTRIED = 0.5
-"""A step that promises less than this share of the tolerance is not worth a pass over the rows."""
+"""A step that promises less than this share of the tolerance is not worth a pass over a table."""
 
 Question = tuple[Gaussian, float]
 """The q(f) and ⟨1/σ⟩ at which the rows' expected loss is wanted."""
@@ -118,7 +118,7 @@ def fit_in_passes(
     """
     room = 4 * len(problems)
     losses = parts.map(partial(_Losses.of, poses, parts.has_room(room))).kept(room)
-    steps = [_steps(problem, max_iterations, tolerance) for problem in problems]
+    steps = [_steps(p, max_iterations, tolerance, _UNTRIED * tolerance) for p in problems]
     questions, estimates = dict(enumerate(map(next, steps))), {}
     while questions:
         answers = losses.total(partial(_answers, questions))
@@ -172,9 +172,9 @@ def _left(state: State, target: Sites) -> float:
 
 
 def _steps(
-    problem: Problem, max_iterations: int, tolerance: float
+    problem: Problem, max_iterations: int, tolerance: float, untried: float = 0.0
 ) -> Generator[Question, tuple[Totals, Slopes], Estimate]:
-    """Climb, yielding whenever the rows must be read."""
+    """Climb, yielding whenever the rows must be read. A gain below `untried` is left."""
     prior, (theta, sites, _) = problem.prior, problem.start
     f, sigma = update(prior.root(theta), sites), conjugate_sigma(problem, "collapsed_vb")
     if problem.censored is not None:
@@ -183,7 +183,7 @@ def _steps(
     trace, step, converged, promised = [state.bound], _LONGEST_STEP, False, np.inf
     while not converged and len(trace) <= max_iterations:
         target, first_try = state.target(), step
-        if promised < tolerance and _left(state, target) < _UNTRIED * tolerance:
+        if untried and promised < tolerance and _left(state, target) < untried:
             converged = True
             break
         while True:

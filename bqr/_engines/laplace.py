@@ -76,7 +76,7 @@ def climb(
         return _climb(model, data, start, tick, None)
     gauge, total, last = Gauge(model, data), data.whole.counts.sum(), None
     first = gauge.measure(start.weights, None) if data.abridged is data else None
-    summit = _climb(model, data, start, tick, first, PLAIN_STEPS)
+    summit = _climb(model, data, start, tick, first, 2 if data.table else PLAIN_STEPS)
     for _ in range(_MOST_ROUNDS):
         found = gauge.measure(summit.point.weights, summit.update.posterior)
         if last and np.abs(np.log(found.effects / last.effects)).max() < _SMALL_CHANGE:

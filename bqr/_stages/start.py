@@ -18,8 +18,6 @@ _ATOM_BLUR = 0.3
 _REPEATED, _FEW_A_WEIGHT, _REPEAT_BLUR = 1.2, 4, 0.1
 _NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
-_SMALL_GAIN = 3.0
-"""In the log evidence. The climb makes up so much on its way."""
 
 
 def start(
@@ -63,9 +61,7 @@ def start(
             root = prior.root(theta)
         fitted = update(root, sites)
         if step >= 0:
-            theta, fitted, promised = improve(prior, theta, fitted, sites, 0.1)
-            if promised < _SMALL_GAIN:
-                break
+            theta, fitted, _ = improve(prior, theta, fitted, sites, 0.1)
     weights, every_theta = np.zeros(model.size), model.prior.start.copy()
     weights[location.positions], every_theta[location.entries] = fitted.posterior.mean, theta
     weights[scale.columns.start] = 0.5 * np.log(noise)
