@@ -22,6 +22,7 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Deferred, Record
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
+from bqr._stages.crowd.shards import is_crowd
 from bqr._stages.preparation import Preparation, calibrated, prepare
 from bqr._terms.design import Design
 
@@ -45,7 +46,7 @@ class Fitter:
     calibrate: bool
     noncrossing: bool
     priors: Mapping[str, Any]
-    _prepared: dict[bool, tuple[Preparation, float]] = field(default_factory=dict)
+    _prepared: dict[tuple[bool, bool], tuple[Preparation, float]] = field(default_factory=dict)
 
     @property
     def densities(self) -> dict[str, LogDensity]:
@@ -87,14 +88,15 @@ class Fitter:
         seed = seed_from(random_seed)
         rng = np.random.default_rng([seed, 1])
         is_default = method == _DEFAULT and not options and hyperparameters == "learn"
-        steps = len(self.taus) * ((bool(large) not in self._prepared) + (not is_default))
+        crowd = is_default and not large and is_crowd(self.design, self.rows)
+        steps = len(self.taus) * (((bool(large), crowd) not in self._prepared) + (not is_default))
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
-            prepared, seconds = self._prepare(large, tick)
+            prepared, seconds = self._prepare(large, tick, crowd)
             started = time.perf_counter()
             held, figures = self._held(prepared, hyperparameters), {}
             if registry.ENGINES[method].samples_first and prepared.first is not None:
                 first, figures = registry.module(method).fit_first(
-                    prepared.first, prepared.problems, held is None, rng, tick, **options
+                    prepared.first.to_dense(), prepared.problems, held is None, rng, tick, **options
                 )
                 prepared = calibrated(
                     first, self.rows, self.taus, prepared.short_bases, lambda text: tick(text, 0)
@@ -171,18 +173,23 @@ class Fitter:
             whole = Deferred(partial(prepared.posing.whole, problems, self.rows), len(problems))
             scales = Deferred(partial(_row_scales, whole), len(problems))
             record = replace(record, problems=whole, row_scales=scales)
+        elif posterior.design.ties:
+            # `to_pymc` has the groups in another order, so these problems would give a wrong z.
+            record = replace(record, problems=None)
         return Fit(posterior, record)
 
     def _at_hand(self, prepared: Preparation) -> Rows:
         return prepared.posing.large.sample if prepared.posing else self.rows
 
     def _prepare(
-        self, large: LargeTable | None, tick: Callable[..., None]
+        self, large: LargeTable | None, tick: Callable[..., None], crowd: bool = False
     ) -> tuple[Preparation, float]:
         """Run stage 1 and the default fit once, and return them with the time they took."""
-        if bool(large) not in self._prepared:
+        if (key := (bool(large), crowd)) not in self._prepared:
             started, rows = time.perf_counter(), large.sample if large else self.rows
-            if refusal := self.design.refusal(len(rows.y)):
+            if refusal := self.design.refusal(len(rows.y)) or (
+                None if crowd and self.calibrate else self.design.refusal_of_groups()
+            ):
                 raise ValueError(refusal)
             prepared = prepare(
                 self.design,
@@ -193,9 +200,10 @@ class Fitter:
                 sigma_prior(self.priors.get("sigma"), rows.scale),
                 self.densities,
                 tick,
+                crowd,
             )
-            self._prepared[bool(large)] = prepared, time.perf_counter() - started
-        return self._prepared[bool(large)]
+            self._prepared[key] = prepared, time.perf_counter() - started
+        return self._prepared[key]
 
     def _held(self, prepared: Preparation, hyperparameters: str | Fit) -> list[np.ndarray] | None:
         """Return each τ's θ, if it is to be held."""

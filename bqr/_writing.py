@@ -51,7 +51,7 @@ class Writer:
 
         first, rows = self.fitter.prepared.first, self.fitter.rows
         assert first is not None
-        writer = DistributionGraph(first, centre=rows.centre, scale=rows.scale)
+        writer = DistributionGraph(first.to_dense(), centre=rows.centre, scale=rows.scale)
         return writer.graph(row_labels(rows)).model
 
     def from_trace(self, trace: Any) -> Fit:
@@ -77,8 +77,8 @@ class Writer:
             for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True))
         ]
         posterior = fitter.posterior(replace(prepared, joins=None), joined, 0)
-        if prepared.first is not None:
-            normals = draws["z_pilot"][..., : prepared.first.posterior.root.shape[1]]
+        if prepared.joins is not None:
+            normals = draws["z_pilot"][..., : prepared.joins[0].error.root.shape[1]]
             weights: Any = posterior.weights
             posterior = replace(posterior, weights=replace(weights, normals=normals))
         method = "nuts" if "diverging" in stats else "trace" if is_chain else "advi"

@@ -14,9 +14,7 @@ from bqr._engines.stopping import promised_gain
 from bqr._maths import features
 from bqr._maths.gaussian import update
 from bqr._models.hyperpriors import LOG_SCALE, main_hyperpriors
-from bqr._stages.first import Search
 from bqr._terms import design
-from bqr._terms.refinement import Refiner
 
 FORMULAS = [
     "gp(x, by=g) + z",
@@ -92,9 +90,7 @@ def test_every_step_is_that_of_dense_algebra(monkeypatch, terms, most_pairs):
 
 @pytest.mark.parametrize("terms", [FORMULAS[0], FORMULAS[-1]])
 def test_samplers_get_the_same_first_stage_with_dense_weights(terms):
-    fitter = model(terms)._fitter
-    main = main_hyperpriors(fitter.rows.scale, {}, True)
-    fast = Search(Refiner(fitter.design, fitter.rows), main, lambda: None).run(fitter.design)
+    fast = model(terms)._fitter.prepared.first
     plain = fast.to_dense()
     (weights, theta, variance), summit = plain.summit.point, plain.summit
     gram = plain.model.information(weights, plain.data.expanded, variance=variance)

@@ -51,6 +51,16 @@ def test_known_and_new_groups_are_as_in_a_mixed_model(lines):
     assert_allclose(table["sd"], np.sqrt(np.diag(at @ variance @ at.T)), rtol=0.1, atol=0.05)
 
 
+def test_many_small_groups_leave_a_slope_as_uncertain_as_a_mixed_model_does():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(800), 5)
+    data = pd.DataFrame({"x": rng.uniform(size=len(g)), "g": g})
+    data["y"] = 2 * data["x"] + rng.normal(size=800)[g] + 0.5 * rng.normal(size=len(g))
+    sd = bqr.Model("y ~ x + (1 | g)", data).fit().coefficients().set_index("term").loc["x", "sd"]
+    # That of least squares within the groups, which the median's exceeds by up to √(π/2).
+    within = 0.5 / np.linalg.norm(data["x"] - data.groupby("g")["x"].transform("mean"))
+    assert 0.97 < sd / within < 1.3
+
+
 def test_bands_hold_each_groups_own_curve(curves):
     data, fit = curves
     table = fit.predict()

@@ -172,7 +172,7 @@ class _Learner:
             before = moved
             moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, self.damping)
             if moved[-1] > self.ceiling:
-                prior, moved = _holding_last(prior, moved, self.ceiling)
+                prior, moved = holding_last(prior, moved, self.ceiling)
                 fitted = update(prior.root(moved), sites)
             if moved is before:
                 break
@@ -198,7 +198,7 @@ def _is_settled(
     return bool(np.all(data.sample.features.dot(model.lifted(move)[0]) ** 2 <= 0.25 * variance))
 
 
-def _holding_last(prior: Prior, theta: np.ndarray, value: float) -> tuple[Prior, np.ndarray]:
+def holding_last(prior: Prior, theta: np.ndarray, value: float) -> tuple[Prior, np.ndarray]:
     """Hold the last entry of θ at a value."""
     *others, entry = prior.hyperparameters
     held = replace(prior, hyperparameters=[*others, entry._replace(start=value, free=False)])

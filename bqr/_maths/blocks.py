@@ -51,13 +51,21 @@ class Layout:
 
     def gather(self, matrix: np.ndarray) -> np.ndarray:
         """Stack the rows of a matrix by block."""
+        if self._is_plain:
+            return matrix.reshape(*self.places.shape, *matrix.shape[1:])
         stack = matrix.take(self.places, axis=0, mode="clip")
-        stack[self.padding] = 0
+        if self.places.size > self.size:
+            stack[self.padding] = 0
         return stack
 
     def scatter(self, stack: np.ndarray) -> np.ndarray:
         """Undo `gather`."""
-        return stack.reshape(self.places.size, *stack.shape[2:]).take(self.cells, axis=0)
+        flat = stack.reshape(self.places.size, *stack.shape[2:])
+        return flat if self._is_plain else flat.take(self.cells, axis=0)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return np.array_equal(self.places.ravel(), np.arange(self.size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +158,8 @@ def times(pooled: Pooled | float, vectors: np.ndarray) -> np.ndarray:
     if not isinstance(pooled, Blocks):
         return (pooled * vectors.T).T
     stack = pooled.columns.gather(vectors if vectors.ndim > 1 else vectors[:, None])
-    product = pooled.rows.scatter(pooled.values @ stack)
+    is_narrow = pooled.columns.width == 1
+    product = pooled.rows.scatter(pooled.values * stack if is_narrow else pooled.values @ stack)
     return product if vectors.ndim > 1 else product[:, 0]
 
 

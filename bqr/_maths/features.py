@@ -51,6 +51,11 @@ class Features(ABC):
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return the variance of each row of X u."""
 
+    @property
+    def named(self) -> "tuple[Features, np.ndarray | None]":
+        """X without the pooled weights that no row reads, and the places of the rest if any go."""
+        return self, None
+
     def grams(self, precisions: np.ndarray) -> list[Gram]:
         """Return XᵀΛX for each row of `precisions`."""
         return list(map(self.gram, precisions))
@@ -168,8 +173,14 @@ class SparseFeatures(Features):
         """Return the variance of each row of X u."""
         if self._small is not None:
             return self._small.variance(weights)
-        root, own = np.ascontiguousarray(self._mixed(weights.root)), weights.pooled_sd
-        (rows, width), p = self.values.shape, len(self.mixing)
+        (rows, width), p, own = self.values.shape, len(self.mixing), weights.pooled_sd
+        if len(weights.root) < self.size or (not weights.root.size and not isinstance(own, Blocks)):
+            tied = weights._replace(pooled_sd=_NO_POOLED)
+            variance = (
+                self.up_to(len(tied.root)).variance(tied) if tied.root.size else np.zeros(rows)
+            )
+            return variance + self._own_variance(own)
+        root = np.ascontiguousarray(self._mixed(weights.root))
         if isinstance(own, Blocks) or (rows * width**2 > self.size * p and self._has_few_pairs):
             cells = self._covariance_cells(root, own)
             parts = [self] if self._has_few_pairs else map(self.take, self._chunks())
@@ -183,9 +194,28 @@ class SparseFeatures(Features):
             )
 
         list(in_threads(fill, chunks(rows, root.shape[1])))
-        if own.size:
-            variance += (self.values[:, -1] * own[self.columns[:, -1] - p]) ** 2
-        return variance
+        return variance + self._own_variance(own)
+
+    @cached_property
+    def named(self) -> "tuple[Features, np.ndarray | None]":  # type: ignore[override]
+        """X without the pooled weights that no row reads, and the places of the rest if any go."""
+        p = len(self.mixing)
+        if self.size == p or self.pooled_mixing is not None:
+            return self, None
+        groups, codes = np.unique(self.columns[:, -1], return_inverse=True)
+        columns = self.columns.copy()
+        columns[:, -1] = p + codes
+        return replace(self, columns=columns, size=p + len(groups)), np.append(np.arange(p), groups)
+
+    def up_to(self, size: int) -> "SparseFeatures":
+        """Leave out the pooled heights from this weight on."""
+        if size == len(self.mixing):
+            columns, values = (np.ascontiguousarray(a[:, :-1]) for a in (self.columns, self.values))
+            return replace(self, columns=columns, values=values, size=size)
+        kept = self.columns < size
+        return replace(
+            self, columns=np.minimum(self.columns, size - 1), values=self.values * kept, size=size
+        )
 
     def to_dense(self) -> np.ndarray:
         """Return X as an array."""
@@ -256,6 +286,11 @@ class SparseFeatures(Features):
         ends = np.arange(0, cells.size + 1, len(i), dtype=cells.dtype)
         pairs = sparse.csr_array((values.ravel(), cells.ravel(), ends), (rows, self._cell_count))
         return pairs, pairs.T
+
+    def _own_variance(self, sd: np.ndarray) -> np.ndarray | float:
+        if not sd.size:
+            return 0.0
+        return (self.values[:, -1] * sd[self.columns[:, -1] - len(self.mixing)]) ** 2
 
     def _gram_of(self, sums: np.ndarray) -> Gram:
         """Turn each cell's sum of products into a Gram matrix of the weights."""

@@ -24,10 +24,28 @@ from bqr._maths.linalg import (
 _NO_POOLED = np.empty(0)
 
 
+class Ties(NamedTuple):
+    """The rows that a root leaves out are `scores`·`regression`·(its last rows)."""
+
+    scores: np.ndarray
+    regression: np.ndarray
+
+
+def root_rows(root: np.ndarray, places: np.ndarray, ties: Ties | None) -> np.ndarray:
+    """Select rows of a root, or of a vector of covariances. Without `ties`, none is left out."""
+    rows = root.take(places, axis=0, mode="clip")
+    if (left_out := places >= len(root)).any():
+        assert ties is not None
+        given = ties.regression @ root[-ties.regression.shape[1] :]
+        rows[left_out] = ties.scores[places[left_out] - len(root)] @ given
+    return rows
+
+
 class Gaussian(NamedTuple):
     """Weights u = mean + root·z, plus independent noise on the pooled part.
 
-    `pooled_sd` is that noise's sd, or `Blocks` of a root of its covariance.
+    `pooled_sd` is that noise's sd, or `Blocks` of a root of its covariance. Of very many
+    groups, `root` may leave out the last, whose rows then come from `Ties`.
     """
 
     mean: np.ndarray
@@ -41,7 +59,8 @@ class Gaussian(NamedTuple):
 
     def variances(self) -> np.ndarray:
         """Return the variance of each weight."""
-        total = row_norms(self.root)
+        total = np.zeros(len(self.mean))
+        total[: len(self.root)] = row_norms(self.root)
         total[self.dense_size :] += variances(self.pooled_sd)
         return total
 
@@ -52,9 +71,16 @@ class Gaussian(NamedTuple):
 
     def at(self, normals: np.ndarray, pooled_normals: np.ndarray) -> np.ndarray:
         """Return the weights that given standard normals stand for."""
-        weights = self.mean + normals @ self.root.T
+        weights = np.tile(self.mean, (*normals.shape[:-1], 1))
+        weights[..., : len(self.root)] += normals @ self.root.T
         weights[..., self.dense_size :] += self.pooled_sd * pooled_normals
         return weights
+
+    def take(self, places: np.ndarray, ties: Ties | None) -> "Gaussian":
+        """Select weights in ascending order, with all the dense ones among them."""
+        p = self.dense_size
+        own = self.pooled_sd[places[p:] - p] if self.pooled_sd.size else self.pooled_sd
+        return Gaussian(self.mean[places], root_rows(self.root, places, ties), own)
 
     def to_dense(self) -> "Gaussian":
         """Return the same distribution with no pooled part."""

@@ -61,11 +61,16 @@ def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
     return root @ root.mT
 
 
-def regauged(matrix: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Return D·matrix·Dᵀ, for the positive D with D·old·Dᵀ = new."""
+def gauge_change(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return the positive D with D·old·Dᵀ = new."""
     ridge = np.diag(1e-9 * old.diagonal() + 1e-14 * old.diagonal().max())
     ratios, axes = eigh(new + ridge, old + ridge, check_finite=False)
-    change = (old + ridge) @ axes * np.sqrt(np.maximum(ratios, 0)) @ axes.T
+    return (old + ridge) @ axes * np.sqrt(np.maximum(ratios, 0)) @ axes.T
+
+
+def regauged(matrix: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return D·matrix·Dᵀ, for the D of `gauge_change`."""
+    change = gauge_change(old, new)
     return change @ matrix @ change.T
 
 

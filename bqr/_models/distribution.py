@@ -30,6 +30,12 @@ from bqr._terms.terms import Hyperpriors
 LEAST_SCALE = 1e-4
 """Noise below this share of the spread of y is not resolved."""
 _TWO_POINTS = np.array([[-1.0], [1.0]])
+_FOUR_POINTS, _SIX_POINTS = (
+    np.arange(1.0 - n, n, 2)[:, None] * (3 / (n * n - 1)) ** 0.5 for n in (4, 6)
+)
+_MANY_POOLED = 400
+"""So many groups could line their rows up with a ripple in the law, and make it grow. The mean over
+g damps a ripple only if its points are evenly spaced, and closer than the law's knots."""
 _MOST_LOG_SCALE, _MOST_SKEW = 30, 5
 """A trial step may go anywhere. These keep its arithmetic finite."""
 _HAIR = 1e-4
@@ -195,14 +201,19 @@ class DistributionModel:
             parts.append(
                 data.table.parts.total(partial(_of_part, sums)) if data.table else sums(data.whole)
             )
-        (total, by_lifted, by_gamma), gradient = reduce(add, parts), np.zeros(self.size)
+        total, by_lifted, by_gamma = reduce(add, parts)
+        gradient = self.collected(by_lifted)
         gradient[self.gamma] = by_gamma
-        p = self.design.dense_size
+        return float(total), gradient
+
+    def collected(self, by_lifted: np.ndarray) -> np.ndarray:
+        """Turn slopes in the `lifted` weights into slopes in the weights, with zeros for γ."""
+        gradient, p = np.zeros(self.size), self.design.dense_size
         for lifted, curve in zip(by_lifted, self.curves, strict=True):
             gradient[curve.columns] = lifted[:p] @ curve.lift
             if curve.pooled:
                 gradient[curve.pooled] = times(curve.pooled_lift.T, lifted[p:])
-        return float(total), gradient
+        return gradient
 
     def _sums(
         self,
@@ -224,6 +235,8 @@ class DistributionModel:
             g, s, k = self.at(weights, features)
             if sd is None:
                 g = g - part.blur() * rounding**0.5 if rounding else g[None]
+            elif self.layout.size >= _MANY_POOLED and not rounding:
+                g = g - (_SIX_POINTS if is_blurred else _FOUR_POINTS) * sd[piece]
             else:
                 g = g - (part.blur() if is_blurred else _TWO_POINTS) * sd[piece]
             by_rows, masses = np.empty((3, len(y))), counts / len(g)
@@ -248,14 +261,17 @@ class DistributionModel:
                 by_lifted += features.collect(by_rows * masses)
         return total, by_lifted, of_gamma
 
-    def information(
+    def row_information(
         self,
         weights: np.ndarray,
         block: Block,
         tilt: Callable[[np.ndarray], np.ndarray] | None = None,
         variance: np.ndarray | None = None,
-    ) -> Gram:
-        """Return the Fisher information about the weights. `tilt` is as in `Noise.information`.
+    ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+        """Return each row's information about g, log s and k, and then the sums that involve γ.
+
+        Those are for each curve's lifted weights, and for γ itself. `tilt` is as in
+        `Noise.information`.
 
         How an exact row might have been censored is unknown. So where there is censoring the rows'
         own scores are squared, in place of taking a mean under the law. g's `variance` blurs each
@@ -263,7 +279,7 @@ class DistributionModel:
         """
         features, _, counts, bounds = block
         g, s, k = self.at(weights, features)
-        noise, p = Noise(weights[self.gamma]), self.design.dense_size
+        noise = Noise(weights[self.gamma])
         if bounds is not None:
             exact = bounds[0] == bounds[1]
             scores = noise.row_scores((bounds - g) / s + _HAIR * np.outer([-1, 1], exact), k)
@@ -290,7 +306,18 @@ class DistributionModel:
             of_gamma += weighted @ scores[3:].T
         per_row[0] /= s
         per_row[:, 0] /= s
+        return per_row, crosses, of_gamma
 
+    def information(
+        self,
+        weights: np.ndarray,
+        block: Block,
+        tilt: Callable[[np.ndarray], np.ndarray] | None = None,
+        variance: np.ndarray | None = None,
+    ) -> Gram:
+        """Return the Fisher information about the weights, by summing `row_information`."""
+        per_row, crosses, of_gamma = self.row_information(weights, block, tilt, variance)
+        features, p = block.features, self.design.dense_size
         columns, stacks = np.empty((self.size, self.gamma.stop)), {}
         pairs = list(combinations_with_replacement(range(3), 2))
         grams = features.grams(np.array([per_row[pair] for pair in pairs]))

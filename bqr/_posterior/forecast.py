@@ -64,7 +64,9 @@ def affordable(posterior: Posterior, most: int) -> int | None:
     """Ask for `most` draws, or fewer of a very large model. A sampler gives all that it has."""
     if isinstance(posterior.weights, DrawnWeights):
         return None
-    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * posterior.design.size)
+    design = posterior.design
+    size = design.dense_size if posterior.weights.is_lazy else design.size
+    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * size)
     return min(most, max(room, DEFAULT_DRAWS // 2))
 
 
@@ -209,7 +211,7 @@ class Forecast:
             values = np.empty((len(self._maps), self.rows, len(sample.weights)))
             for k, row_map in enumerate(self._maps):
                 normals = sample.remainders[k % len(sample.remainders)]
-                values[k] = row_map.apply(sample.weights[:, k].T)
+                values[k] = row_map.apply_draws(sample.weights[:, k])
                 values[k] += np.outer(np.sqrt(row_map.remainder()), normals)
         return _sorted(values) if self.posterior.noncrossing else values
 
@@ -217,9 +219,9 @@ class Forecast:
         law, curves = self.posterior.law, []
         assert law is not None and sample.normals is not None
         for j, most in ((LOG_SCALE, _MOST_LOG_SCALE), (SKEW, _MOST_SKEW)):
-            row_map, (mean, root, _) = self._law_maps[j], law.curves[j]
-            rest = row_map.variance(law.curves[j]._replace(root=root[:, :0]))
-            values = row_map.apply(mean[:, None] + root @ sample.normals.T)
+            row_map, curve = self._law_maps[j], law.curves[j]
+            rest = row_map.variance(curve._replace(root=curve.root[:, :0]))
+            values = row_map.apply_normals(curve, sample.normals)
             curves.append(np.clip(values + np.outer(np.sqrt(rest), sample.spare[j]), -most, most))
         logits, noises = logit(self.posterior.taus), law.noises(sample.normals)
         return Conditional(logits, _sorted(fitted), np.exp(curves[0]), curves[1], noises)

@@ -62,9 +62,13 @@ class Law:
     @classmethod
     def of(cls, first: FirstStage) -> "Law":
         """Keep what prediction needs of a fitted distribution model."""
-        model, (mean, root, _), rows = first.model, first.posterior, first.data.expanded
+        model, core = first.model, first.core[0] if first.core else first
+        (mean, root, _), rows = core.posterior, core.data.expanded
         design, theta = model.design, first.summit.point.theta
         curves = [model.curve_posterior(first.posterior, j) for j in (LOCATION, LOG_SCALE, SKEW)]
+        if core is not first:
+            roots = core.model.lifted(root)
+            curves = [curve._replace(root=own) for curve, own in zip(curves, roots, strict=True)]
         curves = [curve.to_dense() for curve in curves] if design.eliminates else curves
         covariances = [design.covariances([(c.prior, theta[c.entries], 1.0)]) for c in model.curves]
         if (inflation := first.summit.prior.inflation) is not None:
@@ -91,7 +95,7 @@ class Law:
         if min(tau, 1 - tau) > FAR_TAIL - 1e-9:
             return None
         by_log_s, by_k = (self.typical @ self.curves[j].root for j in (LOG_SCALE, SKEW))
-        k = self.typical @ self.curves[SKEW].mean
+        k = self.typical @ self.curves[SKEW].mean[: len(self.typical)]
         q, by_gamma = Noise(self.gamma.mean).quantile(tau, np.array([k]))
         slopes = q.value * by_log_s + q.by_skew * by_k - q.by_logit * (by_gamma @ self.gamma.root)
         sd = np.linalg.norm(slopes)

@@ -30,7 +30,7 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
         count = min(max(_AMPLE_VALUES // (len(taus) * design.size), DEFAULT_DRAWS), _DRAWS)
         check_drawn_values(count * len(taus) * design.size)
     drawn, normals = posterior.draw_jointly(rng, count)
-    draws = np.empty(drawn.shape)
+    drawn, draws = np.asarray(drawn), np.empty(drawn.shape)
     against: dict[str, list[float]] = {}
     for k, tau in enumerate(taus.round(9).tolist()):
         own = drawn[:, :, k].reshape(-1, design.size)

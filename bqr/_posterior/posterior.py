@@ -1,7 +1,7 @@
 """Prediction: the quantile curves at new rows, for every engine, in the user's units."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from scipy.special import ndtri
 
 from bqr._data.variables import Frame
 from bqr._maths.features import Features
-from bqr._maths.gaussian import Gaussian
+from bqr._maths.gaussian import Gaussian, Ties, root_rows
 from bqr._maths.linalg import chunks, row_norms
 from bqr._posterior.law import Bend, Law
+from bqr._posterior.lazy_draws import LazyDraws
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, Draws, GaussianWeights, Weights, bridge_normals
 from bqr._terms.bases import TermCovariance
@@ -54,10 +55,31 @@ class RowMap(NamedTuple):
     columns: list[slice]
     covariances: list[TermCovariance]
     averaged: tuple[int, ...]
+    ties: Ties | None
 
     def apply(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector of weights, or a matrix with one in each column."""
-        values = self.features.dot(weights)
+        places = self.features.named[1]
+        return self._apply_named(
+            weights if places is None else root_rows(weights, places, self.ties)
+        )
+
+    def apply_draws(self, draws: np.ndarray) -> np.ndarray:
+        """Return (rows, draws), for draws of the weights in rows. They may be `LazyDraws`."""
+        places = self.features.named[1]
+        return self._apply_named(draws[..., slice(None) if places is None else places].T)
+
+    def apply_normals(self, weights: Gaussian, normals: np.ndarray) -> np.ndarray:
+        """Return (rows, draws) of mean + root·z, for normals z in rows."""
+        mean, root, _ = self._named(weights)
+        return self._apply_named(mean[:, None] + root @ normals.T)
+
+    def _named(self, weights: Gaussian) -> Gaussian:
+        places = self.features.named[1]
+        return weights if places is None else weights.take(places, self.ties)
+
+    def _apply_named(self, weights: np.ndarray) -> np.ndarray:
+        values = self.features.named[0].dot(weights)
         for term, beyond in self.beyond.items():
             if beyond.features is not None:
                 values[beyond.rows] += beyond.features @ weights[self.columns[term]]
@@ -98,9 +120,10 @@ class RowMap(NamedTuple):
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return each row's whole variance."""
-        variance = row_norms(self.apply(weights.root)) + self.remainder()
+        weights = self._named(weights)
+        variance = row_norms(self._apply_named(weights.root)) + self.remainder()
         if weights.pooled_sd.size:
-            variance += self.features.variance(weights._replace(root=weights.root[:, :0]))
+            variance += self.features.named[0].variance(weights._replace(root=weights.root[:, :0]))
         return variance
 
 
@@ -150,7 +173,9 @@ class Posterior:
             found = {j: needed[j].beyond(frame, covariances[j]) for j in asked}
             beyond = {j: b for j, b in found.items() if b is not None}
             needed = {j: term for j, term in needed.items() if j in beyond or j not in asked}
-            yield RowMap(features, beyond, self.design.columns, covariances, self.averaged)
+            yield RowMap(
+                features, beyond, self.design.columns, covariances, self.averaged, self.design.ties
+            )
 
     def positions(self, levels: np.ndarray) -> np.ndarray | None:
         """Find ascending levels among the fitted curves, if those are all that is asked for."""
@@ -181,7 +206,7 @@ class Posterior:
                 extrapolated[part] |= row_map.far()
                 if bend := self._bends.get(k):
                     along = self.weights.covariance_with(k, bend.direction)
-                    bent[k][:, part] = row_map.apply(np.column_stack([bend.shape, along])).T
+                    bent[k][:, part] = row_map.apply(bend.shape), row_map.apply(along)
         if simultaneous and rows:
             half_width = sd * self._critical_values(frame, mean, sd, probability)[:, None]
             lower, upper = (
@@ -227,17 +252,25 @@ class Posterior:
     def draw_jointly(self, rng: np.random.Generator, count: int | None = None) -> Draws:
         """Draw the weights together with stage 1's normals."""
         weights, normals = self.draw_unbent(rng, count)
-        if self._bends and normals is not None:
-            weights = weights.copy()
-            for k, bend in self._bends.items():
-                weights[:, :, k] += bend.at(normals @ bend.direction)[..., None] * bend.shape
-        return Draws(weights, normals)
+        if not self._bends or normals is None:
+            return Draws(weights, normals)
+        heights, shapes = np.zeros(weights.shape[:3]), np.zeros(weights.shape[2:])
+        for k, bend in self._bends.items():
+            heights[:, :, k], shapes[k] = bend.at(normals @ bend.direction), bend.shape
+        if not isinstance(weights, LazyDraws):
+            return Draws(weights + heights[..., None] * shapes, normals)
+
+        def bent(places: np.ndarray) -> np.ndarray:
+            more = heights[..., None] * shapes[:, places]
+            return weights.source(places) + more.reshape(-1, len(places))
+
+        return Draws(replace(weights, source=bent), normals)
 
     def draw_unbent(self, rng: np.random.Generator, count: int | None = None) -> Draws:
         """Draw as if far quantiles had no `Bend`."""
         if isinstance(self.weights, DrawnWeights):
             return self.weights.draw(rng, count)
-        return self.weights.draw(rng, count or DEFAULT_DRAWS)
+        return self.weights.draw(rng, count or DEFAULT_DRAWS, self.design.ties)
 
     def draws(
         self, frame: Frame, rows: int, weights: np.ndarray, rng: np.random.Generator
@@ -279,7 +312,7 @@ class Posterior:
             mean, sd = row_map.apply(marginal.mean), np.sqrt(row_map.variance(marginal))
             half_width = ndtri(0.5 + probability / 2) * sd
             return mean, sd, mean - half_width, mean + half_width
-        values = row_map.apply(self.weights.draws[:, :, k].reshape(-1, self.design.size).T)
+        values = row_map.apply_draws(self.weights.draws[:, :, k].reshape(-1, self.design.size))
         mean, remainder = values.mean(axis=1), row_map.remainder()
         sd = np.sqrt(values.var(axis=1) + remainder)
         if remainder.any():
@@ -316,7 +349,7 @@ class Posterior:
         values = np.empty((len(flat), len(self.taus), rows))
         noise: dict[int, np.ndarray] = {}
         for k, row_map in enumerate(self.row_maps(frame, rows) if rows else ()):
-            values[:, k] = row_map.apply(flat[:, k].T).T
+            values[:, k] = row_map.apply_draws(flat[:, k]).T
             for j, beyond in row_map.beyond.items():
                 if j not in noise:
                     noise[j] = self._remainder_noise(j, take(frame, beyond.rows), len(flat), rng)

@@ -1,18 +1,24 @@
 """The posterior of the weights at every τ, as Gaussians or as draws. Units are standardised."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bqr._maths.gaussian import Gaussian
+from bqr._maths.gaussian import Gaussian, Ties, root_rows
+from bqr._posterior.lazy_draws import LazyDraws, group_normals
+
+_MOST_EAGER_GROUPS = 1000
 
 
 class Draws(NamedTuple):
-    """Weights with shape (chain, draw, τ, weights), and stage 1's normals z for each draw."""
+    """Weights with shape (chain, draw, τ, weights), and stage 1's normals z for each draw.
 
-    weights: np.ndarray
+    The weights of very many groups are `LazyDraws`.
+    """
+
+    weights: Any
     normals: np.ndarray | None = None
 
 
@@ -61,10 +67,16 @@ class GaussianWeights:
     inherited: list[Gaussian] | None
     bridged: bool = False
 
-    @property
+    @cached_property
     def means(self) -> np.ndarray:
         """The posterior means, with shape (τ, weights)."""
         return np.array([own.mean for own in self.own])
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it has so many groups that it draws only those that are read."""
+        own = self.own[0]
+        return own.pooled_sd.size > _MOST_EAGER_GROUPS or len(own.root) < len(own.mean)
 
     @cached_property
     def marginals(self) -> list[Gaussian]:
@@ -80,8 +92,10 @@ class GaussianWeights:
             for own, more in zip(self.own, self.inherited, strict=True)
         ]
 
-    def draw(self, rng: np.random.Generator, count: int) -> Draws:
+    def draw(self, rng: np.random.Generator, count: int, ties: Ties | None = None) -> Draws:
         """Draw weights jointly across τ, as one chain."""
+        if self.is_lazy:
+            return self._draw_lazily(rng, count, ties)
         p, size = self.own[0].dense_size, len(self.own[0].mean)
         steps, shared = rng.standard_normal((len(self.taus), count, size)), None
         if self.bridged:
@@ -96,6 +110,35 @@ class GaussianWeights:
             errors, shared = draw_inherited(self.inherited, rng, (1, count))
             draws += errors
         return Draws(draws, shared)
+
+    def _draw_lazily(self, rng: np.random.Generator, count: int, ties: Ties | None) -> Draws:
+        levels, p, seed = len(self.taus), self.own[0].dense_size, int(rng.integers(2**63))
+        normals, shared = bridge_normals(self.taus, rng, (count, p)), None
+        if self.inherited is not None:
+            shared = rng.standard_normal((1, count, self.inherited[0].root.shape[1]))
+
+        # Each τ asks for the same places in turn.
+        @lru_cache(maxsize=1)
+        def draw_at(key: bytes) -> np.ndarray:
+            places = np.frombuffer(key, dtype=np.int64)
+            pooled, draws = places >= p, np.empty((count, levels, len(places)))
+            groups = places[pooled] - p
+            noise = group_normals(seed, groups, (levels + 1) * count).reshape(levels + 1, count, -1)
+            _chained(self.taus, noise[:levels])
+            for k, (own, root) in enumerate(zip(self.own, self._aligned_roots, strict=True)):
+                draws[:, k] = own.mean[places] + normals[k] @ root_rows(root, places, ties).T
+                draws[:, k, pooled] += own.pooled_sd[groups] * noise[k]
+                if self.inherited is not None and shared is not None:
+                    error = self.inherited[k]
+                    draws[:, k] += shared[0] @ root_rows(error.root, places, ties).T
+                    draws[:, k, pooled] += error.pooled_sd[groups] * noise[-1]
+            return draws.reshape(-1, len(places))
+
+        rows = np.arange(count * levels).reshape(1, count, levels)
+        lazy = LazyDraws(
+            lambda places: draw_at(places.astype(np.int64).tobytes()), rows, self.means.shape[1]
+        )
+        return Draws(lazy, shared)
 
     def covariance_with(self, k: int, direction: np.ndarray) -> np.ndarray:
         """Return the covariance of one τ's weights with direction·z."""

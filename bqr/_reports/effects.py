@@ -92,11 +92,11 @@ def coefficient_draws(
     """Draw the coefficients jointly, labelled (chain, draw, tau, term)."""
     if draws is not None:
         check_count(draws, "draws")
-        check_drawn_values(draws * posterior.weights.means.size)
+        check_drawn_values(draws * len(posterior.taus) * posterior.design.dense_size)
     warn_if_not_joint(posterior, "Differences between levels in these draws vary too much")
     labels, to_raw = coefficient_map(posterior.design, means)
     weights = posterior.draw_unbent(np.random.default_rng(seed), draws).weights
-    values = posterior.scale * _mapped_draws(weights, to_raw)
+    values = posterior.scale * _mapped_draws(weights[..., : posterior.design.dense_size], to_raw)
     values[..., 0] += posterior.centre
     last = {"tau": posterior.taus, "term": labels}
     return labelled(values, ["chain", "draw"], last, "coefficient")

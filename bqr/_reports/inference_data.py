@@ -13,6 +13,7 @@ from bqr._maths.distributions import HalfGIG, Known
 from bqr._maths.laplace_interval import log_probability
 from bqr._maths.pinball import laplace_log_density
 from bqr._posterior import forecast
+from bqr._posterior.lazy_draws import LazyDraws
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._version import __version__
@@ -42,6 +43,13 @@ def groups(
     """
     rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
     weights = posterior.draw_weights(rng)
+    if (
+        isinstance(weights, LazyDraws)
+        and not _thinning(rows, weights.shape[1], len(posterior.taus), most_values)[0]
+    ):
+        # Every group's weight is wanted, so there is room for only a few draws.
+        count = np.clip(most_values // posterior.weights.means.size, 1, weights.shape[1])
+        weights = np.asarray(posterior.draw_weights(rng, int(count)))
     chains, length = weights.shape[:2]
     step, note = _thinning(rows, chains * length, len(posterior.taus), most_values)
     kept = np.s_[:, :: step or 1]

@@ -19,13 +19,15 @@ from bqr._terms.design import Design
 from bqr._terms.refinement import Fitted, Pattern, Refiner
 from bqr._terms.terms import Hyperpriors
 
-_MOST_ENLARGEMENTS = 12
+MOST_ENLARGEMENTS = 12
 
 
 class FirstStage(NamedTuple):
     """The fitted distribution model. `posterior` includes the uncertainty of θ.
 
     `patterns` are those that are left in its residuals, which as normal scores are `scores`.
+    A crowd has the shared part of its posterior in a `core`: stage 1 of a sample of its groups, and
+    the number that each stands for.
     """
 
     model: DistributionModel
@@ -34,6 +36,7 @@ class FirstStage(NamedTuple):
     posterior: Gaussian
     patterns: dict[str, Pattern]
     scores: np.ndarray
+    core: "tuple[FirstStage, np.ndarray] | None" = None
 
     @property
     def patterned(self) -> list[str]:
@@ -116,13 +119,13 @@ class Search:
             summit = climb(model, data, point, self.tick)
             larger, starts = self._refined(model, summit, data)
             point, before, count = summit.point, data.sample, data.whole.counts.sum()
-            if larger is not None and enlargements < _MOST_ENLARGEMENTS:
+            if larger is not None and enlargements < MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
                 data = ladder.observations(
                     model.design, block, rungs[0], rounding, self.rows.sampling
                 )
                 enlargements += 1
-                point = _carried(point, old, before, model, data.sample, starts)
+                point = carried(point, old, before, model, data.sample, starts)
             elif rungs := rungs[1:]:
                 data = ladder.observations(
                     model.design, block, rungs[0], rounding, self.rows.sampling
@@ -168,7 +171,7 @@ def _fitted(model: DistributionModel, summit: Summit, data: Observations) -> lis
     ]
 
 
-def _carried(
+def carried(
     point: Point,
     old: DistributionModel,
     before: Block,

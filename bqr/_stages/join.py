@@ -42,18 +42,23 @@ class Join(NamedTuple):
         error: Gaussian,
         *,
         may_cut: bool,
+        expected: Gram | None = None,
     ) -> "Join":
         """Find the map that takes the default fit's covariance, the `guide`'s, to the bracket.
 
         V stays whole unless `may_cut`: a quantile beyond censored rows rests on stage 1 alone.
+        If the `curvature` is estimated too roughly for one group, `expected` gives its shape.
         """
         p, (_, root, own) = guide.dense_size, update(prior, Sites(curvature, error.mean)).posterior
         excess = None
         if variance is not curvature:
             excess = Gram(variance.columns - curvature.columns, variance.pooled - curvature.pooled)
         if own.size:
+            smooth = curvature
+            if expected is not None:
+                smooth = expected.scaled(curvature.columns[0, 0] / expected.columns[0, 0])
             root, own, cut_error = _with_groups(
-                Gaussian(error.mean, root, own), curvature, excess, error
+                Gaussian(error.mean, root, own), curvature, smooth, excess, error
             )
             ratio = own @ as_blocks(guide.pooled_sd).inverse
             pooled = ratio if isinstance(guide.pooled_sd, Blocks) else diagonal(ratio)
@@ -68,11 +73,28 @@ class Join(NamedTuple):
         dense = np.linalg.solve(guide.root[:p].T, root.T).T
         return cls(dense, pooled, cut_error if may_cut else error)
 
+    def extended(
+        self,
+        sd: np.ndarray,
+        curvature: np.ndarray,
+        variance: np.ndarray,
+        error: np.ndarray,
+        *,
+        may_cut: bool,
+    ) -> "Join":
+        """Apply the rule to the own parts of more groups, given each one's Σ^½, H, J and V^½."""
+        within = sd * curvature * error
+        excess = (sd**2 * (variance - curvature))[:, None, None]
+        kept, cut = (part.ravel() for part in _bracket(excess, within[:, None, None] ** 2))
+        error = error + may_cut * sd * cut * within
+        zeros = np.zeros(self.dense.shape[1] + len(sd))
+        return Join(self.dense, kept, Gaussian(zeros, self.error.root, error))
+
     def map(self, deviations: np.ndarray) -> np.ndarray:
         """Map deviations that run along the last axis."""
         p = self.dense.shape[1]
         mapped = deviations[..., :p] @ self.dense.T
-        mapped[..., p:] += self.pooled * deviations[..., p:]
+        mapped[..., p:] += self.pooled[: len(self.dense) - p] * deviations[..., p:]
         return mapped
 
     def own_part(self, weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:
@@ -90,7 +112,7 @@ class Join(NamedTuple):
 
 
 def _with_groups(
-    posterior: Gaussian, curvature: Gram, excess: Gram | None, error: Gaussian
+    posterior: Gaussian, curvature: Gram, smooth: Gram, excess: Gram | None, error: Gaussian
 ) -> tuple[np.ndarray, Blocks, Gaussian]:
     """Return the bracket's shared root and its groups' own, and the error once it is cut.
 
@@ -101,8 +123,9 @@ def _with_groups(
     own, slack = as_blocks(posterior.pooled_sd), as_blocks(error.pooled_sd)
     normals, pushed = own.columns, curvature.dot(error.root)
     # SR has four parts: from R's shared or own normals, to the shared or the own normals of Σ.
-    shared, across = root.T @ pushed, times(slack.T, curvature.dot(root)[p:])
-    beside, within = times(own.T, pushed[p:]), own.T @ as_blocks(curvature.pooled) @ slack
+    # Those from R's own are squared group by group, where noise in the curvature would not cancel.
+    shared, across = root.T @ pushed, times(slack.T, smooth.dot(root)[p:])
+    beside, within = times(own.T, pushed[p:]), own.T @ as_blocks(smooth.pooled) @ slack
     stack = np.concatenate([normals.gather(beside), within.values], axis=2)
     extra = excess and excess.dot(root)
     kept, cut = _bracket(excess and root.T @ extra, shared @ shared.T + across.T @ across)

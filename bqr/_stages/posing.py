@@ -48,9 +48,9 @@ class Locator:
     def __call__(self, block: Block) -> Located:
         """Locate rows."""
         if isinstance(self.curve, Gaussian):
-            located = self._locate(block, np.sqrt(block.features.variance(self.curve)))
+            located = self.given(block, np.sqrt(block.features.variance(self.curve)))
         else:
-            located = self._locate(block, np.exp(block.features.dot(self.curve)))
+            located = self.given(block, np.exp(block.features.dot(self.curve)))
         if self.final is self.design:
             return located
         features = self.final.own_features(block.features)
@@ -75,7 +75,8 @@ class Locator:
         """Locate a part of a large table."""
         yield self(part.block)
 
-    def _locate(self, block: Block, row_sd: np.ndarray) -> Located:
+    def given(self, block: Block, row_sd: np.ndarray) -> Located:
+        """Locate rows at which the sd is known."""
         return Located(block, row_sd)
 
 
@@ -91,7 +92,8 @@ class DistributionLocator(Locator):
     sharpness: np.ndarray
     atoms: np.ndarray
 
-    def _locate(self, block: Block, row_sd: np.ndarray) -> Located:
+    def given(self, block: Block, row_sd: np.ndarray) -> Located:
+        """Locate rows at which the sd is known."""
         g, s, k = self.model.at(self.weights, block.features)
         if not self.design.is_linear:
             # g took a share h, the leverage, of a residual's variance.
@@ -182,7 +184,13 @@ class CalibratedPose(Pose):
         return Intervals(own, *ends), unseen
 
     def sandwich(self, weights: np.ndarray, total: float, size: int, rows: Located) -> list[Gram]:
-        """Return H = Σ pxxᵀ/σ and J = Σ (τ − [y < f])²xxᵀ/σ², at a line that may be wrong.
+        """Return H = Σ pxxᵀ/σ and J = Σ (τ − [y < f])²xxᵀ/σ², at a line that may be wrong."""
+        return rows.block.features.grams(self.sandwich_rows(weights, total, size, rows))
+
+    def sandwich_rows(
+        self, weights: np.ndarray, total: float, size: int, rows: Located
+    ) -> np.ndarray:
+        """Return each row's factors of xxᵀ in H and J.
 
         p is a kernel estimate on Hall and Sheather's bandwidth for `total` rows, shrunk to stage
         1's density where few rows are near the line, for the `size` of the design.
@@ -198,6 +206,4 @@ class CalibratedPose(Pose):
         modelled = np.exp(log_density((line - g) / s, k, self.noise.gamma)) / s
         density = share * kernel + (1 - share) * modelled
         squares = share * (tau - (y < line)) ** 2 + (1 - share) * tau * (1 - tau)
-        return features.grams(
-            self.share * counts * np.array([density / self.sigma, squares / self.sigma**2])
-        )
+        return self.share * counts * np.array([density / self.sigma, squares / self.sigma**2])

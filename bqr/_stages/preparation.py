@@ -20,6 +20,8 @@ from bqr._models.hyperpriors import main_hyperpriors
 from bqr._models.noise import Noise
 from bqr._models.observations import Block, Table
 from bqr._models.user_priors import VAGUE_SIGMA
+from bqr._stages.crowd.search import CrowdSearch
+from bqr._stages.crowd.second import CrowdStage
 from bqr._stages.first import FirstStage, Search
 from bqr._stages.join import Join
 from bqr._stages.posing import Located, Locator, Pose
@@ -90,9 +92,8 @@ class Preparation:
 
     def to_dense(self) -> "Preparation":
         """Put any wide blocks among the dense weights, as other engines and prediction need."""
-        first = self.first and self.first.to_dense()
         if not self.design.eliminates:
-            return replace(self, first=first)
+            return self
         design = self.design.to_dense()
         features = design.own_features(self.problems[0].features)
         problems = [
@@ -114,7 +115,6 @@ class Preparation:
             design=design,
             problems=problems,
             guides=guides,
-            first=first,
             posing=self.posing
             and self.posing._replace(locate=replace(self.posing.locate, final=design)),
             joins=self.joins and [join.to_dense() for join in self.joins],
@@ -152,14 +152,19 @@ def prepare(
     sigma: InverseGamma | LogDensity,
     priors: Mapping[str, LogDensity],
     tick: Callable[..., None],
+    crowd: bool = False,
 ) -> Preparation:
     """Fit stage 1, pose each τ's problem, and solve it by collapsed VB.
 
-    `rows` are all the rows, or the sample of a `large` table.
+    `rows` are all the rows, or the sample of a `large` table. The preparation of a `crowd` of
+    groups serves the default fit alone.
     """
     refiner, main = Refiner(design, rows), main_hyperpriors(rows.scale, priors, calibrate)
-    search = Search(refiner, main, large, lambda: tick("distribution", 0))
+    searcher = CrowdSearch if crowd else Search
+    search = searcher(refiner, main, large, lambda: tick("distribution", 0))
     first = search.run(design)
+    if calibrate and crowd:
+        return _on_crowd(first, rows, taus, refiner.short, tick)
     if calibrate:
         return calibrated(first, rows, taus, refiner.short, tick, large).to_dense()
 
@@ -215,6 +220,21 @@ def calibrated(
         second.joins(posed, guides, parts),
         list(map(second.factors, taus)),
     )
+
+
+def _on_crowd(
+    first: FirstStage, rows: Rows, taus: np.ndarray, short: list[str], tick: Callable[..., None]
+) -> Preparation:
+    second, solved = CrowdStage(first, (rows.atoms[0] - rows.centre) / rows.scale), []
+    for tau in taus:
+        solved.append(second.solve(tau))
+        tick(f"τ = {tau:g}")
+    problems, guides, joins = (list(part) for part in zip(*solved, strict=True))
+    found, factors = (
+        (short, first.patterned, undeclared(first, rows, None)),
+        list(map(second.core.factors, taus)),
+    )
+    return Preparation(first.model.design, problems, guides, *found, None, first, joins, factors)
 
 
 def _guides(

@@ -25,7 +25,7 @@ from bqr._stages.posing import CalibratedPose, DistributionLocator, Located
 from bqr._terms.kernels import JITTER
 from bqr._terms.prior import Prior
 
-_PROJECTION_STRENGTH = 100.0
+PROJECTION_STRENGTH = 100.0
 """The projection treats each row's value as this many times as precise as the row itself."""
 _LEAST_SEEN = 0.02
 _ROWS_FOR_A_DEPARTURE, _POWER = 10, 1.5
@@ -36,10 +36,13 @@ _EVEN_DENSITY = 1.02
 class SecondStage:
     """Poses each τ's problem from stage 1, and joins its solution to stage 1's error.
 
-    `atoms` are the values of y that many rows share.
+    `atoms` are the values of y that many rows share. If the groups are only a sample, with their
+    rows counted accordingly, each stands for its `multiples`.
     """
 
-    def __init__(self, first: FirstStage, atoms: np.ndarray) -> None:
+    def __init__(
+        self, first: FirstStage, atoms: np.ndarray, multiples: np.ndarray | None = None
+    ) -> None:
         self.model, self.data, self.summit, posterior, *_ = first
         model, whole, (features, _, counts, _) = self.model, self.data.whole, self.data.expanded
         self.total, self.design = whole.counts.sum(), model.design
@@ -59,9 +62,12 @@ class SecondStage:
         self.limits = model.location_hyperpriors.amplitude_limits(model.curves[0].prior)
 
         s, k = self.sample.s, self.sample.k
-        self.weight = _PROJECTION_STRENGTH * counts / s
+        self.weight = PROJECTION_STRENGTH * counts / s
         sites = Sites(features.gram(self.weight / s), np.zeros(self.design.size))
-        self.projection = update(self._projection_prior(counts @ s / counts.sum()), sites).posterior
+        prior = self.projection_prior = self._projection_prior(counts @ s / counts.sum())
+        if multiples is not None:
+            prior = prior._replace(pooled_sd=prior.pooled_sd / np.sqrt(multiples))
+        self.projection = update(prior, sites).posterior
         # An error in log s or in k moves a quantile by s times a function of k. Between a few
         # skews that function is taken as straight, so that all τ share these products.
         low, high = k.min() - 1e-6, k.max() + 1e-6
@@ -106,7 +112,9 @@ class SecondStage:
         pose = self._pose(tau, density)
         share, sigma, row_scale = pose.share, pose.sigma, pose.row_scale(self.rows)
         censored, unseen = pose.censored(self.rows, row_scale)
-        seen = 1.0 if censored is None else self._seen(censored.rows, unseen)
+        seen: np.ndarray | float = 1.0
+        if censored is not None:
+            seen = seen_shares(self.data.whole.counts, censored.rows, unseen)[self.data.sampled]
         gram = features.gram(
             share * counts * seen * density / (sigma * row_scale[self.data.sampled])
         )
@@ -160,7 +168,10 @@ class SecondStage:
             if self.summit.dependence is not None:
                 variance = self._dependent(problem, variance)
             prior, may_cut = problem.prior.root(guide.theta), problem.censored is None
-            joins.append(Join.of(fit, prior, curvature, variance, error, may_cut=may_cut))
+            expected = problem.start.sites.gram if self.design.pooled_heights else None
+            joins.append(
+                Join.of(fit, prior, curvature, variance, error, may_cut=may_cut, expected=expected)
+            )
         return joins
 
     def factors(self, tau: float) -> list[float]:
@@ -198,7 +209,7 @@ class SecondStage:
         elif (curve := self.model.curves[1]).pooled:
             pooled_sd = scale * float(np.exp(theta[curve.entries][curve.prior.pooled]))
         for term, columns in zip(self.design.terms, self.design.columns, strict=True):
-            limit = self.limits.get(term.name, np.inf) / _PROJECTION_STRENGTH**0.5
+            limit = self.limits.get(term.name, np.inf) / PROJECTION_STRENGTH**0.5
             if limit == np.inf:
                 continue
             if columns.start < len(lower):
@@ -255,16 +266,6 @@ class SecondStage:
                 prior.hyperparameters[j] = entry._replace(start=start, free=False)
         return prior
 
-    def _seen(self, censored: np.ndarray, unseen: np.ndarray) -> np.ndarray:
-        """Return the share of each sampled row's information that censoring leaves."""
-        counts = self.data.whole.counts
-        seen = np.ones(len(counts))
-        seen[censored] -= unseen
-        # One row's share can be negative, so only their mean is kept exactly.
-        mean, seen = np.average(seen, weights=counts), np.maximum(seen, _LEAST_SEEN)
-        seen *= max(mean, _LEAST_SEEN) / np.average(seen, weights=counts)
-        return seen[self.data.sampled]
-
     def _design_effect(self, tau: float) -> float:
         """Return by how much the pinball loss overstates what the rows say of a level shift."""
         dependence = self.summit.dependence
@@ -297,6 +298,15 @@ class SecondStage:
             )
             own = own + rate**2 * dependence.pinball_excess(tau, scaled=scaled)
         return Gram(own, variance.pooled)
+
+
+def seen_shares(counts: np.ndarray, censored: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+    """Return the share of each row's information that censoring leaves."""
+    seen = np.ones(len(counts))
+    seen[censored] -= unseen
+    # One row's share can be negative, so only their mean is kept exactly.
+    mean, seen = np.average(seen, weights=counts), np.maximum(seen, _LEAST_SEEN)
+    return seen * max(mean, _LEAST_SEEN) / np.average(seen, weights=counts)
 
 
 def _each(summaries: Sequence[Callable[[Located], list[Gram]]], rows: Located) -> list[list[Gram]]:

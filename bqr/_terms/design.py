@@ -16,6 +16,7 @@ from bqr._data.rows import Rows
 from bqr._data.variables import Frame, Variable, as_table, is_missing
 from bqr._maths.blocks import Blocks, Layout, as_blocks
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
+from bqr._maths.gaussian import Ties
 from bqr._maths.linalg import block_diagonal, chunks, generalised_inverse
 from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
@@ -26,6 +27,8 @@ from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take
 
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
+MOST_GROUP_CELLS = 10_000_000
+"""Of groups × dense weights. A fit that holds that matrix needs about 400 bytes for each cell."""
 _MOST_UNPOOLED_GROUPS = 50
 _FEWEST_BLOCKS, _FEWEST_BLOCK_WEIGHTS = 6, 120
 """Below these, dense algebra is as quick."""
@@ -87,7 +90,19 @@ class Design:
     @property
     def dense_size(self) -> int:
         """The number of weights, less the pooled ones: wide blocks, or a large ``(1 | g)``."""
-        return self.unblocked_size if self.eliminates else self.size - self._pooled_heights
+        return self.unblocked_size if self.eliminates else self.size - self.pooled_heights
+
+    @property
+    def pooled_heights(self) -> int:
+        """The number of groups of a large ``(1 | g)`` that is pooled, or else 0."""
+        last = self.terms[-1]
+        return last.size * (isinstance(last, GroupTerm) and last.size > _MOST_UNPOOLED_GROUPS)
+
+    @property
+    def ties(self) -> Ties | None:
+        """Those of the groups that the posterior's roots leave out, if they leave out any."""
+        last = self.terms[-1]
+        return last.ties if isinstance(last, GroupTerm) else None
 
     @property
     def unblocked_size(self) -> int:
@@ -133,7 +148,7 @@ class Design:
 
     def refusal(self, rows: int) -> str | None:
         """Explain why the design is too large to fit, if it is."""
-        if (size := self.size - self._pooled_heights) > MOST_DENSE_WEIGHTS:
+        if (size := self.size - self.pooled_heights) > MOST_DENSE_WEIGHTS:
             return (
                 f"The formula needs {size:,} weights, and the limit is "
                 f"{MOST_DENSE_WEIGHTS:,} beside the largest (1 | g). Use fewer terms or levels."
@@ -145,6 +160,16 @@ class Design:
                 f"or fewer rows."
             )
         return None
+
+    def refusal_of_groups(self) -> str | None:
+        """Explain why there are too many groups for a fit that ties each to every dense weight."""
+        if (cells := self.pooled_heights * self.dense_size) <= MOST_GROUP_CELLS:
+            return None
+        return (
+            f"{self.pooled_heights:,} groups beside {self.dense_size:,} other weights make "
+            f"{cells:,} pairs, and the limit is {MOST_GROUP_CELLS:,}. Use fewer terms or groups, "
+            f"or the default fit with no options, cluster=, serial= or sampling_weights=."
+        )
 
     def read(self, data: Any) -> tuple[Frame, np.ndarray]:
         """Read new rows. Returns the frame of the complete ones, and a mask that finds them."""
@@ -237,7 +262,7 @@ class Design:
             if kept := coarse is not None and coarse.size <= most_weights:
                 terms.append(coarse)
                 blocked += columns.start >= self.unblocked_size
-            if columns.start < self.size - self._pooled_heights:
+            if columns.start < self.size - self.pooled_heights:
                 lift = np.eye(term.size) if lift is None else lift
                 lifts.append(lift if kept else lift[:, :0])
         own = replace(self, terms=tuple(terms), collinear=None, blocked=blocked)
@@ -248,12 +273,25 @@ class Design:
         elif self.eliminates:
             pooled = Blocks.of(block_diagonal(lifts[-self.blocked :]), self.layout, own.layout)
         else:
-            pooled = as_blocks(np.ones(self._pooled_heights))
+            pooled = as_blocks(np.ones(self.pooled_heights))
         return own, block_diagonal(lifts[: dense - self.blocked * self.eliminates]), pooled
 
     def to_dense(self) -> "Design":
         """Return the same model with its wide blocks among the dense weights."""
         return replace(self, eliminates=False)
+
+    def with_groups(self, chosen: np.ndarray | slice) -> "Design":
+        """Keep some of the `pooled_heights`, or put them in another order."""
+        *others, last = self.terms
+        assert isinstance(last, GroupTerm)
+        grouping = replace(last.grouping, cells=last.grouping.cells[chosen])
+        return replace(self, terms=(*others, replace(last, grouping=grouping)))
+
+    def with_ties(self, ties: Ties) -> "Design":
+        """Say how the `pooled_heights` that the posterior's roots leave out are tied to them."""
+        *others, last = self.terms
+        assert isinstance(last, GroupTerm)
+        return replace(self, terms=(*others, replace(last, ties=ties)))
 
     def own_features(self, features: Features) -> Features:
         """Take over the features of a design that differs only in what it `eliminates`."""
@@ -276,18 +314,13 @@ class Design:
         last = sorted((t.in_blocks() for t in family), key=lambda t: isinstance(t, GPTerm))
         weights = sum(term.size for term in last)
         if (
-            weights < max(_FEWEST_BLOCK_WEIGHTS, self._pooled_heights)
+            weights < max(_FEWEST_BLOCK_WEIGHTS, self.pooled_heights)
             or last[0].owners[-1] + 1 < _FEWEST_BLOCKS
         ):
             return self
         others = [term for term in self.terms if not any(term is own for own in family)]
         blocked = replace(self, terms=(*others, *last), blocked=len(last), eliminates=True)
         return self if blocked.size > MOST_DENSE_WEIGHTS else blocked
-
-    @property
-    def _pooled_heights(self) -> int:
-        last = self.terms[-1]
-        return last.size * (isinstance(last, GroupTerm) and last.size > _MOST_UNPOOLED_GROUPS)
 
     @property
     def _pooled_terms(self) -> list[Term]:

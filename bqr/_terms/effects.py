@@ -18,7 +18,8 @@ from bqr._terms.gp_term import GPTerm
 from bqr._terms.terms import LinearTerm
 
 LinearMap = Callable[[np.ndarray], np.ndarray]
-"""It acts on a vector of weights, or on a matrix with one in each column."""
+"""It acts on a vector of weights, or on a matrix with one in each column. Like a root, that may
+leave out the last pooled weights."""
 Monomial = frozenset[tuple[str, str | None]]
 """A product of raw inputs: (name, None) is a number, and (name, level) is a level's indicator."""
 
@@ -48,8 +49,8 @@ def isolated(design: Design, means: np.ndarray, name: str) -> tuple[list[int], L
         if own == [0]:
             alone[0] = sum(means[design.columns[j]] @ u[design.columns[j]] for j in linear)
         elif isinstance(first, LinearTerm):
-            alone[0] = -means @ alone
-        return (alone - _gp_means(design, means, u, own))[columns]
+            alone[0] = -means[: len(u)] @ alone
+        return (alone - _gp_means(design, means, u, own))[columns[columns < len(u)]]
 
     return kept, isolate
 
@@ -107,7 +108,9 @@ def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], Linea
     rows = [position[part] for part in parts]
     matrix = sparse.csr_array((values, (rows, columns)), shape=(len(labels), design.size))
     every = range(len(design.terms))
-    return list(labels.values()), lambda u: matrix @ (u + _gp_means(design, means, u, every))
+    return list(
+        labels.values()
+    ), lambda u: matrix[:, : len(u)] @ (u + _gp_means(design, means, u, every))
 
 
 def _cells(term: LinearTerm) -> Iterator[Monomial]:

@@ -6,14 +6,16 @@ A new group has no weights, and keeps its prior variance.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
+from bqr._maths.gaussian import Ties
 from bqr._maths.linalg import row_norms
 from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.formula import GroupSpec
@@ -31,7 +33,8 @@ _CORRELATION_ODDS = LogDensity.log_normal(1.0, 2.0)
 """Close to a uniform prior on a correlation."""
 
 
-class Grouping(NamedTuple):
+@dataclass(frozen=True)
+class Grouping:
     """The groups are the `cells` of some categories that occur, each a row of codes."""
 
     factors: tuple[Factor, ...]
@@ -65,17 +68,27 @@ class Grouping(NamedTuple):
     def codes(self, frame: Frame) -> np.ndarray:
         """Number each row's group. New groups follow the known ones."""
         if len(self.factors) == 1:
-            return frame[self.factors[0]]
+            asked = frame[self.factors[0]]
+            return np.where(
+                asked < len(self.cells), self._positions.take(asked, mode="clip"), asked
+            )
         asked = np.stack([frame[factor] for factor in self.factors], axis=1)
-        found = np.unique(np.vstack([self.cells, asked]), axis=0, return_inverse=True)[1].ravel()
-        known = len(self.cells)
-        recode = known + np.arange(found.max() + 1)
-        recode[found[:known]] = np.arange(known)
-        return recode[found[known:]]
+        place = self._positions.take(np.searchsorted(self._keys, _as_keys(asked)), mode="clip")
+        new = (self.cells[place] != asked).any(axis=1)
+        place[new] = len(self.cells) + np.unique(asked[new], axis=0, return_inverse=True)[1].ravel()
+        return place
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return _as_keys(self.cells)[self._positions]
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        return np.argsort(_as_keys(self.cells))
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe it for a saved fit."""
-        if len(self.factors) == 1:
+        if len(self.factors) == 1 and (np.diff(self.cells[:, 0]) > 0).all():
             return {"variable": positions[self.factors[0]]}
         return {"variables": [positions[factor] for factor in self.factors], "cells": self.cells}
 
@@ -86,6 +99,11 @@ class Grouping(NamedTuple):
             return cls(tuple(variables[j].factor for j in node["variables"]), node["cells"])
         group = variables[node["variable"]]
         return cls((group.factor,), np.arange(len(group.levels))[:, None])
+
+
+def _as_keys(cells: np.ndarray) -> np.ndarray:
+    """Join each row of codes into one string of bytes, which sorts as the row does."""
+    return cells.astype(">u4", order="C").view(f"S{4 * cells.shape[1]}")[:, 0]
 
 
 @dataclass(frozen=True)
@@ -125,8 +143,9 @@ class Grouped(Term):
 
 @dataclass(frozen=True)
 class GroupTerm(Grouped):
-    """``(1 | g)``: heights."""
+    """``(1 | g)``: heights. With `ties`, the posterior's roots leave out the last groups."""
 
+    ties: Ties | None = None
     kind = "group"
 
     @property
@@ -168,12 +187,13 @@ class GroupTerm(Grouped):
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe its grouping."""
-        return self.grouping.to_json(positions)
+        return self.grouping.to_json(positions) | {"ties": self.ties and self.ties._asdict()}
 
     @classmethod
     def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupTerm":
         """Undo `to_json`."""
-        return cls(node["name"], Grouping.from_json(node, variables))
+        ties = node.get("ties") and Ties(**node["ties"])
+        return cls(node["name"], Grouping.from_json(node, variables), ties)
 
 
 @dataclass(frozen=True)
