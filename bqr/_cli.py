@@ -17,9 +17,9 @@ from bqr import datasets
 from bqr._data.files.folder import FOLDER_OPTIONS, read_folder
 from bqr._data.files.options import Options
 from bqr._data.files.reader import read_file
-from bqr._data.lazy import is_lazy
 from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
+from bqr._lazy import is_lazy
 from bqr._model import Model
 from bqr._reports.prediction import check_probability
 from bqr._runtime import replacing

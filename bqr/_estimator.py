@@ -10,9 +10,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqr._data.expressions import quote
-from bqr._data.lazy import refuse_lazy
 from bqr._data.reading import FEWEST_ROWS
 from bqr._errors import unknown, warn
+from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
 from bqr._model import Model
 from bqr._terms.gp_term import MOST_LENGTHSCALES

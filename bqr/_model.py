@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from bqr._data import dask_table
 from bqr._data.expressions import Factor
 from bqr._data.large import LargeTable
-from bqr._data.lazy import is_lazy
 from bqr._data.reading import Reader
 from bqr._data.rows import Rows
 from bqr._data.variables import as_table
 from bqr._fit import Fit
 from bqr._fitting import Fitter
+from bqr._lazy import is_lazy, refuse_lazy
 from bqr._maths.pinball import ascending_levels
 from bqr._models.hyperpriors import main_hyperpriors
 from bqr._models.user_priors import checked_priors
@@ -259,8 +259,11 @@ class Model:
             Dimensions ``(chain, draw, tau, obs)``, as from `Fit.predict_draws`.
         """
         fitter = self._fitter
-        if new is None:
-            fitter.refuse_dask("prior_draws without new=")
+        refuse_lazy("prior_draws", new)
+        if new is None and fitter.on_dask:
+            raise ValueError(
+                "This model's rows are on Dask. Give prior_draws a few inputs as new=."
+            )
         seed, prepared = seed_from(random_seed), fitter.prepared_for(fitter.large)
         prior = prepared.design.prior(
             main_hyperpriors(fitter.rows.scale, fitter.densities, self._calibrate)
@@ -289,6 +292,8 @@ def _read(
     if is_lazy(data):
         found = dask_table.read(reader, data, terms)
         return (found.sample, found) if isinstance(found, LargeTable) else (found, None)
+    for name, value in reader.arguments.items():
+        refuse_lazy(f"{name}= of a table in memory", value, remedy="Call .compute() on it.")
     rows = reader.read(as_table(data))
     large = LargeTable.in_memory(rows, terms)
     return replace(rows, given_units=large.sample.units) if large else rows, large

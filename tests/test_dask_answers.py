@@ -164,6 +164,10 @@ REFUSED = {
     "LinearQuantileRegressor": lambda _, new: bqr.baselines.LinearQuantileRegressor().fit(
         new[["x"]].values, NEW["y"]
     ),
+    "pinball_loss": lambda _, new: bqr.pinball_loss(new["y"], 0.0, 0.5),
+    "A dict of columns": lambda fit, new: fit.predict({"x": new["x"]}),
+    "weights= of a table in memory": lambda _, new: bqr.Model("y ~ x", NEW, weights=new["limit"]),
+    "prior_draws": lambda _, new: bqr.Model("y ~ 1", make(20, 0)).prior_draws(new),
     "simulation_study": lambda _, new: bqr.simulation_study(make, make, new, ["y ~ x"]),
 }
 

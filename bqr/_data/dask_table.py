@@ -13,11 +13,11 @@ from bqr._data import large
 from bqr._data.candidates import find_candidates
 from bqr._data.expressions import Factor
 from bqr._data.large import LargeTable
-from bqr._data.lazy import is_lazy
 from bqr._data.partitions import Partitions, add
 from bqr._data.reading import Losses, Reader, check_enough, warn_of_repeats
 from bqr._data.rows import Rows
 from bqr._data.variables import Variable, column, is_category, stacked
+from bqr._lazy import is_lazy
 from bqr._maths.linalg import chunks
 
 _RUN_ROWS = 20_000

@@ -9,8 +9,8 @@ import pandas as pd
 from pandas.api import types
 
 from bqr._data.expressions import Expression, Factor, quote
-from bqr._data.lazy import refuse_lazy
 from bqr._errors import listing, unknown
+from bqr._lazy import refuse_lazy
 
 Frame = dict[Factor, np.ndarray]
 """Each factor's values: floats, or for a category the integer codes of its levels."""
@@ -48,6 +48,7 @@ def as_table(data: Any) -> pd.DataFrame:
     if isinstance(data, pd.Series):
         data = data.to_dict()
     if isinstance(data, Mapping):
+        refuse_lazy("A dict of columns", *data.values(), remedy="Pass the Dask DataFrame itself.")
         one_row = not any(types.is_list_like(column) for column in data.values())
         try:
             return pd.DataFrame([data] if one_row else dict(data))

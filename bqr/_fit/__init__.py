@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bqr._data.lazy import refuse_lazy
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable
 from bqr._fit import at_rows, plotting
+from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record

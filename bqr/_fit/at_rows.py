@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bqr._data.lazy import refuse_lazy
 from bqr._data.transform import Transform
 from bqr._errors import warn
+from bqr._lazy import refuse_lazy
 from bqr._reports import differences, forecasts, prediction, slopes, tallies
 from bqr._reports.effects import effects as effect_table
 from bqr._reports.partitioned import row_by_row

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bqr._lazy import refuse_lazy
+
 
 def check_levels(quantiles: ArrayLike) -> np.ndarray:
     """Return quantile levels as a vector, in the order given."""
@@ -70,6 +72,7 @@ def pinball_loss(
     >>> pinball_loss([1.0, 3.0], [2.0, 2.0], 0.75)
     0.5
     """
+    refuse_lazy("pinball_loss", y, predicted, weights, remedy="Call .compute() on it.")
     levels = check_levels(quantile)
     observed, curves = np.asarray(y, dtype=float), np.asarray(predicted, dtype=float)
     if observed.ndim != 1 or not observed.size:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bqr._data.lazy import is_lazy
 from bqr._errors import collected, warn
+from bqr._lazy import is_lazy
 from bqr._runtime import blas_threads
 from bqr._terms.design import Design
 

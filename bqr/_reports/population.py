@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import betainc
 
-from bqr._data.lazy import is_lazy
 from bqr._data.rows import Rows
 from bqr._data.variables import as_table
+from bqr._lazy import is_lazy
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
 from bqr._reports.forecasts import logits_between, part_way

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Expression, Factor
-from bqr._data.lazy import refuse_lazy
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable, as_table, is_missing
 from bqr._errors import unknown
+from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
 from bqr._reports.prediction import AS_FITTED, Curves, curves

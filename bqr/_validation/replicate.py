@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bqr._data.lazy import refuse_lazy
 from bqr._data.variables import as_table
 from bqr._fit import Fit
+from bqr._lazy import refuse_lazy
 from bqr._model import Model
 
 INTERVALS = ("pointwise", "simultaneous", "contrast", "spread")

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bqr._data.lazy import refuse_lazy
 from bqr._data.variables import as_table
 from bqr._errors import unknown
+from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import ascending_levels
 from bqr._reports.prediction import check_probability
 from bqr._runtime import seed_from

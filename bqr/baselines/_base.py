@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import d2_pinball_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bqr._data.lazy import refuse_lazy
+from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import check_weights, merge_rows
 
 
