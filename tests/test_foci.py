@@ -105,4 +105,4 @@ def test_the_search_has_the_right_gradient():
         return search.objective(Focused(tuple(places), np.array([0, -1, -0.5, 0.3]) + step[:4]))
 
     expected = [(objective(h)[0] - objective(-h)[0]) / 2e-4 for h in 1e-4 * np.eye(8)]
-    assert_allclose(objective(np.zeros(8))[1], expected, rtol=1e-4, atol=1e-5)
+    assert_allclose(objective(np.zeros(8))[1]()[0], expected, rtol=1e-4, atol=1e-5)

@@ -64,16 +64,28 @@ class Summit(NamedTuple):
     is_close: bool = False
 
 
+class Pause(NamedTuple):
+    """After `steps` of a climb that is not done, `ends` says whether to leave it there."""
+
+    steps: int
+    ends: Callable[[Summit], bool]
+
+
 def climb(
-    model: DistributionModel, data: Observations, start: Point, tick: Callable[[], None]
+    model: DistributionModel,
+    data: Observations,
+    start: Point,
+    tick: Callable[[], None],
+    pause: Pause | None = None,
 ) -> Summit:
     """Climb. If the rows are not a simple sample, measure their dependence and climb in turns.
 
     Far from the top only one design effect for all weights is safe, since it keeps an objective.
     It is measured about a flexible curve, since a stiff one leaves waves that pass for dependence.
+    So only a simple sample's climb may `pause`.
     """
     if data.sampling.is_simple:
-        return _climb(model, data, start, tick, None)
+        return _climb(model, data, start, tick, None, pause=pause)
     gauge, total, last = Gauge(model, data), data.whole.counts.sum(), None
     first = gauge.measure(start.weights, None) if data.abridged is data else None
     summit = _climb(model, data, start, tick, first, 2 if data.table else PLAIN_STEPS)
@@ -96,6 +108,7 @@ def _climb(
     tick: Callable[[], None],
     dependence: Dependence | None,
     most_steps: int = _MOST_STEPS,
+    pause: Pause | None = None,
 ) -> Summit:
     """Step θ and then the weights, until neither promises a gain."""
     prior, total = model.prior.reweighted(start.theta, start.weights**2), data.whole.counts.sum()
@@ -104,6 +117,13 @@ def _climb(
     learner = _Learner(data, max(_SMALL_GAIN, 5 * small))
     rule: QuasiNewton | Damped | None = None
     ahead, step = None, 1.0
+
+    def summit() -> Summit:
+        bound = value - fitted.divergence() + prior.log_hyperprior(theta)
+        return Summit(
+            point, prior, sites, fitted, bound, converged, dependence, adjusted, data.is_close
+        )
+
     for iteration in range(most_steps):
         tick()
         weights, theta, variance = point
@@ -115,7 +135,8 @@ def _climb(
         prior, (theta, fitted, promised) = learner.step(prior, theta, update(root, sites), sites)
         degrees, root = fitted.degrees_of_freedom(), fitted.prior
         if degrees > CLOSE_SHARE * total and not data.is_blurred:
-            return _climb(model, replace(data, is_close=True), point, tick, dependence, most_steps)
+            data = replace(data, is_close=True)
+            return _climb(model, data, point, tick, dependence, most_steps, pause)
         point = point._replace(theta=theta)
         move, uphill = fitted.posterior.mean - weights, pull - root.solve(weights)
         if uphill @ move < small * degrees and _is_settled(model, data, move, variance):
@@ -123,6 +144,8 @@ def _climb(
             # If θ could not take the step that it promised, another try will do no better.
             if converged or (iteration >= PLAIN_STEPS and not learner.last.any()):
                 break
+        if pause and iteration == pause.steps and pause.ends(here := summit()):
+            return here
 
         rule = rule or _step_rule(model, adjusted)
         move, longest = rule.propose(weights, pull, bend, fitted)
@@ -149,10 +172,7 @@ def _climb(
         if prior.groups:
             prior = prior.reweighted(theta, point.weights**2 + fitted.posterior.variances())
             root = prior.root(theta)
-    bound = value - fitted.divergence() + prior.log_hyperprior(theta)
-    return Summit(
-        point, prior, sites, fitted, bound, converged, dependence, adjusted, data.is_close
-    )
+    return summit()
 
 
 class _Learner:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bqr._data.large import LargeTable
 from bqr._engines.evidence import hyperparameter_root
-from bqr._engines.laplace import Point, Summit, climb
+from bqr._engines.laplace import Pause, Point, Summit, climb
 from bqr._maths.blocks import diagonal, times
 from bqr._maths.gaussian import Gaussian, Gram, Sites, update
 from bqr._models.distribution import DistributionModel
@@ -20,6 +20,10 @@ from bqr._terms.refinement import Fitted, Pattern, Refiner
 from bqr._terms.terms import Hyperpriors
 
 MOST_ENLARGEMENTS = 12
+_STEPS_TO_LOOK, _MOST_LOOKS = (5, 1), 6
+"""After so many steps of the first climb, and of later ones, the foci are checked."""
+_LEAST_RISE = 3.0
+"""In the bound. A climb that rises less after that check does not need another."""
 
 
 class FirstStage(NamedTuple):
@@ -116,8 +120,8 @@ class Search:
         rungs, enlargements = ladder.rungs, 0
         data = ladder.observations(model.design, block, rungs[0], rounding, self.rows.sampling)
         while True:
-            summit = climb(model, data, point, self.tick)
-            larger, starts = self._refined(model, summit, data)
+            steps = _STEPS_TO_LOOK[bool(enlargements)] if enlargements < _MOST_LOOKS else None
+            summit, larger, starts = self._climb(model, data, point, steps)
             point, before, count = summit.point, data.sample, data.whole.counts.sum()
             if larger is not None and enlargements < MOST_ENLARGEMENTS:
                 old, model, block = model, DistributionModel(larger, self.main), self.block(larger)
@@ -144,16 +148,38 @@ class Search:
         left = self.refiner.patterns(model.design, scores) if data.sampling.is_simple else {}
         return FirstStage(model, data, summit, posterior, left, scores)
 
+    def _climb(
+        self, model: DistributionModel, data: Observations, start: Point, steps: int | None
+    ) -> tuple[Summit, Design | None, dict[str, float]]:
+        """Climb and refine. The climb ends after some `steps` if its foci are then wrong."""
+        focused, checked = None, -np.inf
+
+        def refocuses(summit: Summit) -> bool:
+            nonlocal focused, checked
+            focused, checked = self._focused(model, summit, data), summit.bound
+            return focused is not None
+
+        summit = climb(model, data, start, self.tick, Pause(steps, refocuses) if steps else None)
+        if focused:
+            return summit, *focused
+        if abs(summit.bound - checked) > _LEAST_RISE:
+            return summit, *self._refined(model, summit, data)
+        return summit, self.refiner.refine(model.design, _fitted(model, summit, data)), {}
+
     def _refined(
         self, model: DistributionModel, summit: Summit, data: Observations
     ) -> tuple[Design | None, dict[str, float]]:
         """Return any better design, with starts for θ. Foci can spare an enlargement."""
-        fits = _fitted(model, summit, data)
-        fitted = summit.update
-        if model.design.eliminates and any(term.smooth_inputs for term in model.design.terms[-1:]):
+        focused = self._focused(model, summit, data)
+        return focused or (self.refiner.refine(model.design, _fitted(model, summit, data)), {})
+
+    def _focused(
+        self, model: DistributionModel, summit: Summit, data: Observations
+    ) -> tuple[Design, dict[str, float]] | None:
+        fitted, design = summit.update, model.design
+        if design.eliminates and any(term.smooth_inputs for term in design.terms[-1:]):
             fitted = fitted.to_dense(_dense_order(model))
-        focused = self.refiner.adapt(model.design, self.main, fits[0], fitted)
-        return focused or (self.refiner.refine(model.design, fits), {})
+        return self.refiner.adapt(design, self.main, _fitted(model, summit, data)[0], fitted)
 
 
 def _dense_order(model: DistributionModel) -> np.ndarray:

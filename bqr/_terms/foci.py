@@ -5,14 +5,15 @@ lengthscale grows in proportion to the distance from it. Each curve learns its o
 of θ. The centres and widths are found here, by the evidence of g's sites.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy.spatial.distance import cdist
 
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import Update
-from bqr._maths.linalg import cholesky, invert_lower, thin
+from bqr._maths.linalg import cholesky, invert_lower, solve_positive, thin
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.kernels import FOCUS_SPAN, JITTER, KERNELS, Focus, distance
 from bqr._terms.prior import Hyperparameter
@@ -25,6 +26,10 @@ _WORTH_MOVING = 1.5
 _LEAST_SCORE = 3.5
 """In sds. Below this score a search seldom repays the price, so a smooth curve is spared it."""
 _CANDIDATES = 12
+_MOST_STEPS, _SMALL_GAIN, _LONGEST_STEP, _FLOOR = 30, 0.1, 1.5, 0.2
+"""Of `_optimised`. The floor under the curvature keeps a flat direction from promising much."""
+_HOPE = 4.0
+"""A search is given up if so many times the gain that it promises would not reach its goal."""
 _NARROWEST = 0.5
 """A width, in gaps between the inputs there. The rows cannot show a narrower focus."""
 
@@ -86,29 +91,34 @@ class FocusSearch:
         lower = fitted.prior.lower[columns, columns]
         self.rest = lower @ lower.T - self._kernel(self._coordinates(self.now), theta[0])[0]
         self.span = term.span
+        self._hyperpriors: dict[int, LogDensity] = {}
 
     def run(self) -> Focused | None:
         """Return better foci, if there are any that are worth another fit."""
-        best = now = self.now._replace(objective=self.objective(self.now)[0])
+        best = now = self.now
         if now.foci:
+            now = now._replace(objective=self.objective(now)[0])
             best = self._optimised(now)
-        moved = best
+        is_worth_a_fit = best.objective > now.objective + _WORTH_MOVING
         for j in reversed(range(len(now.foci))):
             fewer = Focused(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
             # A focus is dropped on less than it took to add it, so that the search cannot cycle.
-            if (fewer := self._optimised(fewer)).objective > best.objective - _PRICE / 2:
-                best = fewer
+            goal = best.objective - _PRICE / 2
+            if (fewer := self._optimised(fewer, goal)).objective > goal:
+                best, is_worth_a_fit = fewer, True
         while len(best.foci) < MOST_FOCI:
             score, focus = self._most_promising(best)
             if score < _LEAST_SCORE:
                 break
+            if not best.foci:
+                best = best._replace(objective=self.objective(best)[0])
             theta = np.append(best.theta, np.log(0.4))
             theta[1] += 0.5
             more = self._optimised(Focused((*best.foci, focus), theta))
             if more.objective < best.objective + _PRICE:
                 break
-            best = more
-        return best if best is not moved or best.objective > now.objective + _WORTH_MOVING else None
+            best, is_worth_a_fit = more, True
+        return best if is_worth_a_fit else None
 
     def _coordinates(self, at: Focused) -> np.ndarray:
         """Return the points' coordinates over their lengthscales, with one row for each."""
@@ -116,74 +126,98 @@ class FocusSearch:
 
     def _kernel(self, coordinates: np.ndarray, log_amplitude: float) -> tuple[np.ndarray, ...]:
         """Return K, and −2·∂K/∂r²."""
-        r = distance(((coordinates[:, :, None] - coordinates[:, None]) ** 2).sum(axis=0))
-        variance, decay = np.exp(2 * log_amplitude), self.kernel.decay(r)
-        np.fill_diagonal(decay, 0)
-        return variance * (self.kernel.value(r, np) + JITTER * np.eye(len(r))), variance * decay
+        r = distance(cdist(coordinates.T, coordinates.T, "sqeuclidean"))
+        value, decay, diagonal = self.kernel.value(r, np), self.kernel.decay(r), len(r) + 1
+        value.flat[::diagonal], decay.flat[::diagonal] = 1 + JITTER, 0
+        variance = np.exp(2 * log_amplitude)
+        return variance * value, variance * decay
 
-    def objective(self, at: Focused) -> tuple[float, np.ndarray]:
-        """Return it, with its gradient in θ, each centre over its width, and each log width.
+    def objective(self, at: Focused) -> tuple[float, Callable[[], tuple[np.ndarray, np.ndarray]]]:
+        """Return it, and a function for its gradient and curvature.
 
-        The evidence has the differential ½ tr(E dK), with E = Bᵀ(zzᵀ − I)B once whitened.
+        These are in θ, each centre over its width, and each log width. Once B and z are whitened,
+        the evidence has the differential ½ tr(E dK), with E = Bᵀ(zzᵀ − I)B, and the average
+        information ½‖B dK Bᵀz‖².
         """
-        coordinates = self._coordinates(at)
+        coordinates, count = self._coordinates(at), len(at.foci)
         kernel, decay = self._kernel(coordinates, at.theta[0])
         matrix, z, value = self.likelihood.whitened(kernel + self.rest)
-        pull = z @ matrix
-        excess = np.outer(pull, pull) - matrix.T @ matrix
-        bonds = excess * decay
-        by_coordinate = coordinates @ bonds - coordinates * bonds.sum(axis=0)
-        by_theta = np.append(np.vdot(excess, kernel), -(by_coordinate * coordinates).sum(axis=1))
-        centres, widths = np.reshape(at.foci, (-1, 2)).T[:, :, None]
-        offsets = (self.x - centres) / widths
-        by_offset = by_coordinate[1:] / (FOCUS_SPAN * np.hypot(1, offsets))
-        by_offset *= np.exp(-at.theta[2:, None])
-        prior = self._hyperprior(len(at.foci))
-        by_theta += prior.slope_and_curvature(at.theta)[0]
-        gradient = [by_theta, -by_offset.sum(axis=1), 1 - (by_offset * offsets).sum(axis=1)]
+        prior, (centres, widths) = self._hyperprior(count), np.reshape(at.foci, (-1, 2)).T
+
+        def slopes() -> tuple[np.ndarray, np.ndarray]:
+            # Each entry but the amplitude changes one coordinate c, by d: dK = −decay·Δc·Δd.
+            offsets = (self.x - centres[:, None]) / widths[:, None]
+            rates = np.exp(-at.theta[2:, None]) / (FOCUS_SPAN * np.hypot(1, offsets))
+            c = np.concatenate([coordinates, coordinates[1:], coordinates[1:]])
+            d = -np.concatenate([coordinates, rates, rates * offsets])
+            pull = z @ matrix
+            excess, pulled = pull[:, None] * pull - matrix.T @ matrix, pull[:, None] * decay
+            bonds = excess * decay
+            gradient = np.append(
+                np.vdot(excess, kernel), ((c @ bonds - c * bonds.sum(axis=0)) * d).sum(axis=1)
+            )
+            moves = c * (d @ pulled) + d * (c @ pulled) - c * d * pulled.sum(axis=0)
+            moves = np.vstack([2 * kernel @ pull, moves - (c * d) @ pulled]) @ matrix.T
+            prior_slope, prior_curvature = prior.slope_and_curvature(at.theta)
+            gradient[: count + 2] += prior_slope
+            gradient[2 * count + 2 :] += 1
+            curvature = np.diag(np.append(prior_curvature, np.zeros(2 * count)))
+            return gradient, curvature + 0.5 * moves @ moves.T
+
         # A focus has about 1/width places to choose from, so each has a prior chance of width.
-        value += prior.kernel(at.theta).sum() + np.log(widths).sum()
-        return value, np.concatenate(gradient)
+        return value + prior.kernel(at.theta).sum() + np.log(widths).sum(), slopes
 
     def _hyperprior(self, foci: int) -> LogDensity:
-        amplitude, lengthscale = (entry.prior for entry in self.entries)
-        first = lengthscale.times(self.span) if foci else lengthscale
-        return LogDensity.stack([amplitude, first, *[lengthscale] * foci])
+        if foci not in self._hyperpriors:
+            amplitude, lengthscale = (entry.prior for entry in self.entries)
+            first = lengthscale.times(self.span) if foci else lengthscale
+            self._hyperpriors[foci] = LogDensity.stack([amplitude, first, *[lengthscale] * foci])
+        return self._hyperpriors[foci]
 
-    def _optimised(self, start: Focused) -> Focused:
+    def _limits(self, start: Focused) -> tuple[np.ndarray, np.ndarray]:
+        """Return the least and the greatest θ, centres and log widths."""
         count, (centres, widths) = len(start.foci), np.reshape(start.foci, (-1, 2)).T
-
-        def decode(v: np.ndarray) -> Focused:
-            theta, shifts, logs = np.split(v, [count + 2, 2 * count + 2])
-            foci = map(Focus, (centres + widths * shifts).tolist(), np.exp(logs).tolist())
-            return Focused(tuple(foci), theta)
-
-        def cost(v: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self.objective(decode(v))
-            gradient[count + 2 : 2 * count + 2] *= widths / np.exp(v[2 * count + 2 :])
-            return -value, -gradient
-
-        span = self.x[-1] - self.x[0]
+        margin, ones = 0.1 * (self.x[-1] - self.x[0]), np.ones(count)
         place = np.clip(np.searchsorted(self.inputs, centres), 3, len(self.inputs) - 4)
         gaps = (self.inputs[place + 3] - self.inputs[place - 3]) / 6
         narrowest = np.maximum(_NARROWEST * gaps, 0.03 * np.interp(centres, self.x, self.gaps))
-        narrowest = np.minimum(narrowest, widths)
         reach = np.array([4 * self.entries[0].free, *[4] * (count + 1)])
-        low = [start.theta - reach, (self.x[0] - 0.1 * span - centres) / widths, np.log(narrowest)]
-        high = [
-            start.theta + reach,
-            (self.x[-1] + 0.1 * span - centres) / widths,
-            np.zeros(count),
-        ]
-        found = optimize.minimize(
-            cost,
-            np.concatenate([start.theta, np.zeros(count), np.log(widths)]),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=optimize.Bounds(np.concatenate(low), np.concatenate(high)),
-            options={"gtol": 0.1, "ftol": 0, "maxfun": 40 + 10 * count},
-        )
-        return decode(found.x)._replace(objective=-found.fun)
+        low = start.theta - reach, ones * (self.x[0] - margin), np.log(np.fmin(narrowest, widths))
+        high = start.theta + reach, ones * (self.x[-1] + margin), 0 * ones
+        return np.concatenate(low), np.concatenate(high)
+
+    def _optimised(self, start: Focused, goal: float = -np.inf) -> Focused:
+        """Take Levenberg–Marquardt steps within the limits, while the `goal` is within reach."""
+        count, (low, high) = len(start.foci), self._limits(start)
+        of_centres, of_widths = slice(count + 2, 2 * count + 2), slice(2 * count + 2, None)
+        centres, widths = np.reshape(start.foci, (-1, 2)).T
+        here, units = np.concatenate([start.theta, centres, np.log(widths)]), np.ones(len(low))
+        (value, slopes), best, ridge = self.objective(start), start, 1.0
+        gradient, curvature = slopes()
+        for _ in range(_MOST_STEPS):
+            # An entry that presses on its limit is held.
+            free = np.where(gradient > 0, here < high, here > low)
+            pull, bend = gradient * free, curvature * free * free[:, None]
+            promised = 0.5 * pull @ solve_positive(bend + _FLOOR * np.eye(len(here)), pull)
+            if promised < _SMALL_GAIN or value + _HOPE * promised + 1 < goal:
+                break
+            move = solve_positive(bend + ridge * np.eye(len(here)), pull)
+            move /= max(np.abs(move).max() / _LONGEST_STEP, 1)
+            units[of_centres] = np.exp(here[of_widths])
+            there = np.minimum(np.maximum(here + move * units, low), high)
+            foci = map(Focus, there[of_centres].tolist(), np.exp(there[of_widths]).tolist())
+            trial = Focused(tuple(foci), there[: count + 2])
+            reached, slopes = self.objective(trial)
+            expected = move @ (pull - 0.5 * bend @ move)
+            if reached - value < 0.25 * expected:
+                ridge = 3 * ridge + (expected - reached + value) / (move @ move)
+            elif reached - value > 0.75 * expected:
+                ridge /= 3
+            if reached > value:
+                here, best, value, (gradient, curvature) = there, trial, reached, slopes()
+            if expected < _SMALL_GAIN / 4:
+                break
+        return best._replace(objective=value)
 
     def _most_promising(self, at: Focused) -> tuple[float, Focus]:
         """Return the best score test of 1/ℓ² = 0 for one more focus, allowing for the rest of θ.

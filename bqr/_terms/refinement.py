@@ -106,6 +106,8 @@ class Refiner:
                 new,
                 [fit._replace(prior=prior, theta=np.resize(found.theta, len(prior.start)))],
                 False,
+                # A focus that is still far from its place would ask for a needlessly large basis.
+                min(int(_GROWTH * max(_GROWTH * size, term.size)), LARGEST_BASIS),
             )
             if (swapped := self._swap(better, term, new)) is not better:
                 better = swapped
