@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+import time
 import timeit
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -12,6 +14,7 @@ import numpy as np
 import pandas as pd
 from contestants import PEERS, Timing, Work, measure, version
 from report import machine, section, verdict
+from scipy.special import ndtri
 
 import bqr
 
@@ -20,6 +23,16 @@ MILLION = 1_000_000
 _TABLE_MULTIPLE = 10
 Row = tuple[str, str, str, str]
 """The work, the target, what was measured, and the verdict."""
+AWKWARD: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
+    "smooth": lambda x, z: (x, np.sin(2 * np.pi * x) + (0.1 + 0.5 * x) * z),
+    "a peak": lambda x, z: (x, np.cos(2 * x) + 2 * np.exp(-5000 * (x - 0.6) ** 2) + 0.25 * z),
+    "a step": lambda x, z: (x, x**2 + 1.5 * (x > 0.4) + 0.3 * z),
+    "a chirp": lambda x, z: (x, 2 * np.sqrt(x - x * x) * np.sin(6.6 / (x + 0.13)) + 0.2 * z),
+    "a log-normal input": lambda x, z: (np.exp(1.6 * ndtri(x)), 1.6 * ndtri(x) + 0.3 * z),
+    "a Pareto input": lambda x, z: ((1 - x) ** -0.8, -0.8 * np.log1p(-x) + 0.3 * z),
+    "mostly zeros": lambda x, z: (x, np.maximum(np.exp(z + 0.7 * x) - 3, 0)),
+}
+"""Each turns a uniform x and a normal z into an input and a response."""
 
 
 class Bench:
@@ -67,18 +80,40 @@ def small(bench: Bench) -> Iterator[Row]:
     """Compare with every peer on everyday sizes."""
     works = [Work(200), Work(bench.rows(5000)), Work(bench.rows(2000), terms=2)]
     ours = [bench.time("bqr", work) for work in works]
-    targets = {"qgam": "50× qgam (geometric mean), nowhere under 25×", "GPBoost": "beat GPBoost"}
+    targets = {"qgam": "70× qgam (geometric mean), nowhere under 25×", "GPBoost": "beat GPBoost"}
     for peer, target in targets.items():
         theirs = [bench.time(peer, work) for work in works]
         ratios = np.array([a.seconds / b.seconds for a, b in zip(theirs, ours, strict=True)])
         mean = np.exp(np.log(ratios).mean())
-        met = mean >= 50 and ratios.min() >= 25 if peer == "qgam" else ratios.min() > 1
+        met = mean >= 70 and ratios.min() >= 25 if peer == "qgam" else ratios.min() > 1
         measured = ", ".join(f"{ratio:.0f}×" for ratio in ratios) + f" (mean {mean:.0f}×)"
         yield judged("; ".join(map(describe, works)), target, measured, met, *ours, *theirs)
     for work in works:
         bench.time("LightGBM", work)
     # NUTS takes minutes on the larger two.
     bench.time("PyMC", works[0])
+
+
+def awkward(bench: Bench) -> Iterator[Row]:
+    """Set sharp curves, a skewed input and a mass of zeros beside a smooth curve."""
+
+    def seconds(name: str, n: int, seed: int) -> float:
+        x, u = np.random.default_rng(seed).uniform(size=(2, n))
+        table = pd.DataFrame(dict(zip("xy", AWKWARD[name](x, ndtri(u)), strict=True)))
+        started = time.process_time()
+        with warnings.catch_warnings(action="ignore", category=bqr.BqrWarning):
+            fit = bqr.Model("y ~ gp(x)", table, Work.taus).fit(random_seed=0, progressbar=False)
+            fit.predict(table.head(Work.new_rows))
+        return time.process_time() - started
+
+    seconds("smooth", 200, 0)
+    for n in dict.fromkeys(map(bench.rows, (600, 5000))):
+        seeds = range(3 if bench.options.shrink == 1 else 1)
+        times = pd.DataFrame([{name: seconds(name, n, s) for name in AWKWARD} for s in seeds]).sum()
+        for name, ratio in (times.drop("smooth") / times["smooth"]).items():
+            most = 3 if name == "mostly zeros" else 4
+            target = f"at most {most}× a smooth curve"
+            yield judged(f"{name}, n = {n:,}", target, f"{ratio:.1f}×", ratio <= most)
 
 
 def _against_lightgbm(
@@ -165,7 +200,8 @@ def lidar(bench: Bench) -> Iterator[Row]:
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (small, million, additive, scaling, quantiles, predict, lidar)
+    part.__name__: part
+    for part in (small, awkward, million, additive, scaling, quantiles, predict, lidar)
 }
 
 

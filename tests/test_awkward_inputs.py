@@ -374,3 +374,35 @@ def test_censored_data_keep_a_band_away_from_the_ties():
     assert abs(table["mean"].iloc[0]) < 0.02
     # The median of the 200 nearest rows would have an sd of 1.25/√200.
     assert 0.5 < table["sd"].iloc[1] / (1.25 / 200**0.5) < 2
+
+
+def test_thousands_of_zeros_grow_no_spikes_in_the_law():
+    x, u = np.random.default_rng(3).uniform(size=(2, 5000))
+
+    def truth(tau, x):
+        return (1 + x) * np.maximum(np.log((0.1 + 0.25 * x) / (1 - tau)), 0)
+
+    model = bqr.Model("y ~ gp(x)", {"x": x, "y": truth(u, x)}, [0.5, 0.97])
+    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
+        fitted = model.fit(random_seed=0)
+    first, found = model._fitter.prepared.first, fitted.predict(GRID)
+    assert fitted.converged and not first.patterns
+    # Between its tails, the log slope of the law bends gently from one knot to the next.
+    assert np.abs(np.diff(first.posterior.mean[first.model.gamma][6:14], 2)).max() < 1
+    error = np.abs(found["mean"] - truth(found["tau"], found["x"])).groupby(found["tau"]).mean()
+    assert error[0.5] < 0.005 and error[0.97] < 0.3
+
+
+def test_tied_rows_may_come_in_any_order():
+    x, u = np.random.default_rng(4).uniform(size=(2, 400))
+    data = pd.DataFrame({"x": x, "y": np.maximum(x + stats.norm.ppf(u) - 0.8, 0)})
+    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
+        a, b = (bqr.Model("y ~ gp(x)", d, 0.9).fit().predict(GRID) for d in (data, data[::-1]))
+    np.testing.assert_allclose(a[BANDS], b[BANDS], atol=1e-6)
+
+
+def test_a_curve_that_all_but_meets_the_rows_is_recorded_for_every_engine():
+    x = np.linspace(0, 1, 30)
+    y = np.sin(12 * x) + 0.05 * np.random.default_rng(5).normal(size=30)
+    data = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, 0.5)._fitter.prepared.first.data
+    assert data.is_close and data.most_noise_amplitude == 0.3

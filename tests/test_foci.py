@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
 import bqr
 from bqr._maths.gaussian import update
@@ -106,3 +106,19 @@ def test_the_search_has_the_right_gradient():
 
     expected = [(objective(h)[0] - objective(-h)[0]) / 2e-4 for h in 1e-4 * np.eye(8)]
     assert_allclose(objective(np.zeros(8))[1]()[0], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_search_ends_where_a_general_optimiser_does():
+    design, prior, fitted, *_ = gaussian_fit()
+    term, entries = design.terms[1], prior.hyperparameters[:2]
+    inputs = term.basis.points[:, 0]
+    search = FocusSearch(term, inputs, entries, prior.start[:2], fitted, design.columns[1])
+    start = Focused((Focus(0.1, 0.1),), np.array([0.0, -1.0, -0.5]))
+    found = search._optimised(start)
+
+    def cost(v):
+        return -search.objective(Focused((Focus(v[3], np.exp(v[4])),), v[:3]))[0]
+
+    here = [*found.theta, found.foci[0].centre, np.log(found.foci[0].width)]
+    best = optimize.minimize(cost, here, bounds=optimize.Bounds(*search._limits(start)))
+    assert search.objective(start)[0] + 1 < found.objective > -best.fun - 0.5

@@ -11,7 +11,15 @@ import bqr
 from bqr._engines.evidence import hyperparameter_root, improve, slope
 from bqr._maths.gaussian import update
 from bqr._models.hyperpriors import main_hyperpriors
-from bqr._terms.bases import InducingBasis, Kriging, SplineBasis, Stencil, TermCovariance
+from bqr._terms.bases import (
+    Basis,
+    InducingBasis,
+    Kriging,
+    SplineBasis,
+    Stencil,
+    TermCovariance,
+    distinct_rows,
+)
 from bqr._terms.kernels import KERNELS, Geometry
 
 SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
@@ -176,3 +184,12 @@ def test_a_gap_in_the_data_is_as_uncertain_as_in_the_exact_gp(name, gap):
     shift, ratio = compare_with_exact("a", f"kernel='{name}', lengthscale=2", data, new)
     assert np.abs(shift).max() < 0.5
     assert ratio.between(0.8, 1.25).all()
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_an_exact_basis_gives_each_row_its_nearest_point(inputs):
+    rng = np.random.default_rng(0)
+    points = distinct_rows(rng.uniform(size=(9, inputs)))
+    x = np.vstack([points, rng.uniform(-1, 2, size=(50, inputs))])
+    nearest = ((x[:, None] - points) ** 2).sum(axis=2).argmin(axis=1)
+    np.testing.assert_array_equal(Basis(Geometry("rbf"), points).local(x)[0][:, 0], nearest)

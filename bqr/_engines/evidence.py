@@ -42,20 +42,25 @@ def slope(prior: Prior, theta: np.ndarray, current: Update) -> Slope:
     the average information ½ (∂K α)ᵀ W (∂K α).
     """
     root, p = current.prior, len(current.white_mean)
-    whiten, spread = np.zeros((p, p)), np.empty((p, p))
+    # K⁻¹ = whitenᵀ·whiten and K⁻¹ΣK⁻¹ = spread·spreadᵀ, in each block of K.
+    parts, alpha, excess = [], np.empty(p), np.zeros((p, p))
     for block in root.blocks or [slice(None)]:
-        part = whiten[block, block] = invert_lower(root.lower[block, block])
-        spread[block] = times_lower(part, current.white_root[:, block].T, transposed=True)
-    alpha = current.white_mean @ whiten
+        whiten = invert_lower(root.lower[block, block])
+        spread = times_lower(whiten, current.white_root[:, block].T, transposed=True)
+        a = alpha[block] = current.white_mean[block] @ whiten
+        excess[block, block] = a[:, None] * a + spread @ spread.T - whiten.T @ whiten
+        parts.append((block, whiten, spread))
 
-    # K⁻¹ = whitenᵀ·whiten and K⁻¹ΣK⁻¹ = spread·spreadᵀ. These two turn ∂K α into before and after.
-    gradient, (before, after) = np.zeros(len(theta)), np.zeros((2, len(theta), len(alpha)))
+    gradient, (moves, before, after) = np.zeros(len(theta)), np.zeros((3, len(theta), p))
     for entries, columns, derivatives in prior.derivatives(theta):
-        a, b, c = alpha[columns], spread[columns], whiten[columns.start :, columns]
-        excess, moves = a[:, None] * a + b @ b.T - c.T @ c, derivatives @ a
-        gradient[entries] += 0.5 * (derivatives.reshape(len(moves), -1) @ excess.ravel())
-        before[entries] += moves @ whiten[:, columns].T
-        after[entries] += moves @ b
+        flat = derivatives.reshape(len(derivatives), -1)
+        gradient[entries] += flat @ excess[columns, columns].ravel()
+        moves[entries, columns] += derivatives @ alpha[columns]
+    gradient *= 0.5
+    for block, whiten, spread in parts:
+        own = moves[:, block].any(axis=1) if parts[1:] else slice(None)
+        before[own, block] = moves[own, block] @ whiten.T
+        after[own] += moves[own, block] @ spread
     if current.posterior.pooled_sd.size:
         more, own_before, shared_after, own_after = _pooled_slope(prior, theta, current)
         gradient += more

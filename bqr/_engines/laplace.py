@@ -20,7 +20,8 @@ from bqr._models.observations import Observations
 from bqr._terms.prior import Prior
 
 _MOST_STEPS, _MOST_ROUNDS = 200, 4
-_MOST_THETA_STEPS = 6
+_MOST_THETA_STEPS, _ROWS_A_WEIGHT, _FAR_STEPS = 6, 25, 2
+"""With more rows a weight, θ takes several steps on the same sites, once those are near."""
 _SMALL_CHANGE = 0.12
 """In the logarithm of a design effect."""
 _SHORTEST_STEP = 1e-4
@@ -114,7 +115,7 @@ def _climb(
     prior, total = model.prior.reweighted(start.theta, start.weights**2), data.whole.counts.sum()
     point, root, converged = start, prior.root(start.theta), False
     small = min(max(_SMALL_MOVE_A_ROW * total, _SMALL_MOVE[0]), _SMALL_MOVE[1])
-    learner = _Learner(data, max(_SMALL_GAIN, 5 * small))
+    learner = _Learner(data, model.size, max(_SMALL_GAIN, 5 * small))
     rule: QuasiNewton | Damped | None = None
     ahead, step = None, 1.0
 
@@ -178,28 +179,30 @@ def _climb(
 class _Learner:
     """Steps θ on held sites. A step that promises less than `enough` is not waited for."""
 
-    def __init__(self, data: Observations, enough: float) -> None:
+    def __init__(self, data: Observations, size: int, enough: float) -> None:
         self.ceiling, self.enough = np.log(data.most_noise_amplitude), enough
         self.is_sampled = data.abridged is not data
-        self.damping, self.last = 1.0, np.zeros(1)
+        self.is_long = self.is_sampled or len(data.whole.y) > _ROWS_A_WEIGHT * size
+        self.damping, self.last, self.steps = 1.0, np.zeros(1), 0
 
     def step(
         self, prior: Prior, theta: np.ndarray, fitted: Update, sites: Sites
     ) -> tuple[Prior, Step]:
         """Take one step, or several if a pass over the rows costs far more than they do."""
         moved = theta
-        for _ in range(_MOST_THETA_STEPS if self.is_sampled else 1):
-            before = moved
-            moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, self.damping)
+        for _ in range(_MOST_THETA_STEPS if self.is_long else 1):
+            before, damping = moved, self.damping if moved is theta else 1.0
+            moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, damping)
             if moved[-1] > self.ceiling:
                 prior, moved = holding_last(prior, moved, self.ceiling)
                 fitted = update(prior.root(moved), sites)
-            if moved is before:
+            is_near = self.steps >= _FAR_STEPS and promised > self.enough
+            if moved is before or not (self.is_sampled or is_near):
                 break
         # The information is not the rows' own curvature, so θ and the weights can chase each other.
         turned = ((moved - theta) * self.last).sum() < 0
         self.damping = self.damping / 2 if turned else min(1.3 * self.damping, 1)
-        self.last = moved - theta
+        self.last, self.steps = moved - theta, self.steps + 1
         return prior, Step(moved, fitted, promised)
 
 

@@ -15,6 +15,8 @@ from bqr._maths.linalg import chunks, in_threads, row_norms
 _NO_POOLED = np.empty(0)
 _MOST_PAIRS, _SMALL_PRODUCT = 6_000_000, 2_000_000
 _CROWDED = 14
+_FEW_VECTORS = 3
+"""SciPy multiplies so few more quickly one by one."""
 _WIDE = 30
 """From this many columns, a symmetric product repays the square roots that it needs."""
 
@@ -131,12 +133,17 @@ class SparseFeatures(Features):
         return len(self.values)
 
     def take(self, rows: np.ndarray | slice) -> "SparseFeatures":
-        """Select rows."""
+        """Select rows. All of them keep the products that are cached."""
+        if isinstance(rows, slice) and rows == slice(None):
+            return self
         return replace(self, columns=self.columns[rows], values=self.values[rows])
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Return X·weights."""
-        return self._matrix @ self._mixed(weights)
+        mixed = self._mixed(weights)
+        if mixed.ndim == 2 and 0 < mixed.shape[1] <= _FEW_VECTORS:
+            return np.array([self._matrix @ vector for vector in mixed.T]).T
+        return self._matrix @ mixed
 
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X."""

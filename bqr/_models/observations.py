@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from bqr._maths.linalg import chunks
 from bqr._terms.design import Design
 
 _VALUES_A_PART = 2**21
-_FEW_ROWS, _MOST_PAIRS = 300, 24
+_LEAST_PAIRS, _MOST_PAIRS_A_ROW = 1200, 24
+_FEW_ROWS = 300
 _EVEN_NODES = np.array([[-5.0], [-3], [-1], [1], [3], [5]]) * (3 / 35) ** 0.5
 """Few rows cannot outweigh the law's prior, so they share these parts of a rounding interval."""
 _GOLDEN = (5**0.5 - 1) / 2
@@ -54,11 +55,9 @@ class Block(NamedTuple):
         features, y, counts, _ = self
         if abs(counts.sum()) <= _FEW_ROWS:
             return np.broadcast_to(_EVEN_NODES, (len(_EVEN_NODES), len(y)))
-        pairs = min(max(2, _FEW_ROWS * 2 // len(y)), _MOST_PAIRS)
-        offsets = np.empty(len(y))
         order = np.argsort(features.dot(np.sqrt(np.arange(features.size))) + 1e-8 * np.tanh(y))
-        offsets[order] = np.arange(1, len(y) + 1) * _GOLDEN % 1
-        half = ndtri(0.5 + (np.arange(pairs)[:, None] + offsets) / (2 * pairs))
+        half = np.empty_like(nodes := _staggered(len(y)))
+        half[:, order] = nodes
         return np.concatenate([half, -half])
 
 
@@ -137,6 +136,14 @@ class Observations:
         return Observations(
             self.expanded, slice(None), np.ones(1), self.rounding, sampling, None, self.is_close
         )
+
+
+@lru_cache(maxsize=4)
+def _staggered(rows: int) -> np.ndarray:
+    """Return half-normal quantiles, each row's moved on from the last's by the golden ratio."""
+    pairs = min(-(-_LEAST_PAIRS // rows), _MOST_PAIRS_A_ROW)
+    offsets = np.arange(1, rows + 1) * _GOLDEN % 1
+    return ndtri(0.5 + (np.arange(pairs)[:, None] + offsets) / (2 * pairs))
 
 
 def _parts(design: Design, centre: float, scale: float, rows: Rows) -> Iterator[Part]:

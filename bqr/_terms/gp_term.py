@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -318,9 +319,15 @@ class GPTerm(Term):
         points, size = self.basis.points, basis_size(self.size, len(self.numbers))
         if size >= self.size:
             return self, None
-        anchor = np.full(len(self.lengthscale_units()), 0.5 * len(self.numbers) ** 0.5)
-        coarse = self.resized(points, size, anchor)
-        return coarse, coarse.basis.features(points)
+        if size not in self._coarser:
+            anchor = np.full(len(self.lengthscale_units()), 0.5 * len(self.numbers) ** 0.5)
+            coarse = self.resized(points, size, anchor)
+            self._coarser[size] = coarse, coarse.basis.features(points)
+        return self._coarser[size]
+
+    @cached_property
+    def _coarser(self) -> "dict[int, tuple[GPTerm, np.ndarray]]":
+        return {}
 
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
         """Return the term on a basis of another size."""
