@@ -16,6 +16,8 @@ _FIRST_NOISE = 0.05
 _ATOM_BLUR = 0.3
 """An atom has no density. It is spread over this share of the noise, times its share squared."""
 _REPEATED, _FEW_A_WEIGHT, _REPEAT_BLUR = 1.2, 4, 0.1
+_SAME = 1e-7
+"""Squared residuals that differ by a smaller share are those of copies."""
 _NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
 
@@ -43,7 +45,8 @@ def start(
         misfit = counts @ np.minimum(squares, 1) / total
         rounding = min(max(step_variance, _ATOM_BLUR * tied**2 * misfit), misfit)
         rounding += LEAST_SCALE**2 * (misfit < _NEARLY_EXACT)
-        distinct = 1 + np.count_nonzero(np.diff(np.sort(squares.astype(np.float32))))
+        ordered = np.sort(squares)
+        distinct = 1 + np.count_nonzero(ordered[1:] > (1 + _SAME) * ordered[:-1])
         if total > _REPEATED * distinct and distinct < _FEW_A_WEIGHT * features.size:
             # Copies of a row would reward a g that passes through it without end.
             rounding = max(rounding, _REPEAT_BLUR * misfit)
