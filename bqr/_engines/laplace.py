@@ -182,7 +182,8 @@ class _Learner:
     def __init__(self, data: Observations, size: int, enough: float) -> None:
         self.ceiling, self.enough = np.log(data.most_noise_amplitude), enough
         self.is_sampled = data.abridged is not data
-        self.is_long = self.is_sampled or len(data.whole.y) > _ROWS_A_WEIGHT * size
+        is_long = data.sampling.is_simple and len(data.whole.y) > _ROWS_A_WEIGHT * size
+        self.is_long = self.is_sampled or is_long
         self.damping, self.last, self.steps = 1.0, np.zeros(1), 0
 
     def step(
@@ -191,7 +192,7 @@ class _Learner:
         """Take one step, or several if a pass over the rows costs far more than they do."""
         moved = theta
         for _ in range(_MOST_THETA_STEPS if self.is_long else 1):
-            before, damping = moved, self.damping if moved is theta else 1.0
+            before, damping = moved, self.damping
             moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, damping)
             if moved[-1] > self.ceiling:
                 prior, moved = holding_last(prior, moved, self.ceiling)
