@@ -61,7 +61,7 @@ class Fitter:
     def prepared_for(self, large: LargeTable | None) -> Preparation:
         """Return the preparation that reads a large table in passes, or else `prepared`."""
         with progress(0, "", False) as tick, blas_threads(self.design.dense_size):
-            return self._prepare(large, tick)[0]
+            return self._prepare(large, tick)[0].to_dense()
 
     def refuse_dask(self, what: str) -> None:
         """Refuse what needs all the rows in one place."""
@@ -93,6 +93,7 @@ class Fitter:
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
             prepared, seconds = self._prepare(large, tick, crowd)
             started = time.perf_counter()
+            prepared = prepared if is_default else prepared.to_dense()
             held, figures = self._held(prepared, hyperparameters), {}
             if registry.ENGINES[method].samples_first and prepared.first is not None:
                 first, figures = registry.module(method).fit_first(

@@ -1,5 +1,7 @@
 """Levels and groups that are eliminated as blocks, against dense algebra on the same model."""
 
+import tracemalloc
+import warnings
 from dataclasses import replace
 from functools import cache
 
@@ -12,7 +14,7 @@ import bqr
 from bqr._engines.evidence import hyperparameter_root, slope
 from bqr._engines.stopping import promised_gain
 from bqr._maths import features
-from bqr._maths.gaussian import update
+from bqr._maths.gaussian import Gaussian, update
 from bqr._models.hyperpriors import LOG_SCALE, main_hyperpriors
 from bqr._terms import design
 
@@ -139,3 +141,70 @@ def test_the_first_level_is_still_the_reference(monkeypatch, terms):
     assert_agree(ours.loc[theirs.index], theirs, 0.2, 0.1)
     effects = fast.effects(table()[::40]).groupby(["tau", "x"])["mean"].sum()
     assert_allclose(effects, fast.predict(table()[::40]).groupby(["tau", "x"])["mean"].sum())
+
+
+def test_a_fit_of_blocks_is_saved_whole(tmp_path):
+    fit = model("z + (x | g)").fit(random_seed=0)
+    fit.save(tmp_path / "fit.nc")
+    loaded = bqr.load(tmp_path / "fit.nc")
+    assert loaded.predict().equals(fit.predict())
+    ours, theirs = (own._record.estimates[0].weights for own in (fit, loaded))
+    assert_close(covariance(ours), covariance(theirs), 1e-12)
+    draws = ours.draw(np.random.default_rng(0), (2, 10_000)).reshape(20_000, -1)
+    assert_close(np.cov(draws.T), covariance(theirs), 0.05)
+
+
+def test_crowded_rows_give_the_products_of_a_dense_matrix(monkeypatch):
+    rng = np.random.default_rng(2)
+    columns, values = rng.integers(200, size=(400, 40)), rng.normal(size=(400, 40))
+    monkeypatch.setattr(features, "_MOST_PAIRS", 30_000)
+    fast = features.SparseFeatures(columns, values, rng.normal(size=(200, 200)), 200)
+    assert fast._is_crowded
+    plain, precisions = fast.to_dense(), rng.normal(size=(2, 400))
+    for gram, precision in zip(fast.grams(precisions), precisions, strict=True):
+        assert_close(gram.columns, plain.T * precision @ plain, 1e-12)
+    root = rng.normal(size=(200, 30))
+    variance = fast.variance(Gaussian(root[:, 0], root, np.empty(0)))
+    assert_close(variance, ((plain @ root) ** 2).sum(axis=1), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("terms", "words"),
+    [
+        ("C(a) * C(b)", "1,000,000 weights"),
+        ("C(c)", "2,000 levels"),
+        ("gp(x, by=a)", "1,000 levels"),
+        ("(x | c)", "4,000 weights"),
+        ("gp(x, by=k, basis=100)", "weights, and the limit is 3,000"),
+    ],
+)
+def test_a_refusal_comes_before_the_memory_is_taken(terms, words):
+    row, rng = np.arange(6000), np.random.default_rng(0)
+    data = pd.DataFrame({"a": row % 1000, "b": row // 6, "c": row % 2000, "k": row % 50})
+    data = data.assign(x=rng.uniform(size=6000), y=rng.normal(size=6000))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=words):
+        bqr.Model(f"y ~ {terms}", data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+def test_many_smooths_start_small_and_a_wiggly_one_grows(monkeypatch):
+    monkeypatch.setattr(design, "_AMPLE_POINTS", 0)
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.uniform(size=(600, 2)), columns=["a", "b"])
+    truth = np.sin(30 * data["a"]) + data["b"] ** 2
+    fit = bqr.Model("y ~ gp(a) + gp(b)", data.assign(y=rng.normal(truth, 0.2))).fit()
+    _, wiggly, smooth = (term.size for term in fit._posterior.design.terms)
+    assert smooth == design._FEWEST_POINTS < wiggly
+    assert np.std(fit.predict()["mean"] - truth) < 0.06
+
+
+def test_gibbs_agrees_with_the_default_fit_of_blocks():
+    lines = bqr.Model("y ~ z + (x | g)", table(), 0.5)
+    options = {"hyperparameters": "hold", "draws": 500, "chains": 2, "random_seed": 0}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", bqr.BqrWarning)
+        drawn = lines.fit(method="gibbs", **options).predict()
+    assert_agree(lines.fit().predict(), drawn, 0.3, 0.25)

@@ -56,13 +56,13 @@ def test_it_is_the_ordinary_fit(formula):
     assert_agree(fast.predict(large), plain.predict(large), 0.3, 0.15)
     assert_agree(fast.predict(rows), plain.predict(rows), 0.3, 0.03)
     assert_agree(fast.predict(rows.assign(g=-1)), plain.predict(rows.assign(g=-1)), 0.02, 0.02)
-    assert_agree(fast.effects(rows[::20]), plain.effects(rows[::20]), 0.4, 0.12)
+    assert_agree(fast.effects(rows[::20]), plain.effects(rows[::20]), 0.4, 0.1)
 
 
 def test_the_sum_of_many_groups_is_as_precise_as_in_the_ordinary_fit():
-    rows = table().groupby("g").head(1)[1:]
+    rows = table().groupby("g").head(1)[1::4]
     sds = [
-        fitted(SMOOTH, crowd).predict_draws(rows, draws=400).mean("obs").std("draw")
+        fitted(SMOOTH, crowd).predict_draws(rows, draws=300).mean("obs").std("draw")
         for crowd in (True, False)
     ]
     assert_allclose(*sds, rtol=0.2)

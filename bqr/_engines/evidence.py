@@ -83,25 +83,27 @@ def _pooled_slope(prior: Prior, theta: np.ndarray, current: Update) -> tuple[np.
     (mean, root, own), p = current.posterior, len(current.white_mean)
     whiten = inverse(current.prior.pooled_sd)
     alpha, spread = (times(whiten.T, times(whiten, part[p:])) for part in (mean, root))
-    gradient, moves = np.zeros(len(theta)), np.zeros((len(theta), len(alpha)))
-    if isinstance(whiten, Blocks):
-        assert isinstance(own, Blocks)
-        layout, precision = whiten.rows, whiten.T @ whiten
-        a, b = layout.gather(alpha[:, None]), layout.gather(spread)
-        b = np.concatenate([a, b, (precision @ own).values], axis=2)
-        excess = b @ b.mT - precision.values
-        for entries, blocks, slots, derivatives in prior.block_derivatives(theta):
-            total = excess[blocks, slots, slots].sum(axis=0)
-            gradient[entries] += 0.5 * (derivatives.reshape(len(derivatives), -1) @ total.ravel())
-            moves[entries, layout.places[blocks, slots]] += a[blocks, slots, 0] @ derivatives
-    else:
+    gradient, after = np.zeros(len(theta)), np.zeros((len(theta), root.shape[1]))
+    if not isinstance(whiten, Blocks):
         # ∂K is 2K on the weights that an entry of θ scales.
         owners = np.broadcast_to(prior.pooled, len(alpha))  # type: ignore[arg-type]
         squares = (mean[p:] ** 2 + current.posterior.variances()[p:]) * whiten**2
-        gradient += np.bincount(owners, squares - 1, len(theta))
+        moves = np.zeros((len(theta), len(alpha)))
         moves[owners, np.arange(len(alpha))] = 2 * mean[p:]
-    before = times(whiten, moves.T)
-    return gradient, before.T, moves @ spread, times(own.T, times(whiten.T, before)).T
+        gradient += np.bincount(owners, squares - 1, len(theta))
+        return gradient, moves * whiten, moves @ spread, times(own.T, (moves * whiten**2).T).T
+    layout, precision = whiten.rows, whiten.T @ whiten
+    a, b, c = layout.gather(alpha), layout.gather(spread), (precision @ own).values
+    excess = a[:, :, None] * a[:, None] + b @ b.mT + c @ c.mT - precision.values
+    before, own_after = np.zeros((2, *layout.places.shape, len(theta)))
+    for entries, blocks, slots, derivatives in prior.block_derivatives(theta):
+        total = excess[blocks, slots, slots].sum(axis=0)
+        gradient[entries] += 0.5 * (derivatives.reshape(len(derivatives), -1) @ total.ravel())
+        moves = (a[blocks, slots] @ derivatives).transpose(1, 2, 0)
+        before[blocks, :, entries] += whiten.values[blocks, :, slots] @ moves
+        own_after[blocks, :, entries] += c[blocks, slots].mT @ moves
+        after[entries] += (moves.mT @ b[blocks, slots]).sum(axis=0)
+    return gradient, before.reshape(-1, len(theta)).T, after, layout.scatter(own_after).T
 
 
 def improve(

@@ -81,10 +81,15 @@ class Blocks:
     __array_ufunc__ = None
 
     @classmethod
-    def of(cls, matrix: np.ndarray, rows: Layout, columns: Layout) -> "Blocks":
-        """Read the blocks of a whole matrix."""
-        padded = np.pad(matrix, (0, 1))
-        return cls(padded[rows.places[:, :, None], columns.places[:, None]], rows, columns)
+    def of(cls, parts: list[np.ndarray], rows: Layout, columns: Layout) -> "Blocks":
+        """Read the blocks of a matrix that has these parts along its diagonal."""
+        values, top, left = np.zeros((*rows.places.shape, columns.width)), 0, 0
+        for part in parts:
+            i, j = np.nonzero(part)
+            block, slot = np.divmod(rows.cells[top + i], rows.width)
+            values[block, slot, columns.cells[left + j] % columns.width] = part[i, j]
+            top, left = top + part.shape[0], left + part.shape[1]
+        return cls(values, rows, columns)
 
     @classmethod
     def diagonal(cls, entries: np.ndarray | float, layout: Layout, padding: float = 0) -> "Blocks":

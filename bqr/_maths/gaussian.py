@@ -73,7 +73,10 @@ class Gaussian(NamedTuple):
         """Return the weights that given standard normals stand for."""
         weights = np.tile(self.mean, (*normals.shape[:-1], 1))
         weights[..., : len(self.root)] += normals @ self.root.T
-        weights[..., self.dense_size :] += self.pooled_sd * pooled_normals
+        flat = pooled_normals.reshape(weights[..., 0].size, -1)
+        weights[..., self.dense_size :] += times(self.pooled_sd, flat.T).T.reshape(
+            pooled_normals.shape
+        )
         return weights
 
     def take(self, places: np.ndarray, ties: Ties | None) -> "Gaussian":

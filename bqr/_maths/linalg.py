@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 from scipy.linalg import blas, eigh, lapack
 
+_Part = TypeVar("_Part")
 _Result = TypeVar("_Result")
 _MOST_THREADS = 4
 _ALIASED = 1e-14
@@ -100,7 +101,7 @@ def chunks(rows: int, width: int, cells: int = 2**18) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def in_threads(work: Callable[[slice], _Result], parts: Iterable[slice]) -> Iterator[_Result]:
+def in_threads(work: Callable[[_Part], _Result], parts: Iterable[_Part]) -> Iterator[_Result]:
     """Map over blocks of rows, in order. SciPy's sparse products release the GIL."""
     parts = list(parts)
     if len(parts) < 2 * _MOST_THREADS:

@@ -36,6 +36,8 @@ def assemble(
             prepared.covariances(k, theta.mean(axis=(0, 1)) if theta.ndim > 1 else theta)
         )
     errors = [join.error for join in prepared.joins] if prepared.joins else None
+    if prepared.design.eliminates:
+        own, errors = [u.to_dense() for u in own], errors and [e.to_dense() for e in errors]
     weights: Weights
     if isinstance(own[0], Gaussian):
         weights = GaussianWeights(taus, own, errors, bool(errors) and prepared.design.is_linear)
@@ -44,7 +46,7 @@ def assemble(
         shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)
         weights = DrawnWeights(draws + shifts, normals)
     posterior = Posterior(
-        prepared.design,
+        prepared.design.to_dense(),
         taus,
         rows.centre,
         rows.scale,

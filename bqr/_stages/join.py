@@ -100,9 +100,12 @@ class Join(NamedTuple):
     def own_part(self, weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:
         """Map an engine's Gaussian, or its draws with axes (chain, draw, weight)."""
         if isinstance(weights, Gaussian):
-            return Gaussian(
-                weights.mean, self.map(weights.root.T).T, self.pooled * weights.pooled_sd
-            )
+            (mean, root, own), p = weights, self.dense.shape[1]
+            if not isinstance(own, Blocks):
+                return Gaussian(mean, self.map(root.T).T, self.pooled * own)
+            mapped = self.dense @ root[:p]
+            mapped[p:] += times(self.pooled, root[p:])
+            return Gaussian(mean, mapped, self.pooled @ own)
         mean = weights.mean(axis=(0, 1))
         return mean + self.map(weights - mean)
 

@@ -91,7 +91,7 @@ class Preparation:
     factors: list[list[float]] | None = None
 
     def to_dense(self) -> "Preparation":
-        """Put any wide blocks among the dense weights, as other engines and prediction need."""
+        """Put any wide blocks among the dense weights, as other engines need."""
         if not self.design.eliminates:
             return self
         design = self.design.to_dense()
@@ -166,7 +166,7 @@ def prepare(
     if calibrate and crowd:
         return _on_crowd(first, rows, taus, refiner.short, tick)
     if calibrate:
-        return calibrated(first, rows, taus, refiner.short, tick, large).to_dense()
+        return calibrated(first, rows, taus, refiner.short, tick, large)
 
     design, block, table, posing = first.model.design, first.data.whole, first.data.table, None
     conjugate = sigma if isinstance(sigma, InverseGamma) else VAGUE_SIGMA
@@ -186,7 +186,7 @@ def prepare(
             break
         design, block, table = larger, search.block(larger), None
     found = refiner.short, first.patterned, undeclared(first, rows, large)
-    return Preparation(design, problems, guides, *found, posing).to_dense()
+    return Preparation(design, problems, guides, *found, posing)
 
 
 def calibrated(

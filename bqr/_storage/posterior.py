@@ -7,6 +7,7 @@ import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
+from bqr._maths.blocks import Blocks
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.law import Law
@@ -151,7 +152,7 @@ def _write_estimates(estimates: list[Estimate]) -> Node:
     traces = [e.trace for e in estimates if e.trace is not None]
     return {
         "converged": [e.converged for e in estimates],
-        "weights": _write_each([e.weights for e in estimates]),
+        "weights": _write_each([_unblocked(e.weights) for e in estimates]),
         "theta": np.stack([e.theta for e in estimates]),
         "sigma": _write_each([e.sigma for e in estimates]),
         "w": None if estimates[0].w is None else _write_each([e.w for e in estimates]),
@@ -159,6 +160,12 @@ def _write_estimates(estimates: list[Estimate]) -> Node:
         "trace_lengths": [len(trace) for trace in traces],
         "stats": {key: np.stack([e.stats[key] for e in estimates]) for key in estimates[0].stats},
     }
+
+
+def _unblocked(weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:
+    if isinstance(weights, Gaussian) and isinstance(weights.pooled_sd, Blocks):
+        return weights.to_dense()
+    return weights
 
 
 def _read_estimates(node: Node) -> list[Estimate]:

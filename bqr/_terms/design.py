@@ -271,14 +271,14 @@ class Design:
             none = Layout(self.layout.places[:, :0], 0)
             pooled = Blocks(np.empty((*self.layout.places.shape, 0)), self.layout, none)
         elif self.eliminates:
-            pooled = Blocks.of(block_diagonal(lifts[-self.blocked :]), self.layout, own.layout)
+            pooled = Blocks.of(lifts[-self.blocked :], self.layout, own.layout)
         else:
             pooled = as_blocks(np.ones(self.pooled_heights))
         return own, block_diagonal(lifts[: dense - self.blocked * self.eliminates]), pooled
 
     def to_dense(self) -> "Design":
         """Return the same model with its wide blocks among the dense weights."""
-        return replace(self, eliminates=False)
+        return replace(self, eliminates=False) if self.eliminates else self
 
     def with_groups(self, chosen: np.ndarray | slice) -> "Design":
         """Keep some of the `pooled_heights`, or put them in another order."""
@@ -314,7 +314,7 @@ class Design:
         last = sorted((t.in_blocks() for t in family), key=lambda t: isinstance(t, GPTerm))
         weights = sum(term.size for term in last)
         if (
-            weights < max(_FEWEST_BLOCK_WEIGHTS, self.pooled_heights)
+            weights <= max(_FEWEST_BLOCK_WEIGHTS, self.pooled_heights)
             or last[0].owners[-1] + 1 < _FEWEST_BLOCKS
         ):
             return self
@@ -365,7 +365,7 @@ class Design:
     def _pooled_mixing(self) -> Blocks | None:
         if not self.eliminates:
             return None
-        mixing = block_diagonal([term.mixing for term in self._pooled_terms])
+        mixing = [term.mixing for term in self._pooled_terms]
         return Blocks.of(mixing, self.layout, self.layout)
 
     @cached_property

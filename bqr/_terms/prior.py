@@ -330,8 +330,14 @@ class Prior:
 
     def values(self, theta: np.ndarray, term: str, kind: str) -> list[float]:
         """Return a term's standardised amplitude, or its lengthscales."""
-        pairs = zip(self.hyperparameters, theta.tolist(), strict=True)
-        return [math.exp(value) for h, value in pairs if h.kind == kind and h.term == term]
+        return [math.exp(theta[j]) for j in self._entries.get((term, kind), ())]
+
+    @cached_property
+    def _entries(self) -> dict[tuple[str, str], list[int]]:
+        entries: dict[tuple[str, str], list[int]] = {}
+        for j, entry in enumerate(self.hyperparameters):
+            entries.setdefault((entry.term, entry.kind), []).append(j)
+        return entries
 
     @property
     def _dense_components(self) -> list[Component]:

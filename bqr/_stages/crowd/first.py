@@ -11,12 +11,13 @@ from bqr._engines.laplace import CLOSE_SHARE, Point, Summit, bending, holding_la
 from bqr._maths.blocks import Blocks
 from bqr._maths.features import SparseFeatures
 from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.linalg import in_threads
 from bqr._models.observations import Block, Observations
 from bqr._stages.crowd.scoring import MOST_STEPS, Curvature, Scoring, Step
-from bqr._stages.crowd.shards import Crowd, group_codes
+from bqr._stages.crowd.shards import Crowd, Shard, group_codes
 from bqr._stages.first import FirstStage
 
-_REFRESHED = {0, *(2**j for j in range(1, 7))}
+_REFRESHED = (2, 6, 12, 24, 48)
 """The steps at which the information of all the rows is worked out again."""
 _NONE = np.empty(0)
 
@@ -36,6 +37,12 @@ class Climb:
         own[self.codes] = point.variance
         squares = point.weights**2 + np.pad(own, (model.gamma.stop, len(own)))
         prior = model.prior.reweighted(point.theta, squares)
+        of_all = _Information(self.crowd, point)
+        # The scale answers to g's variance, so the first step should have the information's own.
+        sds = prior.root(point.theta).pooled_sd[: len(own)]
+        variance = 1 / (of_all.own[0, 0] + sds**-2)[self.codes]
+        variance[core.rows] = point.variance[core.rows]
+        point = point._replace(variance=variance)
         for iteration in range(MOST_STEPS):
             tick()
             (weights, theta, variance), (value, slope) = point, self._log_likelihood(point)
@@ -73,12 +80,15 @@ class Climb:
         return replace(self.crowd.observed(block, self.rounding), is_close=self.is_close)
 
     def _log_likelihood(self, point: Point) -> tuple[float, np.ndarray]:
-        total, slope = 0.0, np.zeros(len(point.weights))
-        for rows, block, model, places in self.crowd.shards:
+        def of_shard(shard: Shard) -> tuple[float, np.ndarray]:
+            rows, block, model, places = shard
             data, variance = self._observed(block), point.variance[rows]
-            value, gradient = model.log_likelihood(point.weights[places], data, variance)
+            return model.log_likelihood(point.weights[places], data, variance)
+
+        total, slope, shards = 0.0, np.zeros(len(point.weights)), self.crowd.shards
+        for shard, (value, gradient) in zip(shards, in_threads(of_shard, shards), strict=True):
             total += value
-            slope[places] += gradient
+            slope[shard.places] += gradient
         return total, slope
 
     def _length(self, point: Point, move: np.ndarray, slope: float, curvature: float) -> float:

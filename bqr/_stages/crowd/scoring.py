@@ -15,8 +15,9 @@ from bqr._maths.gaussian import Gaussian, Gram, Sites, Update, update
 from bqr._terms.prior import Prior
 
 MOST_STEPS = 60
-_SMALL_MOVE, _SMALL_GROUP_MOVE = 0.1, 0.003
-"""Squared moves in posterior sds, for a shared degree of freedom and for a group."""
+_SMALL_MOVE, _SMALL_GROUP_MOVE = 0.4, 0.003
+"""Squared moves in posterior sds, for a shared degree of freedom and for a group.
+The last move is made too, and leaves only a fraction of this."""
 _SMALL_GAIN, _THETA_STEPS = 0.2, 4
 _SLOWER, _FASTER = 0.6, 1.3
 
@@ -66,7 +67,7 @@ class Scoring:
     """Takes the steps. The core's groups come first, and each stands for its `multiples`."""
 
     def __init__(self, multiples: np.ndarray) -> None:
-        self.multiples = multiples
+        self.multiples, self.last_gain = multiples, 0.0
         self.rate, self.last = np.ones(()), np.zeros(1)
         self.group_rates, self.group_last = np.ones(()), np.zeros(1)
 
@@ -111,8 +112,9 @@ class Scoring:
             and max(by_sds, by_rest) < _SMALL_GAIN
         )
 
-        # What turns back on its last move is slowed.
-        self.rate = _next_rates(self.rate, np.sum(self.last * uphill[:p]))
+        # What turns back on its last move is slowed. The shared weights must undo half of theirs.
+        self.rate = _next_rates(self.rate, np.sum(self.last * uphill[:p]) + self.last_gain / 2)
+        self.last_gain = gain
         self.group_rates = _next_rates(self.group_rates, self.group_last * group_move)
         self.last, self.group_last = move[:p], group_move
         move = self.rate * move

@@ -71,7 +71,7 @@ def _extended(crowd: Crowd, of_core: Point, last: FirstStage | None) -> Point:
     for _ in range(_START_STEPS):
         own = 1 / (np.bincount(codes, precision) + of_prior)
         heights = own * np.bincount(codes, precision * (whole.y - g))
-        precision = 5 * whole.counts / (4 * s**2 + (whole.y - g - heights[codes]) ** 2)
+        precision = 13 * whole.counts / (12 * s**2 + (whole.y - g - heights[codes]) ** 2)
     weights[location.pooled], variance = heights, own[codes]
     weights[crowd.core.places], variance[crowd.core.rows] = of_core.weights, of_core.variance
     return Point(weights, theta, variance)

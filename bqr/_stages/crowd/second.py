@@ -37,6 +37,7 @@ class CrowdStage:
         self.shared, self.codes = whole.features.up_to(self.p), group_codes(whole.features)
         locate = replace(self.core.locate, model=model, weights=first.posterior.mean)
         self.rows = locate.given(whole, np.sqrt(first.summit.point.variance))
+        self.as_seen = self.rows._replace(block=whole)
         self.skews = np.linspace(self.rows.k.min() - 1e-6, self.rows.k.max() + 1e-6, _SKEWS)
         self.location = model.lifted(first.posterior.mean)[0]
         self.own_roots = model.pooled_roots(first.posterior.pooled_sd)
@@ -115,7 +116,7 @@ class CrowdStage:
 
     def _sandwich(self, pose: CalibratedPose, line: np.ndarray, expected: Gram) -> list[Gram]:
         """Return H and J: the shared weights' from all the rows, and the groups' as `expected`."""
-        factors, grams = pose.sandwich_rows(line, self.core.total, self.p, self.rows), []
+        factors, grams = pose.sandwich_rows(line, self.core.total, self.p, self.as_seen), []
         for dense, _ in self.shared.grams(factors):
             columns, own = expected.scaled(dense[0, 0] / expected.columns[0, 0])
             cross = columns[self.p :] @ gauge_change(columns[: self.p], dense).T
