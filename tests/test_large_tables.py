@@ -270,3 +270,10 @@ def test_a_table_that_changes_between_passes_is_refused():
     table = dd.from_map(lambda _: DATA[: next(lengths)], [0], meta=DATA[:0])
     with pytest.raises(ValueError, match="changed between two readings"):
         bqr.Model("y ~ gp(x)", table)
+
+
+def test_a_table_of_many_crossed_levels_is_gathered_if_it_is_short_enough(monkeypatch):
+    monkeypatch.setattr(large, "MOST_CELLS", 20)
+    data = DATA.assign(a=np.arange(ROWS) % 5, b=np.arange(ROWS) % 7)
+    fitter = bqr.Model("y ~ x + (1 | a/b)", on_dask(data))._fitter
+    assert fitter.large is None and len(fitter.rows.y) == ROWS

@@ -53,22 +53,27 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows 
     rows, examples = survey.losses.rows, _as_declared(survey.examples, table._meta)
     response, variables = reader.response(examples), reader.variables(examples)
     if rows <= large.most_whole(variables):
-        # The other columns may show dependence that the model does not declare.
-        whole = table if rows * len(table.columns) <= _MOST_GATHERED_VALUES else needed
-        gathered = _partitions(whole, rows).total(_unless_empty, stacked)
-        return reader.read(_as_declared(gathered, table._meta))
+        return _gathered(reader, table, needed, rows)
 
     large.check_cells(sum(len(variable.levels) for variable in variables.values()))
-    survey.losses.report(survey.kept)
     check_enough(survey.kept, survey.moments[0])
     # Sampling weights add up to Kish's effective number of rows, as in `Sampling.settled`.
     factor = survey.moments[1] / survey.moments[2] if np.ptp(survey.weight_ends) else None
     split = partial(_parts, reader, response, variables, factor)
     run = _run(reader, table, split)
-    found = LargeTable.on_dask(replace(raw, rows=rows).map(split), run, terms)
+    if (found := LargeTable.on_dask(replace(raw, rows=rows).map(split), run, terms)) is None:
+        return _gathered(reader, table, needed, rows)
+    survey.losses.report(survey.kept)
     reader.checked_bounds(found.sample.bounds)
     warn_of_repeats(run, survey.kept / len(run.y))
     return found
+
+
+def _gathered(reader: Reader, table: Any, needed: Any, rows: int) -> Rows:
+    # The other columns may show dependence that the model does not declare.
+    whole = table if rows * len(table.columns) <= _MOST_GATHERED_VALUES else needed
+    gathered = _partitions(whole, rows).total(_unless_empty, stacked)
+    return reader.read(_as_declared(gathered, table._meta))
 
 
 def _with_arguments(reader: Reader, table: Any) -> tuple[Reader, Any]:

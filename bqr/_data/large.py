@@ -64,9 +64,11 @@ class LargeTable:
     @classmethod
     def on_dask(
         cls, parts: Partitions[Rows], run: Rows, terms: Sequence[Sequence[Factor]]
-    ) -> "LargeTable":
-        """Read it in two passes."""
+    ) -> "LargeTable | None":
+        """Read it in two passes. Returns None if it has so many cells that it must be whole."""
         census = parts.total(partial(Census.of, _cells(run.variables, terms)), Census.merge)
+        if census.cell_count > MOST_CELLS and census.bins.sum() <= 2 * _MOST_ROWS_FOR_CELLS:
+            return None
         check_cells(census.cell_count)
         if census.cluster_sizes is not None:
             check_clusters(int((census.cluster_sizes > 0).sum()), run.sampling.names["cluster"])
