@@ -80,16 +80,22 @@ def in_pymc(name: str, folder: str | None, draws: int) -> pd.DataFrame:
     from pymc.model.fgraph import clone_model
 
     data, quiet = bqr.datasets.load(name, folder=folder), {"random_seed": 1, "progressbar": False}
-    model = bqr.Model(FORMULAS[name], data, QUANTILES, calibrate=False)
-    fits = {"long": model.fit("gibbs", draws=draws, **quiet)}
-    for label, latent in [("pm.sample", False), ("pm.sample with w", True)]:
-        with clone_model(model.to_pymc(latent=latent)):
-            fits[label] = model.from_trace(pm.sample(**quiet))
-    with model.to_pymc(latent=False):
-        fits["pm.fit"] = model.from_trace(pm.fit(**quiet).sample(4000, random_seed=1))
-    calibrated = bqr.Model(FORMULAS[name], data, QUANTILES)
-    both = {"long": calibrated.fit("nuts", **quiet), "default, both stages": calibrated.fit()}
-    table = pd.concat([pd.DataFrame(bqr.compare_posteriors(own, "long")) for own in (fits, both)])
+    tables = []
+    for title, calibrate in [("paper's", False), ("calibrated", True)]:
+        model = bqr.Model(FORMULAS[name], data, QUANTILES, calibrate=calibrate)
+        fits = {"long": model.fit("gibbs", draws=draws, **quiet)}
+        for label, latent in [("pm.sample", False), ("pm.sample with w", True)]:
+            with clone_model(model.to_pymc(latent=latent)):
+                trace = pm.sample(**quiet)
+            share = float(trace["sample_stats"]["diverging"].mean())
+            print(f"{name}, {title}, {label}: {share:.2%} of the draws diverged", flush=True)
+            fits[f"{label}, {title}"] = model.from_trace(trace)
+        with model.to_pymc(latent=False):
+            trace = pm.fit(**quiet).sample(4000, random_seed=1)
+        fits[f"pm.fit, {title}"] = model.from_trace(trace)
+        tables.append(bqr.compare_posteriors(fits, "long"))
+    both = {"long": model.fit("nuts", **quiet), "default, both stages": model.fit()}
+    table = pd.concat(map(pd.DataFrame, [*tables, bqr.compare_posteriors(both, "long")]))
     return table.xs("f", level="quantity").drop("long", level="method")
 
 

@@ -19,7 +19,7 @@ from bqr._runtime import blas_threads
 if TYPE_CHECKING:
     import pymc as pm
 
-    from bqr._engines.pymc.density import Graph
+    from bqr._engines.pymc.graph import Graph
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def test_large_fits_are_thinned_then_lose_their_rows(data):
 def test_a_fit_without_its_rows_says_so(data):
     fit = bqr.Model("y ~ gp(x)", data).fit()
     record = replace(fit._record, rows=None, row_scales=None, problems=None)
-    with pytest.warns(bqr.BqrWarning, match="without its rows"):
+    with pytest.warns(bqr.BqrWarning, match="training rows"):
         assert set(bqr.Fit(fit._posterior, record).idata["posterior"].data_vars) == {"weights"}
 
 

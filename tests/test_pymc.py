@@ -1,6 +1,6 @@
 """The PyMC graphs against SciPy and NumPy, as users meet them, and the engines against Gibbs.
 
-PyMC's functions run in Python here, since compiling them would take minutes.
+PyMC's functions run in Python here, since compiling each would take many seconds.
 """
 
 import warnings
@@ -14,14 +14,14 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from pymc.model.fgraph import clone_model
+from pytensor.graph import rewrite_graph
 from scipy import integrate, stats
 
 import bqr
 from bqr._arviz import container
-from bqr._engines.pymc import kinks, quantiles, tape
-from bqr._engines.pymc.density import Density
+from bqr._engines.pymc import kinks, quantiles
 from bqr._engines.pymc.distribution import DistributionGraph
-from bqr._engines.pymc.evaluation import Program
+from bqr._engines.pymc.graph import unravel
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 TAUS = [0.2, 0.7]
@@ -34,7 +34,7 @@ QUIET = {"progressbar": False, "random_seed": 1}
 
 @pytest.fixture(autouse=True)
 def uncompiled():
-    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
         yield
 
 
@@ -51,8 +51,22 @@ def table(rows=130):
 
 def run(model, tensors, point):
     """Evaluate tensors of the value variables."""
-    example = {value: point[value.name] for value in model.value_vars}
-    return Program(example, {}, tensors)(*example.values())
+    return function(model, tensors)(*(point[value.name] for value in model.value_vars))
+
+
+def function(model, tensors):
+    return pytensor.function(model.value_vars, tensors, on_unused_input="ignore")
+
+
+def density_of(model):
+    """Return the log density and its gradient, after the rewriting that samplers do first."""
+    logp = rewrite_graph(model.logp(), include=["canonicalize", "stabilize"])
+    both = function(model, [logp, *pt.grad(logp, model.value_vars)])
+    return lambda x: np.concatenate(both(*parts_of(model, x)), axis=None)
+
+
+def parts_of(model, x):
+    return [part[0, 0] for part in unravel(x[None, None], model.value_vars)]
 
 
 def near_start(model, rng, sd=1.0):
@@ -107,30 +121,21 @@ def test_the_graph_has_the_stated_density(formula, calibrate):
 
 def jacobian_is_exact(graph):
     """Check the transforms' log Jacobian and the gradient, by finite differences."""
-    model, density = graph.model, Density()
-    density.load(graph)
-    variables, shapes = model.value_vars, [value.type.shape for value in model.value_vars]
-    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
-    x = 0.5 * np.random.default_rng(5).normal(size=density.size)
-
-    def parts(x):
-        return [p.reshape(shape) for p, shape in zip(np.split(x, ends[:-1]), shapes, strict=True)]
-
-    outputs = [model.logp() - model.logp(jacobian=False)]
-    outputs += model.replace_rvs_by_values(model.free_RVs)
-    program = Program(dict(zip(variables, parts(x), strict=True)), {}, outputs)
+    model, density = graph.model, density_of(graph.model)
+    x = 0.5 * np.random.default_rng(5).normal(size=graph.size)
+    values = function(model, model.replace_rvs_by_values(model.free_RVs))
 
     def free(x):
-        return np.concatenate([np.ravel(values) for values in program(*parts(x))[1:]])
+        return np.concatenate(values(*parts_of(model, x)), axis=None)
 
     jacobian = [(free(x + step) - free(x - step)) / 2e-5 for step in 1e-5 * np.eye(len(x))]
-    assert program(*parts(x))[0] == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2)
-    assert isinstance(density.slopes, tape.Tape)
-    through_numpy = density._program(density._slope_tensors)(x)
-    np.testing.assert_allclose(density.slopes(x), np.hstack(through_numpy), rtol=1e-6, atol=1e-6)
-    for step in 1e-6 * np.random.default_rng(6).normal(size=(3, len(x))):
-        change = density(x + step)[0] - density(x - step)[0]
-        assert density(x)[1] @ step == pytest.approx(change / 2, rel=1e-2, abs=1e-7)
+    stated = function(model, model.logp() - model.logp(jacobian=False))(*parts_of(model, x))
+    assert stated == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2)
+    # The hyperparameters come first, and each has its own route to the density.
+    gradient, steps = density(x)[1:], np.random.default_rng(6).normal(size=(3, len(x)))
+    for step in [*steps, *np.eye(len(x))[:14]]:
+        change = density(x + 1e-5 * step)[0] - density(x - 1e-5 * step)[0]
+        assert gradient @ step == pytest.approx(change / 2e-5, rel=2e-3, abs=2e-3)
 
 
 @pytest.mark.parametrize(("formula", "latent"), [(EVERY_TERM, False), (CENSORED, True)])
@@ -139,41 +144,45 @@ def test_the_transforms_of_the_quantiles(formula, latent):
     jacobian_is_exact(quantiles.in_turn(prepared.problems, prepared.guides, latent)[0])
 
 
-def test_the_transforms_of_the_distribution():
-    jacobian_is_exact(
-        DistributionGraph(bqr.Model(EVERY_TERM, table())._fitter.prepared.first).graph()
-    )
+@pytest.mark.parametrize(
+    "formula", ["y ~ gp(x, basis=6) + (1 | g)", "between(low, high) ~ x + (1 | few)"]
+)
+def test_the_transforms_of_the_distribution(formula):
+    first = bqr.Model(formula, table().eval("few = g % 6"))._fitter.prepared.first
+    jacobian_is_exact(DistributionGraph(first).graph())
+
+
+def test_the_transform_of_z_is_undone_and_centres_it_on_the_default_fit():
+    model = bqr.Model(EVERY_TERM, table(), TAUS, calibrate=False)
+    written, guides = model.to_pymc(latent=False), model._fitter.prepared.guides
+    start = written.initial_point()
+    np.testing.assert_allclose(np.concatenate(list(start.values()), axis=None), 0, atol=1e-6)
+    rows, features = model._fitter.rows, model._fitter.prepared.problems[0].features
+    expected = [rows.centre + rows.scale * features.dot(guide.weights.mean) for guide in guides]
+    np.testing.assert_allclose(values_at(written, ["f"], start)["f"], expected, atol=1e-4)
 
 
 def test_rounded_kinks_change_the_gradient_and_not_the_density():
     prepared = bqr.Model(CENSORED, table(40), 0.2, calibrate=False)._fitter.prepared
-    graph, rng = (
-        quantiles.in_turn(prepared.problems, prepared.guides, False)[0],
-        np.random.default_rng(0),
-    )
-    exact, nudged = Density(), Density()
-    exact.load(graph)
-    nudged.load(kinks.rounded(graph, prepared.problems[0], prepared.guides[0], 0.2, rng))
-    points = rng.normal(size=(200, exact.size))
-    a, b = (np.array([np.hstack(density(x)) for x in points]) for density in (exact, nudged))
-    np.testing.assert_allclose(a[:, 0], b[:, 0])
+    graph, _ = quantiles.in_turn(prepared.problems, prepared.guides, False)
+    exact, rng = density_of(graph.model), np.random.default_rng(0)
+    kinks.round_kinks(graph, prepared.problems, prepared.guides, 0.2, rng)
+    points = rng.normal(size=(50, graph.size))
+    a, b = (np.array(list(map(own, points))) for own in (exact, density_of(graph.model)))
+    np.testing.assert_allclose(a[:, 0], b[:, 0], rtol=1e-12)
     assert 0.01 < np.std(a[:, 1:] - b[:, 1:]) < 0.3 * np.std(a[:, 1:])
 
 
-@pytest.mark.parametrize("most", [0, tape._MOST_NUMBERS])
-def test_the_engines_evaluate_a_graph_as_pytensor_does_after_a_swap(most, monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_NUMBERS", most)
+def test_the_engines_graph_is_that_of_each_quantile_in_turn():
     prepared = bqr.Model(CENSORED, table(40), TAUS, calibrate=False)._fitter.prepared
-    first, second = quantiles.in_turn(prepared.problems, prepared.guides, False)
-    density, second = Density(), second._replace(theta_covariance=np.eye(2))
-    density.load(first)
-    density.load(second)
-    point = near_start(second.model, np.random.default_rng(0))
-    value, gradient = density(np.concatenate([part.ravel() for part in point.values()]))
-    assert first.layout == second.layout
-    assert value == pytest.approx(second.model.compile_logp()(point))
-    np.testing.assert_allclose(gradient, second.model.compile_dlogp()(point), atol=1e-6)
-    assert not np.isfinite(density(np.full(density.size, 1e6))[0])
+    graph, turn = quantiles.in_turn(prepared.problems, prepared.guides, False)
+    density, x = density_of(graph.model), np.random.default_rng(0).normal(size=graph.size)
+    for k, (problem, guide) in enumerate(zip(prepared.problems, prepared.guides, strict=True)):
+        alone = quantiles.QuantileModel([problem], [guide], prepared.hyperparameters()).graph(False)
+        turn.set_value(np.array(k))
+        np.testing.assert_allclose(density(x), density_of(alone.model)(x), rtol=1e-6)
+    x[:2] = 1e6
+    assert not np.isfinite(density(x)[0])
 
 
 @pytest.mark.parametrize(
@@ -203,7 +212,7 @@ def test_the_mixture_integrates_to_the_asymmetric_laplace(formula, weights):
     mixed, plain = model.to_pymc(), model.to_pymc(latent=False)
     point = near_start(mixed, np.random.default_rng(0))
     example = {value: point[value.name] for value in mixed.value_vars}
-    joint = Program(example, {}, mixed.logp([mixed["w"], mixed["y"]], sum=False))
+    joint = function(mixed, mixed.logp([mixed["w"], mixed["y"]], sum=False))
     grid, w = np.linspace(-25, 8, 300), mixed.rvs_to_values[mixed["w"]]
     densities = [np.exp(sum(joint(*(example | {w: np.full((2, 9), v)}).values()))) for v in grid]
     expected = np.exp(run(plain, plain.logp([plain["y"]], sum=False), point)[0])
@@ -257,7 +266,7 @@ def test_priors_reach_pymc_in_the_users_units(prior, oracle):
 @pytest.fixture(scope="module")
 def sampled():
     model = bqr.Model("y ~ gp(x, basis=4)", table(20), TAUS, calibrate=False, noncrossing=False)
-    flags = pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
+    flags = pytensor.config.change_flags(mode="FAST_COMPILE")
     with flags, clone_model(model.to_pymc()) as written:
         pm.Deterministic("spread", written["f"][1] - written["f"][0], dims="obs")
         step = pm.NUTS(max_treedepth=2, early_max_treedepth=2)
@@ -273,7 +282,8 @@ def test_users_can_clone_extend_and_sample_it_and_come_back(sampled):
         fit = model.from_trace(trace)
     f = trace["posterior"]["f"]
     np.testing.assert_allclose(fit.predict_draws(), f, atol=KRIGED)
-    np.testing.assert_allclose(fit.idata["posterior"]["w"], trace["posterior"]["w"])
+    for name in ["w", "sigma", "gp_x_amplitude", "gp_x_lengthscale"]:
+        np.testing.assert_allclose(fit.idata["posterior"][name], trace["posterior"][name])
     assert fit.method == "nuts"
     # It starts at the default fit, so even a few draws are near it.
     fitted = model.fit().predict()
@@ -399,21 +409,11 @@ def small():
     return model, model.fit("gibbs", random_seed=0, progressbar=False)
 
 
-@pytest.mark.parametrize("most", [0, tape._MOST_NUMBERS])
-def test_nuts_agrees_with_gibbs_on_a_tape_and_through_numpy(small, most, monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_NUMBERS", most)
-    model, gibbs = small
-    nuts = model.fit("nuts", **QUIET, **({} if most else {"chains": 1, "draws": 300, "tune": 50}))
-    row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
-    assert nuts.converged == bool(most)
-    assert (row["shift"] < 4 * row["shift_mcse"]).all()
-    assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
-
-
 def test_nuts_with_w_agrees_with_gibbs(small):
     model, gibbs = small
-    nuts = model.fit("nuts", latent=True, chains=1, draws=400, tune=50, maxdepth=4, **QUIET)
+    nuts = model.fit("nuts", latent=True, draws=600, **QUIET)
     row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
+    assert nuts.converged
     assert (row["shift"] < 4 * row["shift_mcse"]).all()
     assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
     w = [fit.idata["posterior"]["w"].mean(["chain", "draw"]) for fit in (nuts, gibbs)]

@@ -160,7 +160,7 @@ def _normals(
 def _thinning(rows: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:
     """Return the step between kept draws, which is 0 if rows are left out, and what to say."""
     if rows is None:
-        return 0, "This fit was saved without its rows, so its idata has no f and no likelihood."
+        return 0, "This fit does not hold its training rows, so its idata has no f or likelihood."
     size = draws * taus * len(rows.y)
     step = -(-size // max(most_values, 1))
     cause = f"All draws of f would be {size:,} values, and idata's limit is {most_values:,}"

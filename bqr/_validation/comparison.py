@@ -169,9 +169,10 @@ def compare_posteriors(
 
 def _rows(fits: list[Fit], at: Any) -> pd.DataFrame:
     if at is None:
-        tables = [fit._record.rows.table for fit in fits if fit._record.rows]
+        held = [fit._record.rows or fit._record.sample for fit in fits]
+        tables = [rows.table for rows in held if rows]
         if not tables:
-            raise ValueError("These fits were saved without their rows. Pass the rows as at=.")
+            raise ValueError("These fits do not hold their training rows. Pass the rows as at=.")
         # Different formulas may read different columns of the same rows.
         picked = np.unique(np.linspace(0, len(tables[0]) - 1, _DEFAULT_ROWS).astype(int))
         return pd.DataFrame({name: t[name].array[picked] for t in tables for name in t.columns})

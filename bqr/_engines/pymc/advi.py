@@ -5,24 +5,28 @@ mean of its iterates. Every stage could travel several sds, so when two in a row
 converged and has not merely stalled.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor
-from pytensor.compile.mode import Mode
+import pytensor.tensor as pt
 
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import quantiles
-from bqr._engines.pymc.density import Density, flat_model, uncompiled
+from bqr._engines.pymc.graph import IN_PYTHON, Evaluator, unravel
 from bqr._engines.pymc.traces import unknowns
 from bqr._maths.linalg import row_norms
 
 MOST_FULL_RANK = 1000
 _FIRST_STAGE = 1000
 _FIRST_RATE = 0.02
+_WORTH_A_COMPILE = 1000
+"""Fewer steps than this are quicker in Python."""
 
 
 class Normal(NamedTuple):
@@ -52,10 +56,10 @@ class Normal(NamedTuple):
 class Optimiser:
     """PyMC's ADVI, compiled once and run for one quantile after another."""
 
-    def __init__(self, density: Density, full_rank: bool, seed: int) -> None:
-        self.full_rank, self.size = full_rank, density.size
+    def __init__(self, model: pm.Model, full_rank: bool, seed: int, mode: Any) -> None:
+        self.full_rank = full_rank
         kind = pm.FullRankADVI if full_rank else pm.ADVI
-        self.inference = kind(model=flat_model(density), random_seed=seed)
+        self.inference = kind(model=model, random_seed=seed)
         self.parameters = self.inference.approx.params
         self.start = [parameter.get_value() for parameter in self.parameters]
         self.rate, self.sums = pytensor.shared(np.float64(0)), list(map(np.zeros_like, self.start))
@@ -64,10 +68,7 @@ class Optimiser:
             obj_optimizer=pm.adam(learning_rate=self.rate),
             callbacks=[self._add],
             progressbar=False,
-            # Uncompiled, fused operations would loop in Python.
-            compile_kwargs={
-                "mode": Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt")
-            },
+            compile_kwargs={"mode": mode},
         )
 
     def move_to(self, values: list[np.ndarray]) -> None:
@@ -112,31 +113,46 @@ def fit(
     guided.check_room(problems, draws)
     if latent:
         guided.check_room_for_latents(problems, draws)
-    density, optimiser, estimates = Density(), None, []
-    graphs = quantiles.in_turn(problems, guides, latent, mean_field=True)
-    for problem, graph in zip(problems, graphs, strict=True):
-        tick("preparing", steps=0)
-        density.load(graph)
-        if full_rank and density.size > MOST_FULL_RANK:
-            raise ValueError(
-                f"Full-rank ADVI would have {density.size:,} unknowns, and the limit is "
-                f"{MOST_FULL_RANK:,}. Leave out full_rank= or latent=."
-            )
-        if optimiser is None or optimiser.size != density.size:
-            with uncompiled():
-                optimiser = Optimiser(density, full_rank, int(rng.integers(2**30)))
+    tick("preparing", steps=0)
+    graph, turn = quantiles.in_turn(problems, guides, latent, mean_field=True)
+    if full_rank and graph.size > MOST_FULL_RANK:
+        raise ValueError(
+            f"Full-rank ADVI would have {graph.size:,} unknowns, and the limit is "
+            f"{MOST_FULL_RANK:,}. Leave out full_rank= or latent=."
+        )
+    # On a first fit Numba is much quicker than the C compiler, which is PyMC 5's default.
+    mode = "NUMBA" if max_iterations * len(problems) > _WORTH_A_COMPILE else IN_PYTHON
+    with _quiet():
+        optimiser = Optimiser(graph.model, full_rank, int(rng.integers(2**30)), mode)
+    terms = pt.stack([term.sum() for term in graph.model.logp(sum=False)])
+    evaluator, estimates = Evaluator.of_sampler(graph, log_densities=terms), []
+    for k, problem in enumerate(problems):
+        turn.set_value(np.array(k))
         optimiser.move_to(optimiser.start)
         # Adam shakes every entry of a full root, so the noise in each sd grows with the size.
-        rate = learning_rate or min(_FIRST_RATE, 0.4 / density.size if full_rank else 1)
+        rate = learning_rate or min(_FIRST_RATE, 0.4 / graph.size if full_rank else 1)
         text = f"τ = {problem.tau:g}"
         q, converged, trace = _climb(optimiser, rate, max_iterations, tolerance, tick, text)
-        normals = rng.standard_normal((1, draws, density.size))
-        found = density.decode(q.at(normals), log_density=True)
+        normals = rng.standard_normal((1, draws, graph.size))
+        found = evaluator(unravel(q.at(normals), graph.model.value_vars))
         u, theta, sigma, w = unknowns(problem, found)
-        stats = {"log_ratio": found["log_density"] + 0.5 * row_norms(normals)}
+        stats = {"log_ratio": found["log_densities"].sum(axis=2) + 0.5 * row_norms(normals)}
         estimates.append(Estimate(u, theta, sigma, converged, w, trace, stats=stats))
         tick(text)
     return estimates
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep PyMC's log quiet, and compile none of the small functions that it makes in passing."""
+    logger = logging.getLogger("pymc")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _climb(
@@ -151,7 +167,7 @@ def _climb(
     while not converged and len(bounds) < budget:
         before, taken = q, min(steps, budget - len(bounds))
         try:
-            with uncompiled():
+            with _quiet():
                 q, more = optimiser.stage(taken, rate)
         except (FloatingPointError, np.linalg.LinAlgError):
             raise ValueError(

@@ -1,7 +1,6 @@
 """Stage 1, the distribution model, as a PyMC graph."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +8,14 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bqr._engines.evidence import slope
-from bqr._engines.naming import variable_names
 from bqr._engines.pymc.arrays import Arrays
-from bqr._engines.pymc.density import Graph
-from bqr._engines.pymc.variables import add_positive
-from bqr._engines.pymc.weights import Block, StandIn, add_weights, prior_root
+from bqr._engines.pymc.calls import Call
+from bqr._engines.pymc.graph import Graph
+from bqr._engines.pymc.variables import add_hyperparameters, add_positive
+from bqr._engines.pymc.weights import add_weights
+from bqr._engines.pymc.whitening import StandIn, Whitening
 from bqr._maths.distributions import LogDensity
-from bqr._maths.gaussian import Gram
+from bqr._maths.linalg import block_diagonal
 from bqr._models import noise
 from bqr._models.distribution import LEAST_SCALE
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
@@ -47,83 +47,49 @@ class DistributionGraph:
             "knot": noise.CENTRES,
         }
         with pm.Model(coords=coords, model=None) as model:
-            theta = self._add_theta()
-            weights = self._add_weights(theta, model)
-            self._add_rows(weights)
-        outputs = {"weights": weights} | ({"theta": theta} if self.learn else {})
-        covariance = self._theta_covariance if self.learn else np.empty((0, 0))
-        return Graph(model, outputs, self.arrays, covariance)
+            outputs = self._add_weights(model)
+            self._add_rows(outputs["weights"])
+        return Graph(model, outputs, self.arrays)
 
-    @cached_property
-    def _theta_covariance(self) -> np.ndarray:
-        summit = self.first.summit
-        return np.linalg.inv(slope(summit.prior, summit.point.theta, summit.update).curvature)
+    def _add_weights(self, model: pm.Model) -> dict[str, Any]:
+        """Add the hyperparameters and z. Return the weights, and θ if it is learnt."""
+        stage, summit, outputs = self.first.model, self.first.summit, {}
+        start, learnt = summit.point.theta, self._add_theta() if self.learn else {}
+        if learnt:
+            outputs["theta"] = pt.stack([learnt.get(j, value) for j, value in enumerate(start)])
+        logs, inflated = list(learnt.values()), np.empty(0, int)
+        if summit.prior.inflation is not None:
+            inflated = np.concatenate([np.r_[columns] for columns, _ in stage.prior.groups])
+            logs.append(pt.log(_add_inflation(summit.prior.inflation[inflated], model)))
+        sites, entries = StandIn.of(summit.update, summit.sites.gram), np.array(list(learnt), int)
+        whitening = Whitening(stage.prior, start, entries, sites, inflated)
+        row, shape = pt.constant(np.zeros(1, int)), (stage.size,)
+        return outputs | {
+            "weights": add_weights([whitening], row, logs, shape, "distribution_weight")
+        }
 
-    def _add_theta(self) -> Any:
-        entries, start = self.first.model.hyperparameters, self.first.summit.point.theta
-        theta = [pt.constant(value, dtype="float64") for value in start]
-        names = variable_names(entries) if self.learn else {}
-        for sd, (j, name) in zip(
-            self._theta_covariance.diagonal() ** 0.5, names.items(), strict=False
-        ):
-            entry, log_unit = entries[j], np.log(entries[j].unit)
-            density = entry.prior.times(entry.unit)
-            x = add_positive(name, density, start[j] + log_unit, sd, self.arrays, None)
-            theta[j] = pt.log(x) - log_unit
-        theta[-1] = pt.minimum(theta[-1], np.log(self.first.data.most_noise_amplitude))
-        return pt.stack(theta)
-
-    def _add_inflation(self, model: pm.Model) -> Any:
-        """Return the factor on each weight's prior sd that makes groups Student t, if any are."""
-        stage, nu = self.first.model, GROUP_DEGREES_OF_FREEDOM
-        if (inflation := self.first.summit.prior.inflation) is None:
-            return None
-        places = np.concatenate([np.r_[columns] for columns, _ in stage.prior.groups])
-        start, ones = np.log(inflation[places]), np.ones(len(places))
-        density = LogDensity(np.log(nu / 2), power=-nu / 2, rate=1.0, exponent=-1.0)
-        model.add_coord("group", range(len(places)))
-        x = add_positive(
-            "group_inflation", density, start, (2 / nu) ** 0.5 * ones, self.arrays, "group"
+    def _add_theta(self) -> dict[int, Any]:
+        stage, (_, start, _), prior = self.first.model, *self.first.summit[:2]
+        covariance = np.eye(len(start))
+        curvature = slope(prior, start, self.first.summit.update).curvature
+        covariance[np.ix_(prior.free, prior.free)] = np.linalg.inv(curvature)
+        labels, last = stage.hyperparameters, len(start) - 1
+        learnt = add_hyperparameters(
+            labels, [stage.prior], start[None], covariance[None], lambda x: _double(x[0]), None
         )
-        return pt.set_subtensor(pt.ones(stage.size)[places], pt.sqrt(x))
-
-    def _add_weights(self, theta: Any, model: pm.Model) -> Any:
-        """Add z in three blocks: for g, for log s, and for k with γ."""
-        stage, summit = self.first.model, self.first.summit
-        prior, p, (g, log_s, k) = stage.prior, stage.gamma.stop, stage.curves
-        root, fitted = summit.prior.root(summit.point.theta), summit.update.posterior
-        gram, sds = summit.sites.gram, np.broadcast_to(root.pooled_sd, stage.size - p)
-        factors, blocks, roots = self._add_inflation(model), [], []
-        last = slice(k.columns.start, p)
-        for own, pooled in [(g.columns, g.pooled), (log_s.columns, log_s.pooled), (last, None)]:
-            groups = np.r_[pooled or slice(0)]
-            parts = [c for c in prior.components if own.start <= c.columns.start < own.stop]
-            lower = prior_root(pt.constant(prior.fixed[own, own]), parts, theta, own.start)
-            pooled_sd = pt.exp(theta[prior.pooled[groups - p]]) if pooled else None  # type: ignore[index]
-            if factors is not None and own is g.columns:
-                lower *= factors[own, None]
-                pooled_sd = pooled_sd * factors[pooled] if pooled else None
-            places, at = np.r_[own, groups], root.lower[own, own]
-            curvature = Gram(gram.columns[places, own], gram.pooled[groups - p])
-            sites = StandIn.about(fitted.mean[places], curvature, at, sds[groups - p])
-            blocks.append(Block.of(f"sites {own.start}", lower, pooled_sd, sites, self.arrays))
-            # Each block is whitened given the others, and a constant map couples them again.
-            factor = np.linalg.cholesky(np.eye(len(at)) + (at.T @ sites.gram @ at)[::-1, ::-1])
-            roots.append(factor.T @ np.linalg.solve(at, fitted.root[own])[::-1])
-        mixing = np.transpose(np.linalg.qr(np.vstack(roots).T, mode="r"))
-        start = pt.constant(root.whiten(fitted.mean))
-        return add_weights(blocks, start, "distribution_weight", mixing)
+        return learnt | {
+            last: pt.minimum(learnt[last], np.log(self.first.data.most_noise_amplitude))
+        }
 
     def _curves(self, weights: Any) -> list[Any]:
         """Return g, s and k at the rows, and γ."""
-        stage, lifted = self.first.model, []
-        for curve in stage.curves:
-            own = pt.dot(curve.lift, weights[curve.columns])
-            if groups := stage.design.size - stage.design.dense_size:
-                pooled = weights[curve.pooled] if curve.pooled else np.zeros(groups)
-                own = pt.concatenate([own, pooled])
-            lifted.append(own)
-        curves = self.arrays.curves(self.first.data.whole.features, pt.stack(lifted))
+        stage = self.first.model
+        lifts = block_diagonal([curve.lift for curve in stage.curves])
+        lifted = pt.dot(lifts, weights[: stage.gamma.start]).reshape((3, stage.design.dense_size))
+        if groups := stage.design.size - stage.design.dense_size:
+            pooled = [weights[c.pooled] if c.pooled else np.zeros(groups) for c in stage.curves]
+            lifted = pt.concatenate([lifted, pt.stack(pooled)], axis=1)
+        curves = self.arrays.curves(self.first.data.whole.features, lifted)
         g, s = self.centre + self.scale * curves[0], self.scale * pt.exp(curves[1])
         return [g, s, curves[2], weights[stage.gamma]]
 
@@ -162,21 +128,60 @@ class DistributionGraph:
 
     def _log_likelihood(self, y: Any, g: Any, s: Any, k: Any, gamma: Any, counts: Any) -> Any:
         """Return count·log p(y), or a censored row's log P, averaged over the rounding of y."""
-        data, gamma = self.first.data, gamma.ravel()
+        data, shape = self.first.data, self.first.data.whole.y.shape
         sd = (data.rounding + LEAST_SCALE**2) ** 0.5
         scales = self.first.model.at(self.first.summit.point.weights, data.whole.features)[1]
-        if is_rounded := sd > _UNSEEN_ROUNDING * scales.min():
-            g = g + self.scale * sd * data.whole.blur()
-        terms = noise.log_density((y - g) / s, k, gamma, pt) - pt.log(s)
-        if data.whole.bounds is not None:
-            bounds = self.centre + self.scale * data.whole.bounds
-            exact = bounds[0] == bounds[1]
-            bounds = np.where(exact, [[-np.inf], [np.inf]], bounds)
-            chance = noise.log_probability(
-                bounds[:, None] if is_rounded else bounds, g, s, k, gamma, pt
-            )
-            terms = pt.switch(exact, terms, chance)
-        return counts * (terms.mean(axis=0) if is_rounded else terms)
+        nodes = data.whole.blur() if sd > _UNSEEN_ROUNDING * scales.min() else np.zeros((1, 1))
+        bounds = None if data.whole.bounds is None else self.centre + self.scale * data.whole.bounds
+        rows = RowLikelihood(self.scale * sd * nodes, bounds)
+        given = [pt.specify_shape(x, shape) for x in (y, g, s, k)]
+        gamma = pt.specify_shape(gamma.ravel(), noise.CENTRES.shape)
+        return counts * Call(rows.log_density, rows.slopes, [shape])(*given, gamma)
+
+
+@dataclass(frozen=True, eq=False)
+class RowLikelihood:
+    """Each row's log likelihood, as a mean over `shifts` of g."""
+
+    shifts: np.ndarray
+    bounds: np.ndarray | None
+
+    def log_density(self, y: Any, g: Any, s: Any, k: Any, gamma: Any) -> list[np.ndarray]:
+        """Return log p(y), or a censored row's log P."""
+        g = g + self.shifts
+        terms = noise.log_density((y - g) / s, k, gamma) - np.log(s)
+        if self.bounds is not None:
+            rows = self.bounds[0] < self.bounds[1]
+            ends = self.bounds[:, None, rows]
+            terms[:, rows] = noise.log_probability(ends, g[:, rows], s[rows], k[rows], gamma)
+        return [terms.mean(axis=0)]
+
+    def slopes(self, y: Any, g: Any, s: Any, k: Any, gamma: Any, weights: Any) -> list[np.ndarray]:
+        """Return the gradient of the rows' weighted sum, in each input of `log_density`."""
+        law, g = noise.Noise(gamma), g + self.shifts
+        masses = np.tile(weights / len(self.shifts), (len(self.shifts), 1))
+        exact = True if self.bounds is None else self.bounds[0] == self.bounds[1]
+        _, scores, by_gamma = law.scores((y - g) / s, k, exact * masses)
+        if self.bounds is not None:
+            rows = self.bounds[0] < self.bounds[1]
+            ends = (self.bounds[:, None, rows] - g[:, rows]) / s[rows]
+            _, scores[..., rows], more = law.interval_scores(ends, k[rows], masses[:, rows])
+            by_gamma += more
+        by_g, by_log_s, by_k = (scores * masses).sum(axis=1)
+        return [exact * -by_g / s, by_g / s, by_log_s / s, by_k, by_gamma]
+
+
+def _add_inflation(start: np.ndarray, model: pm.Model) -> Any:
+    """Add the factor on each group's prior variance that makes its effect Student t."""
+    nu = GROUP_DEGREES_OF_FREEDOM
+    density = LogDensity(np.log(nu / 2), power=-nu / 2, rate=1.0, exponent=-1.0)
+    model.add_coord("group", range(len(start)))
+    moments = pt.constant(np.log(start)), pt.constant(np.full(len(start), (2 / nu) ** 0.5))
+    return add_positive("group_inflation", density, *moments, _double, "group")
+
+
+def _double(value: Any) -> Any:
+    return pt.constant(value, dtype="float64")
 
 
 def _draw(g: Any, s: Any, k: Any, gamma: Any, *_: Any, rng: Any, size: Any) -> np.ndarray:

@@ -1,27 +1,48 @@
-"""Rounds the loss in the gradient alone, which lets NUTS take steps about twice as long.
-
-Leapfrog steps gain or lose energy at every kink that they cross. With sign(r) replaced by
-tanh(r/h), they follow a loss that is too high by ½h·log(1 + exp(−2|r|/h)), and that error does not
-build up. Draws are weighed by the exact density, so they stay exact.
-"""
+from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc.density import Graph
+from bqr._engines.pymc.graph import Graph
+from bqr._maths.distributions import Known
 from bqr._maths.gaussian import Gaussian
 
+_FINE = 2.0**100
 
-def rounded(
-    graph: Graph, problem: Problem, guide: Estimate, tolerance: float, rng: np.random.Generator
-) -> Graph:
-    """Return one quantile's graph, with a nudge to its gradient.
 
-    Each h is the largest share of the curve's sd at which the error's sd under the guide is within
-    `tolerance`.
-    """
-    q, model = guide.weights, graph.model
+def round_kinks(
+    graph: Graph,
+    problems: list[Problem],
+    guides: list[Estimate],
+    tolerance: float,
+    rng: np.random.Generator,
+) -> None:
+    """Add a potential whose value is zero, and whose gradient rounds the loss."""
+    each, model = graph.arrays.each, graph.model
+    widths = [_widths(*pair, tolerance, rng) for pair in zip(problems, guides, strict=True)]
+    residual = each([problem.y for problem in problems]) - model["f"]
+    held, halves = _held(residual), each([problem.exact_counts() / 2 for problem in problems])
+    if isinstance(problems[0].sigma, Known):
+        scale = each([p.sigma.value * p.row_scale for p in problems])  # type: ignore[union-attr]
+    else:
+        scale = _held(model["sigma"])[:, None]
+    slope = (pt.sign(held) - pt.tanh(held / each(widths))) * halves / scale
+    with model:
+        pm.Potential("rounding", slope * (residual - held))
+
+
+def _held(x: Any) -> Any:
+    """Return x with no gradient. PyMC rewrites PyTensor's own marks for that away."""
+    return pt.floor(x * _FINE) / _FINE
+
+
+def _widths(
+    problem: Problem, guide: Estimate, tolerance: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Return h: the largest share of the curve's sd at which the error's sd is tolerated."""
+    q = guide.weights
     assert isinstance(q, Gaussian) and not isinstance(guide.sigma, np.ndarray)
     rates = problem.exact_counts() / problem.row_scale
     k, sd = rates * np.exp(-guide.sigma.mean_log), np.sqrt(problem.features.variance(q)) + 1e-100
@@ -31,7 +52,4 @@ def rounded(
         gaps = (np.abs(y - problem.features.dot(u)) / h for u in draws)
         if np.std([0.5 * (k * h) @ np.log1p(np.exp(-2 * gap)) for gap in gaps]) < tolerance:
             break
-    r = model["y_data"] - model["f"]
-    turn = pt.tanh(r / graph.arrays.constant("width", h)) - pt.sign(r)
-    slope = turn * graph.arrays.constant("half", problem.exact_counts() / 2) / model["sigma"]
-    return graph._replace(nudge=(slope, model["f"]))
+    return h

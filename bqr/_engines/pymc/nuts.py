@@ -1,19 +1,19 @@
 """NUTS, by nutpie, on the PyMC graphs of both stages."""
 
-import warnings
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import nutpie
+import pytensor
 
 from bqr._engines import guided, mixing
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import kinks, quantiles
-from bqr._engines.pymc.density import Density, flat_model, taped_model, uncompiled
+from bqr._engines.pymc.arrays import InTurn
 from bqr._engines.pymc.distribution import DistributionGraph
-from bqr._engines.pymc.tape import Tape
+from bqr._engines.pymc.graph import Draws, Evaluator, Graph, unravel
 from bqr._engines.pymc.traces import STATISTICS, chain_estimate, with_draws
 
 if TYPE_CHECKING:
@@ -41,14 +41,19 @@ def fit(
         target_accept = 0.85 if latent else 0.65
     settings = _settings(draws, tune, chains, target_accept, options)
     _check_room(problems, chains * draws, latent)
-    sampler, estimates = Sampler(), []
-    graphs = quantiles.in_turn(problems, guides, latent)
-    for problem, guide, graph in zip(problems, guides, graphs, strict=True):
-        if not latent:
-            # This spends about a third of the rejections that `target_accept` allows.
-            graph = kinks.rounded(graph, problem, guide, 0.55 * (1 - target_accept), rng)
-        text = f"τ = {problem.tau:g}"
-        estimates.append(chain_estimate(problem, *sampler.run(graph, settings, rng, tick, text)))
+    tick("compiling", steps=0)
+    graph, turn = quantiles.in_turn(problems, guides, latent)
+    if not latent:
+        # This spends about a third of the rejections that `target_accept` allows.
+        kinks.round_kinks(graph, problems, guides, 0.55 * (1 - target_accept), rng)
+    compiled, evaluator, estimates = _compile(graph), Evaluator.of_sampler(graph), []
+    for k, problem in enumerate(problems):
+        # nutpie has its own copy of the data, which a single τ does not need.
+        turn.set_value(np.array(k))
+        own, text = compiled.with_data(turn=k) if k else compiled, f"τ = {problem.tau:g}"
+        points, stats = _sample(own, settings, rng, tick, text)
+        found = evaluator(unravel(points, graph.model.value_vars))
+        estimates.append(chain_estimate(problem, found, stats))
         tick(text)
     return estimates
 
@@ -71,8 +76,10 @@ def fit_first(
     target_accept = _FIRST_TARGET if target_accept is None else target_accept
     settings = _settings(draws, tune, chains, target_accept, options)
     _check_room(problems, chains * draws, latent)
-    graph = DistributionGraph(first, learn).graph()
-    found, stats = Sampler().run(graph, settings, rng, tick, "distribution")
+    tick("compiling", steps=0)
+    graph = DistributionGraph(first, learn, InTurn()).graph()
+    points, stats = _sample(_compile(graph), settings, rng, tick, "distribution")
+    found = Evaluator.of_sampler(graph)(unravel(points, graph.model.value_vars))
     stage, features = first.model, first.data.whole.features
     rows = np.unique(np.linspace(0, len(features) - 1, 50).astype(int))
     lifted = stage.lifted(found["weights"].reshape(-1, stage.size).T)
@@ -89,62 +96,51 @@ def fit_first(
     return with_draws(first, found), {name: float(value) for name, value in figures.items()}
 
 
-class Sampler:
-    """Samples one graph after another, and compiles only when their layout changes."""
-
-    def __init__(self) -> None:
-        self.density = Density()
-        self.compiled: Any = None
-
-    def run(
-        self,
-        graph: Any,
-        settings: dict[str, Any],
-        rng: np.random.Generator,
-        tick: Callable[..., None],
-        text: str,
-    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Return draws of the graph's outputs, and the sampler's statistics."""
-        tick(text, steps=0)
-        self.density.load(graph)
-        if isinstance(self.density.slopes, Tape):
-            compiled = _compiled_for_tapes(self.density.size).with_data(
-                **self.density.slopes.arrays
-            )
-        else:
-            if self.compiled is None or self.compiled.n_dim != self.density.size:
-                self.compiled = _compile(flat_model(self.density))
-            # This density holds Python's lock, so chains side by side would only queue for it.
-            compiled, settings = self.compiled, {"cores": 1} | settings
-        try:
-            running = nutpie.sample(
-                compiled,
-                seed=int(rng.integers(2**63)),
-                blocking=False,
-                progress_bar=False,
-                save_warmup=False,
-                return_raw_trace=False,
-                **settings,
-            )
-        except (AttributeError, TypeError, ValueError, OverflowError) as error:
-            raise ValueError(
-                f"method='nuts' cannot use the options {settings}: {error}. It takes draws, tune, "
-                f"chains, latent, target_accept, and nutpie.sample's own, such as maxdepth."
-            ) from None
-        trace = _wait(running, tick, text)
-        stats = {new: trace["sample_stats"][old].to_numpy() for old, new in STATISTICS.items()}
-        return self.density.decode(trace["posterior"]["point"].to_numpy()), stats
+def _compile(graph: Graph) -> Any:
+    """Compile the density alone. No parameter can leave its range, so none is checked."""
+    graph.model.check_bounds = False
+    # PyMC makes small functions in passing, which are not worth compiling.
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        return nutpie.compile_pymc_model(graph.model, var_names=[])
 
 
-def _compile(model: Any) -> Any:
-    with uncompiled(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Numba will use object mode")
-        return nutpie.compile_pymc_model(model)
+def _sample(
+    compiled: Any,
+    settings: dict[str, Any],
+    rng: np.random.Generator,
+    tick: Callable[..., None],
+    text: str,
+) -> tuple[np.ndarray, Draws]:
+    """Return the sampler's points, and its statistics."""
+    running = _start(compiled, settings, int(rng.integers(2**63)))
+    found = _wait(running, tick, text)["sample_stats"]
+    stats = {new: found[old].to_numpy() for old, new in STATISTICS.items()}
+    return found["unconstrained_draw"].to_numpy(), stats
 
 
-@cache
-def _compiled_for_tapes(size: int) -> Any:
-    return _compile(taped_model(size))
+def _start(compiled: Any, settings: dict[str, Any], seed: int) -> Any:
+    try:
+        return nutpie.sample(
+            compiled,
+            seed=seed,
+            blocking=False,
+            progress_bar=False,
+            save_warmup=False,
+            return_raw_trace=False,
+            **settings,
+        )
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"method='nuts' cannot use the options {settings}: {error}. It takes draws, tune, "
+            f"chains, latent, target_accept, and nutpie.sample's own, such as maxdepth."
+        ) from None
+
+
+class _NoModel:
+    """Stops nutpie once it has read its options, so that a wrong one costs no compile."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotImplementedError
 
 
 def _settings(
@@ -155,7 +151,11 @@ def _settings(
     if tune < 1:
         raise ValueError("NUTS finds its step size while it tunes, so tune must be at least 1.")
     own = {"draws": draws, "tune": tune, "chains": chains, "target_accept": target_accept}
-    return own | options
+    # The density holds Python's lock, so chains side by side would only queue for it.
+    settings = own | {"cores": 1} | options | {"store_unconstrained": True}
+    with suppress(NotImplementedError):
+        _start(_NoModel(), settings, 0)
+    return settings
 
 
 def _check_room(problems: list[Problem], draws: int, latent: bool) -> None:

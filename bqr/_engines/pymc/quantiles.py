@@ -1,6 +1,7 @@
 """The quantile model as a PyMC graph, with all its quantiles side by side."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,14 +10,13 @@ import pytensor.tensor as pt
 from scipy import optimize
 
 from bqr._engines import guided
-from bqr._engines.naming import variable_names
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import likelihood
-from bqr._engines.pymc.arrays import Arrays
-from bqr._engines.pymc.density import Graph
-from bqr._engines.pymc.linalg import times
-from bqr._engines.pymc.variables import add_positive
-from bqr._engines.pymc.weights import Block, StandIn, add_weights, prior_root
+from bqr._engines.pymc.arrays import Arrays, InTurn
+from bqr._engines.pymc.graph import Graph
+from bqr._engines.pymc.variables import add_hyperparameters, add_positive
+from bqr._engines.pymc.weights import add_weights
+from bqr._engines.pymc.whitening import StandIn, Whitening
 from bqr._maths.distributions import Known, LogDensity
 from bqr._maths.gaussian import Gaussian, update
 from bqr._terms.prior import Hyperparameter
@@ -50,13 +50,13 @@ class QuantileModel:
         """Return the scale mixture if `latent`, and else the asymmetric Laplace."""
         first = self.problems[0]
         coords = {
-            "tau": [problem.tau for problem in self.problems],
+            "tau": [problem.tau for problem in self.problems[: self._rows.type.shape[0]]],
             "obs": range(len(first.y)) if obs is None else obs,
             "weight": range(len(first.prior_mean)),
         }
         with pm.Model(coords=coords, model=None) as model:
             outputs = self.add_weights("tau", ("tau", "weight"))
-            weights = outputs["u"] + self._constant("prior_mean", lambda p: p.prior_mean)
+            weights = outputs["u"] + self.arrays.each([p.prior_mean for p in self.problems])
             if self.joins is None:
                 outputs["weights"] = weights
                 location = pm.Deterministic("f", self.curves(weights), dims=ROWS)
@@ -65,9 +65,9 @@ class QuantileModel:
                 pm.Deterministic("f", self.curves(outputs["weights"]), dims=ROWS)
                 location = self.curves(weights)
             self._add_rows(location, latent)
-        outputs |= {rv.name: rv for rv in model.free_RVs if rv.name in ("sigma", "w")}
-        root = guided.theta_root(first, self.guides[0])
-        return Graph(model, outputs, self.arrays, root @ root.T)
+        units = {"sigma": self.scale, "w": 1.0}
+        outputs |= {rv.name: rv / units[rv.name] for rv in model.free_RVs if rv.name in units}
+        return Graph(model, outputs, self.arrays)
 
     def curves(self, weights: Any) -> Any:
         """Return the curves at the rows, with shape (τ, rows)."""
@@ -75,46 +75,33 @@ class QuantileModel:
 
     def add_weights(self, tau_dim: str | None, dims: Any) -> dict[str, Any]:
         """Add the hyperparameters and z. Return u = L(θ)z, and θ if any of it is learnt."""
-        priors, prior = [problem.prior for problem in self.problems], self.problems[0].prior
+        priors = [problem.prior for problem in self.problems]
         starts = np.array(list(map(guided.guide_theta, self.problems, self.guides)))
-        stand_ins, whitened, lowers = [], [], []
-        for own, guide, start in zip(priors, self.guides, starts, strict=True):
-            root, sites = own.root(start), guided.guide_sites(guide)
-            mean = update(root, sites).posterior.mean
-            stand_ins.append(StandIn.about(mean, sites.gram, root.lower, root.pooled_sd))
-            whitened.append(root.whiten(mean))
-            lowers.append(root.lower)
+        # An entry that is held at some τ and learnt at others keeps its prior at the former.
+        covariances = np.tile(np.eye(starts.shape[1]), (len(priors), 1, 1))
+        for covariance, problem, guide in zip(covariances, self.problems, self.guides, strict=True):
+            root = guided.theta_root(problem, guide)
+            covariance[np.ix_(problem.prior.free, problem.prior.free)] = root @ root.T
+        each = self.arrays.each
+        learnt = add_hyperparameters(self.labels, priors, starts, covariances, each, tau_dim)
 
-        each = slice(None) if priors[1:] else 0
-        theta, outputs = self._add_theta(starts, tau_dim), {}
-        if any(own.free.size for own in priors):
-            outputs["theta"] = theta
-            fixed = self.arrays.constant("fixed", np.stack([own.fixed for own in priors])[each])
-            lower = prior_root(fixed, prior.components, theta[each])
-        else:
-            lower = self.arrays.constant("lower", np.stack(lowers)[each])
-        pooled_sd = None
-        if prior.pooled is not None:
-            groups = len(whitened[0]) - len(prior.fixed)
-            pooled_sd = pt.exp(theta[:, np.broadcast_to(prior.pooled, groups)])[each]
-        stacked = StandIn(*(np.stack(part)[each] for part in zip(*stand_ins, strict=True)))
-        block = Block.of("sites", lower, pooled_sd, stacked, self.arrays)
-        return outputs | {"u": add_weights([block], self.arrays.constant("start", whitened), dims)}
+        whitenings, entries = [], np.array(list(learnt), dtype=int)
+        for prior, guide, start in zip(priors, self.guides, starts, strict=True):
+            sites = guided.guide_sites(guide)
+            stand_in = StandIn.of(update(prior.root(start), sites), sites.gram)
+            whitenings.append(Whitening(prior, start, entries, stand_in))
+        shape = (*self._rows.type.shape, len(self.problems[0].prior_mean))
+        outputs = {"u": add_weights(whitenings, self._rows, list(learnt.values()), shape, dims)}
+        if learnt:
+            columns = pt.stack([learnt.get(j, each(own)) for j, own in enumerate(starts.T)], axis=1)
+            is_free = [[entry.free for entry in prior.hyperparameters] for prior in priors]
+            outputs["theta"] = pt.switch(each(is_free), columns, each(starts))
+        return outputs
 
-    def _add_theta(self, starts: np.ndarray, dims: str | None) -> Any:
-        """Return θ with shape (τ, entries). An entry may be held at some τ and learnt at others."""
-        held, sds = self.arrays.constant("theta", starts), np.ones(starts.shape)
-        columns = [held[:, j] for j in range(starts.shape[1])]
-        for sd, problem, guide in zip(sds, self.problems, self.guides, strict=True):
-            sd[problem.prior.free] = np.linalg.norm(guided.theta_root(problem, guide), axis=1)
-        for j, name in variable_names(self.labels).items():
-            entries = [problem.prior.hyperparameters[j] for problem in self.problems]
-            density = LogDensity.stack([entry.prior.times(entry.unit) for entry in entries])
-            log_unit, free = np.log(entries[0].unit), np.array([entry.free for entry in entries])
-            x = add_positive(name, density, starts[:, j] + log_unit, sds[:, j], self.arrays, dims)
-            learnt = pt.log(x) - log_unit
-            columns[j] = learnt if free.all() else pt.switch(free, learnt, columns[j])
-        return pt.stack(columns, axis=1) if columns else held
+    @cached_property
+    def _rows(self) -> Any:
+        """The places of the quantiles that the graph shows."""
+        return self.arrays.each(np.arange(len(self.problems)))
 
     def _joined(self, u: Any, model: pm.Model) -> Any:
         """Return what `Join` adds to u: its map about the default fit, and stage 1's error.
@@ -127,8 +114,8 @@ class QuantileModel:
         model.add_coord("pilot_weight", range(rank + len(errors[0].pooled_sd)))
         z = pm.Normal("z_pilot", shape=rank + len(errors[0].pooled_sd), dims="pilot_weight")
         deviation = u - np.stack(means)
-        total = times(pt.constant(np.stack([j.dense for j in self.joins])), deviation[:, :p])
-        total += times(pt.constant(np.stack([error.root for error in errors])), z[None, :rank])
+        total = _times(np.stack([join.dense for join in self.joins]), deviation[:, :p])
+        total += _times(np.stack([error.root for error in errors]), z[None, :rank])
         if errors[0].pooled_sd.size:
             own = np.stack([join.pooled for join in self.joins]) * deviation[:, p:]
             own += np.stack([error.pooled_sd for error in errors]) * z[rank:]
@@ -136,19 +123,17 @@ class QuantileModel:
         return total - deviation
 
     def _add_rows(self, location: Any, latent: bool) -> None:
-        data = self.arrays.data
+        each = self.arrays.each
         seen = y = self.centre + self.scale * np.stack([problem.y for problem in self.problems])
         if self.y is not None:
             y = np.broadcast_to(self.y, y.shape)
         offset = y - seen
         if self.joins is not None:
-            location += data("offset", offset, ROWS)
-        tau, sigma = self._constant("level", lambda p: [p.tau]), self._add_sigma()
-        observed, held = data("y_data", y, ROWS), None
+            location += each(offset, "offset", ROWS)
+        tau, sigma = each([[p.tau] for p in self.problems]), self._add_sigma()
+        observed, held = each(y, "y_data", ROWS), None
         if latent and self.mean_field:
-            held = self.arrays.constant(
-                "residual", list(map(_residual, self.problems, self.guides))
-            )
+            held = each(list(map(_residual, self.problems, self.guides)))
         counts = np.stack([problem.counts for problem in self.problems])
         is_censored = any(problem.censored is not None for problem in self.problems)
         if not is_censored and (counts == 1).all():
@@ -163,8 +148,8 @@ class QuantileModel:
                 if problem.censored is not None:
                     rows, *own = problem.censored
                     bounds[:, k, rows] = self.centre + self.scale * np.array(own)
-            ends = data("y_low", bounds[0] + offset, ROWS), data("y_high", bounds[1] + offset, ROWS)
-        counts = data("count", counts, ROWS)
+            ends = each(bounds[0] + offset, "y_low", ROWS), each(bounds[1] + offset, "y_high", ROWS)
+        counts = each(counts, "count", ROWS)
         likelihood.add_general_likelihood(
             location, sigma, tau, observed, counts, ends, latent, ROWS, held
         )
@@ -174,29 +159,24 @@ class QuantileModel:
         prior = self.problems[0].sigma
         if isinstance(prior, Known):
             sigmas = [p.sigma.value * p.row_scale for p in self.problems]  # type: ignore[union-attr]
-            return self.arrays.data("sigma", self.scale * np.stack(sigmas), ROWS)
+            return self.arrays.each(self.scale * np.stack(sigmas), "sigma", ROWS)
         density = guided.log_sigma_density(prior)
         centre, spread = np.transpose(
             [_log_sigma(p, g, density) for p, g in zip(self.problems, self.guides, strict=True)]
         )
         stack = LogDensity.stack([density.times(self.scale)] * len(centre))
-        centre += np.log(self.scale)
-        return add_positive("sigma", stack, centre, spread, self.arrays, "tau")[:, None]
-
-    def _constant(self, name: str, read: Any) -> Any:
-        return self.arrays.constant(name, [read(problem) for problem in self.problems])
+        each = self.arrays.each
+        moments = each(centre + np.log(self.scale)), each(spread)
+        return add_positive("sigma", stack, *moments, each, "tau")[:, None]
 
 
 def in_turn(
     problems: list[Problem], guides: list[Estimate], latent: bool, mean_field: bool = False
-) -> list[Graph]:
-    """Return a graph for each τ. They differ only in arrays that can be swapped."""
-    return [
-        QuantileModel(
-            [p], [guide], p.prior.hyperparameters, Arrays(swappable=True), mean_field=mean_field
-        ).graph(latent)
-        for p, guide in zip(problems, guides, strict=True)
-    ]
+) -> tuple[Graph, Any]:
+    """Return the graph of one τ, and the shared variable that says which."""
+    arrays, labels = InTurn(), problems[0].prior.hyperparameters
+    writer = QuantileModel(problems, guides, labels, arrays, mean_field=mean_field)
+    return writer.graph(latent), arrays.turn
 
 
 def add_new_rows(
@@ -206,10 +186,15 @@ def add_new_rows(
     with graph.model as model:
         model.add_coord("obs_new", range(features.shape[1]))
         matrix = graph.arrays.data("features_new", features, ("tau", "obs_new", "weight"))
-        curves = times(matrix, graph.outputs["weights"])
+        curves = _times(matrix, graph.outputs["weights"])
         if remainder_sd.any():
             curves += remainder_sd * pm.Normal("z_new", shape=features.shape[1], dims="obs_new")
         pm.Deterministic("f_new", centre + scale * curves, dims=("tau", "obs_new"))
+
+
+def _times(matrices: Any, vectors: Any) -> Any:
+    """Multiply each τ's matrix and vector."""
+    return pt.matmul(matrices, vectors[..., None])[..., 0]
 
 
 def _mean(guide: Estimate) -> np.ndarray:

@@ -6,8 +6,7 @@ import numpy as np
 
 from bqr._engines import mixing
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc.density import Graph
-from bqr._engines.pymc.evaluation import Program
+from bqr._engines.pymc.graph import Draws, Evaluator, Graph
 from bqr._maths.gaussian import Gaussian
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ STATISTICS = {
 }
 """From nutpie's names to ArviZ's."""
 _REMEDY = "Pass a trace of this model's own to_pymc(), with the data as it was written."
-Draws = dict[str, np.ndarray]
 
 
 def unknowns(problem: Problem, draws: Draws, k: int = 0) -> tuple[Any, Any, Any, Any]:
@@ -104,14 +102,11 @@ def read(graph: Graph, groups: dict[str, Any]) -> tuple[Draws, Draws]:
     if shape[1] < 4:
         raise ValueError(f"A fit needs at least 4 draws in each chain; the trace has {shape[1]}.")
 
-    first = {rv: draws[rv.name][0, 0] for rv in model.free_RVs}
-    curves = Program(first, {}, [model["f"]])(*first.values())[0]
+    free = list(draws.values())
+    curves = Evaluator(model.free_RVs, {"f": model["f"]})([own[:1, :1] for own in free])["f"]
     if "f" in posterior and not _agree(posterior["f"].isel(chain=0, draw=0), curves):
         raise ValueError(f"The trace is from another model: its z does not give its f. {_REMEDY}")
-    program = Program(first, {}, list(graph.outputs.values()))
-    found = [program(*(draws[rv.name][i] for rv in first)) for i in np.ndindex(shape)]
-    for name, values in zip(graph.outputs, zip(*found, strict=True), strict=True):
-        draws[name] = np.reshape(values, shape + values[0].shape)
+    draws |= Evaluator(model.free_RVs, graph.outputs)(free)
     stats = groups["sample_stats"]
     return draws, {
         name: stats[name].to_numpy()

@@ -6,6 +6,7 @@ transform that moves with other unknowns finds them among its variable's inputs,
 step when it clones or edits a model. The variable's own law ignores them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,13 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Transform
 
+from bqr._engines.naming import variable_names
 from bqr._maths.distributions import LogDensity
+from bqr._terms.prior import Hyperparameter, Prior
+
+Tensor = Callable[[np.ndarray], Any]
+"""Makes a tensor of an array."""
+_CORRELATED = 0.3
 
 
 def parameters(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -83,10 +90,39 @@ def family_of(density: LogDensity) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def add_positive(
-    name: str, density: LogDensity, centre: Any, spread: Any, arrays: Any, dims: Any
+    name: str, density: LogDensity, centre: Any, spread: Any, tensor: Tensor, dims: Any
 ) -> Any:
     """Add the variable whose logarithm has this prior density, as `positive` does."""
     family, given = family_of(density)
-    tensors = {key: arrays.constant(f"{name} {key}", value) for key, value in given.items()}
-    moments = arrays.constant(f"{name} centre", centre), arrays.constant(f"{name} spread", spread)
-    return positive(name, family, tensors, *moments, dims)
+    tensors = {key: tensor(value) for key, value in given.items()}
+    return positive(name, family, tensors, centre, spread, dims)
+
+
+def add_hyperparameters(
+    labels: list[Hyperparameter],
+    priors: list[Prior],
+    starts: np.ndarray,
+    covariances: np.ndarray,
+    tensor: Tensor,
+    dims: Any,
+) -> dict[int, Any]:
+    """Add each learnt entry of θ in the user's units, and return its value by its place in θ.
+
+    The arrays give θ about its posterior mean and covariance, for each of the `priors`. An entry is
+    standardised given the earlier ones that it moves with, as a lengthscale does with an amplitude.
+    """
+    added: dict[int, Any] = {}
+    sds = np.sqrt(covariances.diagonal(0, 1, 2))
+    correlations = np.abs(covariances / sds[:, None] / sds[..., None]).max(axis=0)
+    for j, name in variable_names(labels).items():
+        entries = [prior.hyperparameters[j] for prior in priors]
+        density = LogDensity.stack([entry.prior.times(entry.unit) for entry in entries])
+        near = [i for i in added if correlations[i, j] > _CORRELATED]
+        cross, log_unit = covariances[:, near, j], np.log(entries[0].unit)
+        slopes = np.linalg.solve(covariances[:, near][..., near], cross[..., None])[..., 0]
+        centre = tensor(starts[:, j] + log_unit - (slopes * starts[:, near]).sum(axis=1))
+        for i, slope in zip(near, slopes.T, strict=True):
+            centre += tensor(slope) * added[i]
+        spread = tensor(np.sqrt(covariances[:, j, j] - (slopes * cross).sum(axis=1)))
+        added[j] = pt.log(add_positive(name, density, centre, spread, tensor, dims)) - log_unit
+    return added
