@@ -239,7 +239,7 @@ def test_faults_of_the_data_are_found_across_partitions():
     data.loc[[1, 2, 8000], "x"], data.loc[[3000, 7000], "y"] = np.nan, 99999
     with pytest.warns(bqr.BqrWarning) as caught:
         bqr.Model("y ~ gp(x)", on_dask(data))
-    dropped, far = (str(warning.message) for warning in caught)
+    far, dropped = sorted(str(warning.message) for warning in caught)
     assert f"Dropped 3 of {ROWS} rows" in dropped and "99999 in 2 rows" in far
     for message, table, arguments in [
         ("Every row has a missing", DATA.assign(x=np.nan), {}),

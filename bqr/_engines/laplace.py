@@ -115,7 +115,7 @@ def _climb(
     prior, total = model.prior.reweighted(start.theta, start.weights**2), data.whole.counts.sum()
     point, root, converged = start, prior.root(start.theta), False
     small = min(max(_SMALL_MOVE_A_ROW * total, _SMALL_MOVE[0]), _SMALL_MOVE[1])
-    learner = _Learner(data, model.size, max(_SMALL_GAIN, 5 * small))
+    learner = _Learner(data, model.size, max(_SMALL_GAIN, 5 * small), dependence)
     rule: QuasiNewton | Damped | None = None
     ahead, step = None, 1.0
 
@@ -179,9 +179,13 @@ def _climb(
 class _Learner:
     """Steps θ on held sites. A step that promises less than `enough` is not waited for."""
 
-    def __init__(self, data: Observations, size: int, enough: float) -> None:
+    def __init__(
+        self, data: Observations, size: int, enough: float, dependence: Dependence | None
+    ) -> None:
         self.ceiling, self.enough = np.log(data.most_noise_amplitude), enough
-        self.is_sampled = data.abridged is not data
+        # Until their dependence is measured, rows would draw θ to a curve through the noise.
+        is_known = data.sampling.is_simple or dependence is not None
+        self.is_sampled = is_known and data.abridged is not data
         is_long = data.sampling.is_simple and len(data.whole.y) > _ROWS_A_WEIGHT * size
         self.is_long = self.is_sampled or is_long
         self.damping, self.last, self.steps = 1.0, np.zeros(1), 0
@@ -192,7 +196,7 @@ class _Learner:
         """Take one step, or several if a pass over the rows costs far more than they do."""
         moved = theta
         for _ in range(_MOST_THETA_STEPS if self.is_long else 1):
-            before, damping = moved, self.damping
+            before, damping = moved, self.damping if moved is theta else 1.0
             moved, fitted, promised = improve(prior, moved, fitted, sites, 0.05, damping)
             if moved[-1] > self.ceiling:
                 prior, moved = holding_last(prior, moved, self.ceiling)
