@@ -13,7 +13,9 @@ from bqr._maths.linalg import cholesky, invert_lower, solve_positive, times_lowe
 from bqr._terms.prior import Prior
 
 _LONGEST_STEP = 1.0
-_HALVINGS = 5
+_TRIES = 5
+LEAST_GAIN = 0.25
+"""The share of its slope's promise that a step must keep. One that overshoots would hop for ever."""
 
 
 class Slope(NamedTuple):
@@ -114,7 +116,7 @@ def improve(
     tolerance: float,
     damping: float = 1.0,
 ) -> Step:
-    """Take one step that does not lower the objective, or none if it promises under `tolerance`.
+    """Take one step that raises the objective, or none if it promises under `tolerance`.
 
     `current` is the posterior for these sites at θ.
     """
@@ -128,14 +130,21 @@ def improve(
 
     direction *= damping / max(1.0, np.abs(direction).max() / _LONGEST_STEP)
     objective = current.log_evidence + prior.log_hyperprior(theta)
-    for _ in range(_HALVINGS):
-        proposal = theta.copy()
+    for tries in range(_TRIES):
+        proposal, rise = theta.copy(), direction @ gradient
         proposal[prior.free] += direction
         trial = update(prior.root(proposal), sites)
-        if trial.log_evidence + prior.log_hyperprior(proposal) >= objective:
-            return Step(proposal, trial, promised)
-        direction /= 2
+        gain = trial.log_evidence + prior.log_hyperprior(proposal) - objective
+        if gain >= LEAST_GAIN * rise:
+            # A step that was cut back shows that the curvature promised too much.
+            return Step(proposal, trial, min(promised, 2 * gain / damping) if tries else promised)
+        direction *= shortening(gain / rise)
     return Step(theta, current, promised)
+
+
+def shortening(kept: float) -> float:
+    """Return the top of a parabola, within limits, as a share of a step that `kept` too little."""
+    return min(max(0.5 / (1 - kept), 0.2), 0.7) if kept > -np.inf else 0.2
 
 
 def hyperparameter_root(prior: Prior, theta: np.ndarray, current: Update) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._engines.evidence import Step, improve
+from bqr._engines.evidence import LEAST_GAIN, Step, improve, shortening
 from bqr._engines.step_rules import PLAIN_STEPS, Damped, QuasiNewton
 from bqr._maths.gaussian import Sites, Update, update
 from bqr._models.dependence import Adjustment, Dependence, Gauge
@@ -25,8 +25,6 @@ _MOST_THETA_STEPS, _ROWS_A_WEIGHT, _FAR_STEPS = 6, 25, 2
 _SMALL_CHANGE = 0.12
 """In the logarithm of a design effect."""
 _SHORTEST_STEP = 1e-4
-_LEAST_GAIN = 0.25
-"""The share of its promise that a step must keep."""
 _LONGEST_GAMMA_MOVE = 10.0
 """A longer trial step could overflow."""
 _NEAR = 0.2
@@ -161,7 +159,7 @@ def _climb(
             ahead = model.log_likelihood(weights + move, data, fresh)
             doubt = degrees * np.mean(np.abs(fresh - variance) / (fresh + variance + 1e-300))
             bent = min(ahead[0] - value - gradient @ move + doubt, (ahead[1] - gradient) @ move / 2)
-            ahead = ahead if bent + slope - curvature / 2 > _LEAST_GAIN * slope else None
+            ahead = ahead if bent + slope - curvature / 2 > LEAST_GAIN * slope else None
         if not ahead:
             # The adjusted likelihood is taken to bend as the rows' own does, in proportion.
             share = move @ bend.dot(move) / (move @ gram.dot(move)) if adjusted else 1.0
@@ -257,8 +255,7 @@ def line_search(
     """Return a step that gains enough of what the slope promises, or 0 if there is none."""
     while step > _SHORTEST_STEP:
         gain = share * bent(step) + step * (slope - 0.5 * step * prior_curvature)
-        if gain > _LEAST_GAIN * step * slope:
+        if gain > LEAST_GAIN * step * slope:
             return step
-        # Go to the top of the parabola with this slope and gain, within limits.
-        step *= np.clip(0.5 / (1 - gain / (step * slope)), 0.2, 0.7) if gain > -np.inf else 0.2
+        step *= shortening(gain / (step * slope))
     return 0.0

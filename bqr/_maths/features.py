@@ -21,6 +21,12 @@ _WIDE = 30
 """From this many columns, a symmetric product repays the square roots that it needs."""
 
 
+def _times(matrix: sparse.csr_array | sparse.csc_array, vectors: np.ndarray) -> np.ndarray:
+    if vectors.ndim == 2 and 0 < vectors.shape[1] <= _FEW_VECTORS:
+        return np.array([matrix @ vector for vector in vectors.T]).T
+    return matrix @ vectors
+
+
 class Features(ABC):
     """The products with X that fitting and predicting need. `size` is its number of columns."""
 
@@ -140,10 +146,7 @@ class SparseFeatures(Features):
 
     def dot(self, weights: np.ndarray) -> np.ndarray:
         """Return X·weights."""
-        mixed = self._mixed(weights)
-        if mixed.ndim == 2 and 0 < mixed.shape[1] <= _FEW_VECTORS:
-            return np.array([self._matrix @ vector for vector in mixed.T]).T
-        return self._matrix @ mixed
+        return _times(self._matrix, self._mixed(weights))
 
     def collect(self, values: np.ndarray) -> np.ndarray:
         """Return values·X."""
@@ -162,7 +165,7 @@ class SparseFeatures(Features):
         if self._small is not None:
             return self._small.grams(precisions)
         if self._has_few_pairs:
-            return [self._gram_of(self._pairs[1] @ precision) for precision in precisions]
+            return list(map(self._gram_of, _times(self._pairs[1], precisions.T).T))
 
         def block(rows: slice) -> np.ndarray:
             part = self.take(rows)

@@ -125,7 +125,7 @@ class SecondStage:
         # A departure is most often too small to see, so start at the least that the rows can show.
         theta = prior.start.copy()
         theta[prior.free] = np.minimum(
-            theta[prior.free], np.log(2 * row_error / (share * self.total) ** 0.5)
+            theta[prior.free], np.log(row_error / (share * self.total) ** 0.5)
         )
         zeros, whole = np.zeros(self.design.size), self.rows.block
         problem = Problem(
