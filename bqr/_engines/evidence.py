@@ -15,7 +15,7 @@ from bqr._terms.prior import Prior
 _LONGEST_STEP = 1.0
 _TRIES = 5
 LEAST_GAIN = 0.25
-"""The share of its slope's promise that a step must keep. One that overshoots would hop for ever."""
+"""The share of its slope's promise that a step must keep, lest it hop about the top."""
 
 
 class Slope(NamedTuple):
