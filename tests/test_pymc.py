@@ -20,8 +20,11 @@ from scipy import integrate, stats
 import bqr
 from bqr._arviz import container
 from bqr._engines.pymc import kinks, quantiles
+from bqr._engines.pymc.covariance import Components, covariance
 from bqr._engines.pymc.distribution import DistributionGraph
 from bqr._engines.pymc.graph import unravel
+from bqr._models.hyperpriors import main_hyperpriors
+from bqr._terms.kernels import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 TAUS = [0.2, 0.7]
@@ -117,6 +120,28 @@ def test_the_graph_has_the_stated_density(formula, calibrate):
             expected += log_likelihood(problem, u, sigma)
         gaps.append(run(written, [logp], point)[0] - expected)
     assert np.ptp(gaps) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        *(f"gp(x, k, basis=6, kernel='{kernel}')" for kernel in KERNELS),
+        "gp(x, by=h, basis=5) + (1 | few)",
+        "x + (x + k + I(x * k) | few)",
+        "gp(x, basis=5) + (gp(x, basis=4) | few)",
+    ],
+)
+def test_the_compiled_covariance_is_the_priors(terms):
+    design = bqr.Model(f"y ~ {terms}", table().eval("few = g % 3"))._design
+    prior, rng = design.prior(main_hyperpriors(1.0, {}, True)), np.random.default_rng(0)
+    theta, weights = rng.normal(size=len(prior.start)), rng.normal(size=prior.fixed.shape)
+    matrix, gradient = covariance(Components.of([prior]), 0, theta, weights)
+    np.testing.assert_allclose(matrix, prior.covariance(theta), rtol=1e-11, atol=1e-13)
+    changes = [
+        np.vdot(weights, prior.covariance(theta + step) - prior.covariance(theta - step)) / 2e-5
+        for step in 1e-5 * np.eye(len(theta))
+    ]
+    np.testing.assert_allclose(gradient, changes, rtol=1e-5, atol=1e-6)
 
 
 def jacobian_is_exact(graph):

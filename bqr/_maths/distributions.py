@@ -123,10 +123,10 @@ class LogDensity:
         centre = self.centre + np.log(factor)
         return LogDensity(centre, self.precision, self.power, self.rate, self.exponent)
 
-    def kernel(self, t: Any, xp: Any = np) -> Any:
-        """Return log p(t) without its constant, in NumPy or PyTensor."""
+    def kernel(self, t: Any) -> Any:
+        """Return log p(t) without its constant."""
         d = t - self.centre
-        return (self.power - 0.5 * self.precision * d) * d - self.rate * xp.exp(self.exponent * d)
+        return (self.power - 0.5 * self.precision * d) * d - self.rate * np.exp(self.exponent * d)
 
     def constant(self) -> np.ndarray:
         """Return the constant that makes p(t) integrate to 1."""

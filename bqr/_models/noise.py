@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-_SPACING, _INTERVALS = 0.3, 34
-KNOTS = _SPACING * (np.arange(_INTERVALS + 1) - _INTERVALS / 2)
+SPACING, _INTERVALS = 0.3, 34
+KNOTS = SPACING * (np.arange(_INTERVALS + 1) - _INTERVALS / 2)
 """They reach e = ±82. Each coefficient of the slope belongs to the middle of an interval."""
 _HALF = np.array([0.15, 0.45, 0.75, 1.05, 1.35, 1.65, 1.95, 2.55, 3.45, 4.95])
 CENTRES = np.concatenate([-_HALF[::-1], _HALF])
@@ -22,7 +22,7 @@ CENTRES = np.concatenate([-_HALF[::-1], _HALF])
 _PRIOR_DEGREES_OF_FREEDOM = 12
 WILD_SHARE = 1e-6
 """The chance that a row is a mistake, whose t is Cauchy. It bounds what one row can cost."""
-_MOST_LOGIT = 200.0
+MOST_LOGIT = 200.0
 _FARTHEST = 1e150
 """The square of a larger e would overflow."""
 _NEWTON_STEPS = 6
@@ -34,7 +34,7 @@ SKEWS = np.linspace(-2, 2, 11)
 def _student_slopes() -> np.ndarray:
     """Return the mean slope of a Student t's logit F over each interval."""
     e, nu = np.sinh(KNOTS), _PRIOR_DEGREES_OF_FREEDOM
-    return np.diff(np.log(special.stdtr(nu, e) / special.stdtr(nu, -e))) / _SPACING
+    return np.diff(np.log(special.stdtr(nu, e) / special.stdtr(nu, -e))) / SPACING
 
 
 def _pieces() -> np.ndarray:
@@ -48,65 +48,65 @@ def _pieces() -> np.ndarray:
         np.clip(np.arange(-2, _INTERVALS + 2), 0, _INTERVALS - 1)
     ]
     a, b, c = padded[:-2], padded[1:-1], padded[2:]
-    rising = _SPACING * np.array([(a + b) / 2, (b - a) / 2, (a - 2 * b + c) / 6])
+    rising = SPACING * np.array([(a + b) / 2, (b - a) / 2, (a - 2 * b + c) / 6])
     starts = np.cumsum(rising.sum(axis=0), axis=0) - rising.sum(axis=0)
     return np.array([starts - starts[1 + _INTERVALS // 2], *rising])
 
 
-_PIECES = _pieces()
+PIECES = _pieces()
 
 
-def _locate(t: Any, xp: Any = np) -> tuple[Any, Any]:
+def _locate(t: np.ndarray) -> tuple[Any, Any]:
     """Return the interval of each t′, and the position in it."""
-    position = t * (1 / _SPACING) + (_INTERVALS / 2 + 1)
-    interval = xp.minimum(xp.maximum(position, 0), _INTERVALS + 1).astype("int64")
+    position = t * (1 / SPACING) + (_INTERVALS / 2 + 1)
+    interval = np.minimum(np.maximum(position, 0), _INTERVALS + 1).astype("int64")
     return interval, position - interval
 
 
-def _spline(gamma: Any, t: Any, xp: Any = np) -> tuple[Any, Any, Any, Any, Any]:
+def _spline(gamma: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return h, h′ and h″ at t′, then what `_locate` gives."""
-    interval, u = _locate(t, xp)
-    slopes = xp.exp(gamma)
-    coefficients = [xp.dot(piece, slopes)[interval] for piece in _PIECES]
+    interval, u = _locate(t)
+    slopes = np.exp(gamma)
+    coefficients = [np.dot(piece, slopes)[interval] for piece in PIECES]
     return *_cubic(coefficients, u), interval, u
 
 
-def _cubic(coefficients: Any, u: Any) -> tuple[Any, Any, Any]:
+def _cubic(coefficients: Any, u: np.ndarray) -> tuple[Any, Any, Any]:
     """Return c₀ + c₁u + c₂u² + c₃u³, and its first two derivatives in t′."""
     c0, c1, c2, c3 = coefficients
     top = c3 * u
     half_bend = c2 + 3 * top
     value, slope = c0 + u * (c1 + u * (c2 + top)), c1 + u * (c2 + half_bend)
-    return value, slope * (1 / _SPACING), half_bend * (2 / _SPACING**2)
+    return value, slope * (1 / SPACING), half_bend * (2 / SPACING**2)
 
 
 def _basis(t: np.ndarray) -> np.ndarray:
     """Return the maps from exp(γ) to h, h′ and h″, with the axes (3, points, entry of γ)."""
     interval, u = _locate(t)
-    return np.array(_cubic(_PIECES[:, interval], u[..., None]))
+    return np.array(_cubic(PIECES[:, interval], u[..., None]))
 
 
 class Warp(NamedTuple):
     """The map from e to t′, with `stretch` = dt′/dt."""
 
-    e: Any
-    t: Any
-    cosh_t: Any
-    root: Any
-    sinh_k: Any
-    cosh_k: Any
-    warped: Any
-    stretch: Any
+    e: np.ndarray
+    t: np.ndarray
+    cosh_t: np.ndarray
+    root: np.ndarray
+    sinh_k: np.ndarray
+    cosh_k: np.ndarray
+    warped: np.ndarray
+    stretch: np.ndarray
 
     @classmethod
-    def of(cls, e: Any, k: Any, xp: Any = np) -> "Warp":
-        """Apply the map, in NumPy or PyTensor."""
-        t, sinh_k, cosh_k = xp.arcsinh(e), xp.sinh(k), xp.cosh(k)
-        root = xp.sqrt(1 + t * t)
+    def of(cls, e: np.ndarray, k: np.ndarray) -> "Warp":
+        """Apply the map."""
+        t, sinh_k, cosh_k = np.arcsinh(e), np.sinh(k), np.cosh(k)
+        root = np.sqrt(1 + t * t)
         warped, stretch = t * cosh_k - (root - 1) * sinh_k, cosh_k - t / root * sinh_k
-        return cls(e, t, xp.sqrt(1 + e * e), root, sinh_k, cosh_k, warped, stretch)
+        return cls(e, t, np.sqrt(1 + e * e), root, sinh_k, cosh_k, warped, stretch)
 
-    def scores(self, pull: np.ndarray, share: Any = 1.0) -> np.ndarray:
+    def scores(self, pull: np.ndarray, share: np.ndarray | float = 1.0) -> np.ndarray:
         """Return the slopes of log p(y) in g (times s), log s and k.
 
         `pull` is the slope in t′ of its log density, and `share` the chance that a row is not wild.
@@ -140,36 +140,40 @@ def _unwarp(warped: np.ndarray, k: np.ndarray) -> np.ndarray:
     return np.sinh(np.minimum(np.maximum(t, -300), 300))
 
 
-def _densities(warp: Warp, h: Any, slope: Any, xp: Any) -> tuple[Any, Any]:
+def _densities(warp: Warp, h: np.ndarray, slope: np.ndarray) -> tuple[Any, Any]:
     """Return the two parts of t's density: the law's, F(1 − F)·h′·dt′/dt, and the wild rows'."""
-    odds = xp.exp(-xp.abs(h))
+    odds = np.exp(-np.abs(h))
     law = (1 - WILD_SHARE) * odds / (1 + odds) ** 2 * slope * warp.stretch
     return law, WILD_SHARE / np.pi / (warp.root * warp.root)
 
 
-def log_density(e: Any, k: Any, gamma: Any, xp: Any = np) -> Any:
-    """Return log p(e), wild rows included, in NumPy or PyTensor. For y, subtract log s."""
-    warp = Warp.of(e, k, xp)
-    law, wild = _densities(warp, *_spline(gamma, warp.warped, xp)[:2], xp)
-    return xp.log((law + wild) / warp.cosh_t)
+def log_density(e: np.ndarray, k: np.ndarray, gamma: np.ndarray) -> np.ndarray:
+    """Return log p(e), wild rows included. For y, subtract log s."""
+    warp = Warp.of(e, k)
+    law, wild = _densities(warp, *_spline(gamma, warp.warped)[:2])
+    return np.log((law + wild) / warp.cosh_t)
 
 
-def _probability(ends: Any, finite: np.ndarray, k: Any, gamma: Any, xp: Any) -> tuple[Any, ...]:
+def _probability(
+    ends: np.ndarray, finite: np.ndarray, k: np.ndarray, gamma: np.ndarray
+) -> tuple[Any, ...]:
     """Return P(low < e ≤ high), with wild rows. Then each end's `Warp` and `_spline`."""
-    warp, sides = Warp.of(ends, k, xp), np.reshape([-1.0, 1.0], (2, *[1] * (finite.ndim - 1)))
-    h, *spline = _spline(gamma, warp.warped, xp)
-    h = xp.where(finite, xp.clip(h, -_MOST_LOGIT, _MOST_LOGIT), sides * _MOST_LOGIT)
-    angle = xp.where(finite, xp.arctan(warp.t), sides * np.pi / 2)
+    warp, sides = Warp.of(ends, k), np.reshape([-1.0, 1.0], (2, *[1] * (finite.ndim - 1)))
+    h, *spline = _spline(gamma, warp.warped)
+    h = np.where(finite, np.clip(h, -MOST_LOGIT, MOST_LOGIT), sides * MOST_LOGIT)
+    angle = np.where(finite, np.arctan(warp.t), sides * np.pi / 2)
     # F(b) − F(a) = F(b)·(1 − F(a))·(1 − exp(h(a) − h(b))), which is exact in both tails.
-    law = -xp.expm1(h[0] - h[1]) / ((1 + xp.exp(-h[1])) * (1 + xp.exp(h[0])))
+    law = -np.expm1(h[0] - h[1]) / ((1 + np.exp(-h[1])) * (1 + np.exp(h[0])))
     total = (1 - WILD_SHARE) * law + WILD_SHARE / np.pi * (angle[1] - angle[0]) + 1e-100
     return total, warp, h, *spline
 
 
-def log_probability(bounds: np.ndarray, g: Any, s: Any, k: Any, gamma: Any, xp: Any = np) -> Any:
-    """Return log P(low < y ≤ high), in NumPy or PyTensor. `bounds` has a first axis of two."""
+def log_probability(
+    bounds: np.ndarray, g: np.ndarray, s: np.ndarray, k: np.ndarray, gamma: np.ndarray
+) -> np.ndarray:
+    """Return log P(low < y ≤ high). `bounds` has a first axis of two."""
     finite = np.isfinite(bounds)
-    return xp.log(_probability((np.where(finite, bounds, 0) - g) / s, finite, k, gamma, xp)[0])
+    return np.log(_probability((np.where(finite, bounds, 0) - g) / s, finite, k, gamma)[0])
 
 
 class Information(NamedTuple):
@@ -200,7 +204,7 @@ class Noise:
 
     def __init__(self, gamma: np.ndarray) -> None:
         self.gamma, self._slopes = gamma, np.exp(gamma)
-        self._cubics = _PIECES @ self._slopes
+        self._cubics = PIECES @ self._slopes
         self._levels: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def logits(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
@@ -221,8 +225,8 @@ class Noise:
         u = (logits - cubics[0]) / sum(cubics[1:])
         for _ in range(_NEWTON_STEPS):
             h, slope, _ = _cubic(cubics, u)
-            u += (logits - h) / (slope * _SPACING)
-        return KNOTS[0] + _SPACING * (interval - 1 + u)
+            u += (logits - h) / (slope * SPACING)
+        return KNOTS[0] + SPACING * (interval - 1 + u)
 
     def normal_scores(self, e: np.ndarray, k: np.ndarray) -> np.ndarray:
         """Return Φ⁻¹(F(e))."""
@@ -235,7 +239,7 @@ class Noise:
         warp = Warp.of(e, k)
         interval, u = _locate(warp.warped)
         h, slope, bend = _cubic(self._in(interval), u)
-        share, total = _densities(warp, h, slope, np)
+        share, total = _densities(warp, h, slope)
         total += share
         share /= total
         total /= warp.cosh_t
@@ -246,7 +250,7 @@ class Noise:
         # ∂/∂(coefficient of uⁿ) = by_h·uⁿ + n·uⁿ⁻¹/(spacing·h′)
         rate = counts * share
         by_h *= rate
-        slope *= _SPACING
+        slope *= SPACING
         rate /= slope
         by_gamma = self._gather(interval, u, by_h, rate)
         return np.log(total, out=total), warp.scores(bend, share), by_gamma
@@ -262,7 +266,7 @@ class Noise:
         """Return each interval's scores for the curves and then for γ, with shape (23, rows)."""
         _, by_curves, by_h, interval, u = self._interval_slopes(ends, k)
         by_gamma = np.einsum(
-            "er,per,perc->cr", by_h, u ** np.arange(4)[:, None, None], _PIECES[:, interval]
+            "er,per,perc->cr", by_h, u ** np.arange(4)[:, None, None], PIECES[:, interval]
         )
         return np.vstack([by_curves, by_gamma * self._slopes[:, None]])
 
@@ -329,13 +333,13 @@ class Noise:
                 value += rate
             if power < 2:
                 rate *= u
-        return self._slopes * (np.concatenate(moments) @ _PIECES.reshape(-1, len(CENTRES)))
+        return self._slopes * (np.concatenate(moments) @ PIECES.reshape(-1, len(CENTRES)))
 
     def _interval_slopes(self, ends: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return P, the slopes of log P in the curves and in each end's h, and `_locate`'s."""
         finite = np.isfinite(ends)
         total, warp, h, slope, _, interval, u = _probability(
-            np.where(finite, ends, 0), finite, k, self.gamma, np
+            np.where(finite, ends, 0), finite, k, self.gamma
         )
         share, odds = finite / total, np.exp(-np.abs(h))
         share[0] *= -1

@@ -127,7 +127,7 @@ class FocusSearch:
     def _kernel(self, coordinates: np.ndarray, log_amplitude: float) -> tuple[np.ndarray, ...]:
         """Return K, and −2·∂K/∂r²."""
         r = distance(cdist(coordinates.T, coordinates.T, "sqeuclidean"))
-        value, decay, diagonal = self.kernel.value(r, np), self.kernel.decay(r), len(r) + 1
+        value, decay, diagonal = self.kernel.value(r), self.kernel.decay(r), len(r) + 1
         value.flat[::diagonal], decay.flat[::diagonal] = 1 + JITTER, 0
         variance = np.exp(2 * log_amplitude)
         return variance * value, variance * decay

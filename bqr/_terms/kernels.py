@@ -1,10 +1,7 @@
-"""Stationary correlation functions of the scaled distance r = ‖(x − x′)/ℓ‖.
-
-Each takes its array module, so that one definition serves NumPy and PyTensor.
-"""
+"""Stationary correlation functions of the scaled distance r = ‖(x − x′)/ℓ‖."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -15,30 +12,30 @@ _ROOT_3, _ROOT_5 = 3**0.5, 5**0.5
 class Kernel(NamedTuple):
     """A correlation k(r), and its decay −k′(r)/r, which gives the gradient in log ℓ."""
 
-    value: Callable[[Any, Any], Any]
+    value: Callable[[np.ndarray], np.ndarray]
     decay: Callable[[np.ndarray], np.ndarray]
 
 
 KERNELS = {
-    "matern12": Kernel(lambda r, xp: xp.exp(-r), lambda r: np.exp(-r) / r),
+    "matern12": Kernel(lambda r: np.exp(-r), lambda r: np.exp(-r) / r),
     "matern32": Kernel(
-        lambda r, xp: (1 + _ROOT_3 * r) * xp.exp(-_ROOT_3 * r),
+        lambda r: (1 + _ROOT_3 * r) * np.exp(-_ROOT_3 * r),
         lambda r: 3 * np.exp(-_ROOT_3 * r),
     ),
     "matern52": Kernel(
-        lambda r, xp: (1 + r * (_ROOT_5 + 5 / 3 * r)) * xp.exp(-_ROOT_5 * r),
+        lambda r: (1 + r * (_ROOT_5 + 5 / 3 * r)) * np.exp(-_ROOT_5 * r),
         lambda r: (5 / 3 + 5 / 3 * _ROOT_5 * r) * np.exp(-_ROOT_5 * r),
     ),
-    "rbf": Kernel(lambda r, xp: xp.exp(-0.5 * r * r), lambda r: np.exp(-0.5 * r * r)),
+    "rbf": Kernel(lambda r: np.exp(-0.5 * r * r), lambda r: np.exp(-0.5 * r * r)),
 }
 
 JITTER = 1e-9
 """Added to the diagonal of a correlation matrix, which close inputs make singular."""
 
 
-def distance(squared: Any, xp: Any = np) -> Any:
+def distance(squared: np.ndarray) -> np.ndarray:
     """Take the root of r², kept off zero, where its gradient would be NaN."""
-    return xp.sqrt(squared + 1e-30)
+    return np.sqrt(squared + 1e-30)
 
 
 FOCUS_SPAN = 6.0
@@ -83,13 +80,13 @@ class Geometry(NamedTuple):
         gaps = ((self.embed(a) - self.embed(b)) ** 2).T
         if self.shared or self.period is not None:
             gaps = gaps.sum(axis=0, keepdims=True)
-        return KERNELS[self.kernel].value(distance(lengthscales**-2.0 @ gaps), np)
+        return KERNELS[self.kernel].value(distance(lengthscales**-2.0 @ gaps))
 
     def correlations(self, a: np.ndarray, b: np.ndarray, lengthscales: np.ndarray) -> np.ndarray:
         """Return k(a, b) for each row of `lengthscales`."""
         gaps = self.squared_gaps(a, b)
         squared = lengthscales**-2.0 @ gaps.reshape(len(gaps), -1)
-        return KERNELS[self.kernel].value(distance(squared), np).reshape(-1, len(a), len(b))
+        return KERNELS[self.kernel].value(distance(squared)).reshape(-1, len(a), len(b))
 
     def correlation(self, a: np.ndarray, b: np.ndarray, lengthscale: np.ndarray) -> np.ndarray:
         """Return k(a, b)."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,9 +49,9 @@ class Scaled(NamedTuple):
     first: int
     shape: np.ndarray
 
-    def matrix(self, theta: Any, xp: Any = np) -> Any:
-        """Return the component, in NumPy or PyTensor."""
-        return xp.exp(2 * theta[self.first]) * self.shape
+    def matrix(self, theta: np.ndarray) -> np.ndarray:
+        """Return the component."""
+        return np.exp(2 * theta[self.first]) * self.shape
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Return the derivative in log a, with shape (1, columns, columns)."""
@@ -66,25 +66,25 @@ class Stationary(NamedTuple):
     kernel: str
     squared_gaps: np.ndarray
 
-    def matrix(self, theta: Any, xp: Any = np) -> Any:
-        """Return the component, in NumPy or PyTensor."""
-        r = distance(self._scaled_gaps(theta, xp).sum(axis=0), xp)
-        return self._at(r, theta, xp)
+    def matrix(self, theta: np.ndarray) -> np.ndarray:
+        """Return the component."""
+        r = distance(self._scaled_gaps(theta).sum(axis=0))
+        return self._at(r, theta)
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Return ∂K/∂log a = 2K, then each ∂K/∂log ℓ = a²·(−k′(r)/r)·gap²/ℓ²."""
-        gaps = self._scaled_gaps(theta, np)
+        gaps = self._scaled_gaps(theta)
         r = distance(gaps.sum(axis=0))
         gaps *= np.exp(2 * theta[self.first]) * KERNELS[self.kernel].decay(r)
-        return np.concatenate([2 * self._at(r, theta, np)[None], gaps])
+        return np.concatenate([2 * self._at(r, theta)[None], gaps])
 
-    def _scaled_gaps(self, theta: Any, xp: Any) -> Any:
+    def _scaled_gaps(self, theta: np.ndarray) -> np.ndarray:
         lengthscales = theta[self.first + 1 : self.first + 1 + len(self.squared_gaps)]
-        return xp.exp(-2 * lengthscales)[:, None, None] * self.squared_gaps
+        return np.exp(-2 * lengthscales)[:, None, None] * self.squared_gaps
 
-    def _at(self, r: Any, theta: Any, xp: Any) -> Any:
+    def _at(self, r: np.ndarray, theta: np.ndarray) -> np.ndarray:
         jitter = _jitter(self.squared_gaps.shape[1])
-        return xp.exp(2 * theta[self.first]) * (KERNELS[self.kernel].value(r, xp) + jitter)
+        return np.exp(2 * theta[self.first]) * (KERNELS[self.kernel].value(r) + jitter)
 
 
 class Correlated(NamedTuple):
@@ -96,15 +96,13 @@ class Correlated(NamedTuple):
 
     size: int
 
-    def matrix(self, theta: Any, xp: Any = np) -> Any:
-        """Return the covariance, in NumPy or PyTensor, by way of its Cholesky factor."""
-        unit = np.eye(self.size)
-        left, root = [xp.exp(theta[i]) for i in range(self.size)], 0 * unit
+    def matrix(self, theta: np.ndarray) -> np.ndarray:
+        """Return the covariance, by way of its Cholesky factor."""
+        root = np.diag(np.exp(theta[: self.size]))
         for entry, (j, i) in enumerate(combinations(range(self.size), 2), self.size):
-            root = root + left[i] * xp.tanh(theta[entry] / 2) * np.outer(unit[i], unit[j])
-            left[i] = left[i] / xp.cosh(theta[entry] / 2)
-        root = root + xp.stack(left) * unit
-        return root @ root.T * (1 + JITTER * unit)
+            root[i, j] = root[i, i] * np.tanh(theta[entry] / 2)
+            root[i, i] /= np.cosh(theta[entry] / 2)
+        return root @ root.T * (1 + JITTER * np.eye(self.size))
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Differentiate by complex steps, which are exact to rounding."""
@@ -120,13 +118,11 @@ class Repeated(NamedTuple):
     part: "Component | Correlated"
     groups: int
 
-    def matrix(self, theta: Any, xp: Any = np) -> Any:
-        """Return the component, in NumPy or PyTensor."""
+    def matrix(self, theta: np.ndarray) -> np.ndarray:
+        """Return the component."""
         size = self.columns.stop - self.columns.start
         blocks = np.eye(self.groups)[:, None, :, None]
-        return (blocks * self.part.matrix(theta[self.first :], xp)[:, None, :]).reshape(
-            (size, size)
-        )
+        return (blocks * self.part.matrix(theta[self.first :])[:, None, :]).reshape((size, size))
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Return the derivative in each of the part's entries."""

@@ -1,7 +1,7 @@
-"""A NumPy function as one node of a graph.
+"""A function that Numba compiles, as one node of a graph.
 
-PyTensor's compilers take about a second for each node. Written out, two Cholesky factors or a
-spline have a hundred nodes with their gradient, and run no faster than they do in NumPy.
+PyTensor's compilers take about a second for each node, on every model. Written out, two Cholesky
+factors or a spline have a hundred nodes with their gradient. A `compiled` function is kept on disk.
 """
 
 from collections.abc import Callable
@@ -14,45 +14,46 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph import Apply, Op
 from pytensor.link.numba.dispatch import numba_funcify
 
-Function = Callable[..., list[np.ndarray]]
+compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+"""Where arithmetic fails the result is NaN, which a sampler rejects."""
+
+
+def frozen(values: Any, dtype: type = float) -> np.ndarray:
+    """Return a read-only copy. Numba takes constants to be so, and compiles once for each type."""
+    array: np.ndarray = np.array(values, dtype, order="C")
+    array.flags.writeable = False
+    return array
 
 
 class Call(Op):
-    """Calls `function`, which returns new, contiguous arrays that fill the given `shapes`.
+    """Calls ``function(constants, *inputs)``, which runs in both Python and Numba.
 
-    `slopes` takes the inputs and then a gradient in each output. It returns the gradient in each
-    input that is a float.
+    It returns an array for each of the `shapes`, in a tuple if there are several. `slopes` also
+    takes a gradient in each output, and returns the gradient in each input that is a float.
     """
 
-    __props__ = ("function", "slopes", "shapes")
-
-    def __init__(self, function: Function, slopes: Function | None, shapes: list[Any]) -> None:
-        self.function, self.slopes, self.shapes = function, slopes, tuple(shapes)
+    def __init__(
+        self, function: Callable, slopes: Callable | None, constants: Any, shapes: list[Any]
+    ) -> None:
+        self.function, self.slopes, self.constants = function, slopes, constants
+        self.shapes = shapes
 
     def __str__(self) -> str:
         return self.function.__name__
 
     def make_node(self, *inputs: Any) -> Any:
         """Apply the function to tensors."""
-        outputs = [pt.tensor(dtype="float64", shape=shape) for shape in self.shapes]
-        return Apply(self, list(map(pt.as_tensor, inputs)), outputs)
+        given = [x.astype("float64") if _is_float(x) else x for x in map(pt.as_tensor, inputs)]
+        return Apply(self, given, [pt.tensor(dtype="float64", shape=own) for own in self.shapes])
 
     def infer_shape(self, *_: Any) -> list[Any]:
         """Return the shapes."""
         return [tuple(pt.constant(n, dtype="int64") for n in shape) for shape in self.shapes]
 
-    def run(self, inputs: Any) -> tuple[np.ndarray, ...]:
-        """Return the outputs. Where arithmetic fails they are NaN, which a sampler rejects."""
-        try:
-            with np.errstate(all="ignore"):
-                found = self.function(*inputs)
-        except (np.linalg.LinAlgError, ArithmeticError):
-            found = [np.full(shape, np.nan) for shape in self.shapes]
-        return tuple(map(np.ndarray.reshape, found, self.shapes))
-
     def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
         """Put the outputs in their cells."""
-        for cell, value in zip(outputs, self.run(inputs), strict=True):
+        found = self.function(self.constants, *inputs)
+        for cell, value in zip(outputs, found if outputs[1:] else [found], strict=True):
             cell[0] = value
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
@@ -62,24 +63,20 @@ class Call(Op):
             pt.zeros(shape) if isinstance(slope.type, DisconnectedType) else slope
             for shape, slope in zip(self.shapes, cotangents, strict=True)
         ]
-        shapes = [x.type.shape for x in inputs if "float" in x.dtype]
-        found = iter(Call(self.slopes, None, shapes)(*inputs, *given, return_list=True))
-        return [next(found) if "float" in x.dtype else x.zeros_like("float64") for x in inputs]
+        call = Call(
+            self.slopes, None, self.constants, [x.type.shape for x in inputs if _is_float(x)]
+        )
+        found = iter(call(*inputs, *given, return_list=True))
+        return [next(found) if _is_float(x) else x.zeros_like("float64") for x in inputs]
 
     L_op = pullback
 
 
+def _is_float(tensor: Any) -> bool:
+    return tensor.dtype.startswith("float")
+
+
 @numba_funcify.register(Call)
-def _in_numba(op: Call, node: Any, **_: Any) -> Any:
-    """Do as PyTensor would, but without a warning that users could not act on."""
-    arrays = [numba.types.Array(numba.float64, len(shape), "C") for shape in op.shapes]
-    kind = numba.types.Tuple(arrays) if arrays[1:] else arrays[0]
-    run = op.run if arrays[1:] else lambda inputs: op.run(inputs)[0]
-
-    @numba.njit
-    def call(*inputs: Any) -> Any:
-        with numba.objmode(found=kind):
-            found = run(inputs)
-        return found
-
-    return call
+def _in_numba(op: Call, **_: Any) -> Any:
+    function, constants = op.function, op.constants
+    return numba.njit(lambda *inputs: function(constants, *inputs))

@@ -8,8 +8,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bqr._engines.evidence import slope
+from bqr._engines.pymc import law
 from bqr._engines.pymc.arrays import Arrays
-from bqr._engines.pymc.calls import Call
+from bqr._engines.pymc.calls import Call, frozen
 from bqr._engines.pymc.graph import Graph
 from bqr._engines.pymc.variables import add_hyperparameters, add_positive
 from bqr._engines.pymc.weights import add_weights
@@ -57,15 +58,15 @@ class DistributionGraph:
         start, learnt = summit.point.theta, self._add_theta() if self.learn else {}
         if learnt:
             outputs["theta"] = pt.stack([learnt.get(j, value) for j, value in enumerate(start)])
-        logs, inflated = list(learnt.values()), np.empty(0, int)
+        logs, inflated = [pt.stack(list(learnt.values()))[None]] if learnt else [], np.empty(0, int)
         if summit.prior.inflation is not None:
             inflated = np.concatenate([np.r_[columns] for columns, _ in stage.prior.groups])
-            logs.append(pt.log(_add_inflation(summit.prior.inflation[inflated], model)))
-        sites, entries = StandIn.of(summit.update, summit.sites.gram), np.array(list(learnt), int)
-        whitening = Whitening(stage.prior, start, entries, sites, inflated)
+            logs.append(pt.log(_add_inflation(summit.prior.inflation[inflated], model))[None])
+        sites = StandIn.of(summit.update, summit.sites.gram)
+        whitening = Whitening.of([stage.prior], [sites], start[None], list(learnt), inflated)
         row, shape = pt.constant(np.zeros(1, int)), (stage.size,)
         return outputs | {
-            "weights": add_weights([whitening], row, logs, shape, "distribution_weight")
+            "weights": add_weights(whitening, row, logs, shape, "distribution_weight")
         }
 
     def _add_theta(self) -> dict[int, Any]:
@@ -131,44 +132,13 @@ class DistributionGraph:
         data, shape = self.first.data, self.first.data.whole.y.shape
         sd = (data.rounding + LEAST_SCALE**2) ** 0.5
         scales = self.first.model.at(self.first.summit.point.weights, data.whole.features)[1]
-        nodes = data.whole.blur() if sd > _UNSEEN_ROUNDING * scales.min() else np.zeros((1, 1))
-        bounds = None if data.whole.bounds is None else self.centre + self.scale * data.whole.bounds
-        rows = RowLikelihood(self.scale * sd * nodes, bounds)
-        given = [pt.specify_shape(x, shape) for x in (y, g, s, k)]
+        is_seen = sd > _UNSEEN_ROUNDING * scales.min()
+        nodes = data.whole.blur() if is_seen else np.zeros((1, *shape))
+        bounds = np.zeros((2, *shape)) if data.whole.bounds is None else data.whole.bounds
+        seen = law.Seen(frozen(self.centre + self.scale * bounds), frozen(self.scale * sd * nodes))
+        curves = pt.stack([pt.specify_shape(x, shape) for x in (y, g, s, k)])
         gamma = pt.specify_shape(gamma.ravel(), noise.CENTRES.shape)
-        return counts * Call(rows.log_density, rows.slopes, [shape])(*given, gamma)
-
-
-@dataclass(frozen=True, eq=False)
-class RowLikelihood:
-    """Each row's log likelihood, as a mean over `shifts` of g."""
-
-    shifts: np.ndarray
-    bounds: np.ndarray | None
-
-    def log_density(self, y: Any, g: Any, s: Any, k: Any, gamma: Any) -> list[np.ndarray]:
-        """Return log p(y), or a censored row's log P."""
-        g = g + self.shifts
-        terms = noise.log_density((y - g) / s, k, gamma) - np.log(s)
-        if self.bounds is not None:
-            rows = self.bounds[0] < self.bounds[1]
-            ends = self.bounds[:, None, rows]
-            terms[:, rows] = noise.log_probability(ends, g[:, rows], s[rows], k[rows], gamma)
-        return [terms.mean(axis=0)]
-
-    def slopes(self, y: Any, g: Any, s: Any, k: Any, gamma: Any, weights: Any) -> list[np.ndarray]:
-        """Return the gradient of the rows' weighted sum, in each input of `log_density`."""
-        law, g = noise.Noise(gamma), g + self.shifts
-        masses = np.tile(weights / len(self.shifts), (len(self.shifts), 1))
-        exact = True if self.bounds is None else self.bounds[0] == self.bounds[1]
-        _, scores, by_gamma = law.scores((y - g) / s, k, exact * masses)
-        if self.bounds is not None:
-            rows = self.bounds[0] < self.bounds[1]
-            ends = (self.bounds[:, None, rows] - g[:, rows]) / s[rows]
-            _, scores[..., rows], more = law.interval_scores(ends, k[rows], masses[:, rows])
-            by_gamma += more
-        by_g, by_log_s, by_k = (scores * masses).sum(axis=1)
-        return [exact * -by_g / s, by_g / s, by_log_s / s, by_k, by_gamma]
+        return counts * Call(law.log_density, law.slopes, seen, [shape])(curves, gamma)
 
 
 def _add_inflation(start: np.ndarray, model: pm.Model) -> Any:

@@ -151,8 +151,7 @@ def _settings(
     if tune < 1:
         raise ValueError("NUTS finds its step size while it tunes, so tune must be at least 1.")
     own = {"draws": draws, "tune": tune, "chains": chains, "target_accept": target_accept}
-    # The density holds Python's lock, so chains side by side would only queue for it.
-    settings = own | {"cores": 1} | options | {"store_unconstrained": True}
+    settings = own | options | {"store_unconstrained": True}
     with suppress(NotImplementedError):
         _start(_NoModel(), settings, 0)
     return settings

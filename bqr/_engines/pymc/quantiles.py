@@ -85,13 +85,16 @@ class QuantileModel:
         each = self.arrays.each
         learnt = add_hyperparameters(self.labels, priors, starts, covariances, each, tau_dim)
 
-        whitenings, entries = [], np.array(list(learnt), dtype=int)
-        for prior, guide, start in zip(priors, self.guides, starts, strict=True):
-            sites = guided.guide_sites(guide)
-            stand_in = StandIn.of(update(prior.root(start), sites), sites.gram)
-            whitenings.append(Whitening(prior, start, entries, stand_in))
+        stand_ins = [
+            StandIn.of(update(prior.root(start), sites), sites.gram)
+            for prior, sites, start in zip(
+                priors, map(guided.guide_sites, self.guides), starts, strict=True
+            )
+        ]
+        maps = Whitening.of(priors, stand_ins, starts, list(learnt))
         shape = (*self._rows.type.shape, len(self.problems[0].prior_mean))
-        outputs = {"u": add_weights(whitenings, self._rows, list(learnt.values()), shape, dims)}
+        logs = [value[:, None] for value in learnt.values()]
+        outputs = {"u": add_weights(maps, self._rows, logs, shape, dims)}
         if learnt:
             columns = pt.stack([learnt.get(j, each(own)) for j, own in enumerate(starts.T)], axis=1)
             is_free = [[entry.free for entry in prior.hyperparameters] for prior in priors]

@@ -1,70 +1,82 @@
 """The variable z: standard normals, which samplers see whitened, and which give the weights."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numba.extending import register_jitable
 from pymc.distributions.transforms import Transform
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.rewriting.basic import register_canonicalize
 
+from bqr._engines.pymc import whitening
 from bqr._engines.pymc.calls import Call
 from bqr._engines.pymc.variables import parameters
 from bqr._engines.pymc.whitening import Whitening
 
 
-@dataclass(frozen=True, eq=False)
-class Maps:
-    """Runs a `Whitening` for each row of z.
-
-    Each method takes the rows' places among the `whitenings`, then ε or z, then parts of the logs.
-    """
-
-    whitenings: list[Whitening]
-
-    def place(self, rows: np.ndarray, epsilon: np.ndarray, *logs: np.ndarray) -> list[Any]:
-        """Return z, u and log|∂z/∂ε|."""
-        table, epsilon = _table(logs, len(rows)), epsilon.reshape(len(rows), -1)
-        z, u, total = np.empty(epsilon.shape), np.empty(epsilon.shape), 0.0
-        for i, k in enumerate(rows.tolist()):
-            z[i], u[i], log_jacobian = self.whitenings[k].place(table[i], epsilon[i])
-            total += log_jacobian
-        return [z, u, np.array(total)]
-
-    def coordinates(self, rows: np.ndarray, z: np.ndarray, *logs: np.ndarray) -> list[Any]:
-        """Return ε."""
-        given = zip(rows, _table(logs, len(rows)), z.reshape(len(rows), -1), strict=True)
-        return [np.array([self.whitenings[k].coordinates(*own) for k, *own in given])]
-
-    def slopes(self, rows: np.ndarray, epsilon: np.ndarray, *rest: np.ndarray) -> list[Any]:
-        """Return the gradient in ε and in each part of the logs."""
-        (*logs, by_z, by_u, by_jacobian), count = rest, len(rows)
-        table, end = _table(logs, count), 0
-        epsilon, by_z, by_u = (x.reshape(count, -1) for x in (epsilon, by_z, by_u))
-        by_logs, found = np.empty(table.shape), [np.empty(epsilon.shape)]
-        for i, k in enumerate(rows.tolist()):
-            by_logs[i], found[0][i] = self.whitenings[k].slopes(
-                table[i], epsilon[i], by_z[i], by_u[i], float(by_jacobian)
-            )
-        return found + [by_logs[:, end : (end := end + x.size // count)].copy() for x in logs]
+@register_jitable
+def _place(maps: Whitening, rows: np.ndarray, epsilon: np.ndarray, logs: np.ndarray) -> tuple:
+    """Return z, u and log|∂z/∂ε|. `rows` are the posteriors to which the rows of ε belong."""
+    z, u, total = np.zeros(epsilon.shape), np.zeros(epsilon.shape), 0.0
+    for i, k in enumerate(rows):
+        own_z, own_u, own = whitening.place(maps, k, logs[i].copy(), _row(epsilon, i))
+        _put(z, i, own_z)
+        _put(u, i, own_u)
+        total += own
+    return z, u, np.asarray(total)
 
 
-def _table(logs: Any, count: int) -> np.ndarray:
-    parts = [part.reshape(count, -1) for part in logs]
-    return np.concatenate(parts, axis=1) if parts else np.empty((count, 0))
+@register_jitable
+def _coordinates(maps: Whitening, rows: np.ndarray, z: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    epsilon = np.zeros(z.shape)
+    for i, k in enumerate(rows):
+        _put(epsilon, i, whitening.coordinates(maps, k, logs[i].copy(), _row(z, i)))
+    return epsilon
+
+
+@register_jitable
+def _slopes(
+    maps: Whitening,
+    rows: np.ndarray,
+    epsilon: np.ndarray,
+    logs: np.ndarray,
+    by_z: np.ndarray,
+    by_u: np.ndarray,
+    by_jacobian: np.ndarray,
+) -> tuple:
+    by_epsilon, by_logs = np.zeros(epsilon.shape), np.zeros(logs.shape)
+    for i, k in enumerate(rows):
+        given = _row(epsilon, i), _row(by_z, i), _row(by_u, i), by_jacobian.item()
+        own_logs, own_epsilon = whitening.slopes(maps, k, logs[i].copy(), *given)
+        _put(by_logs, i, own_logs)
+        _put(by_epsilon, i, own_epsilon)
+    return by_epsilon, by_logs
+
+
+@register_jitable
+def _row(array: np.ndarray, i: int) -> np.ndarray:
+    """Copy a row of a matrix, or a lone vector."""
+    return array.copy().ravel()[i * array.shape[-1] : (i + 1) * array.shape[-1]]
+
+
+@register_jitable
+def _put(array: np.ndarray, i: int, row: np.ndarray) -> None:
+    # Numba takes seconds to compile an assignment to a slice.
+    for j, value in enumerate(row):
+        array.flat[i * len(row) + j] = value
 
 
 class Whitened(Transform):
-    """The map from ε to z. Its variable's parameters are the rows of its `Maps`, and the logs."""
+    """The map from ε to z. Its variable's parameters are the rows and the logs of `_place`."""
 
     name = "whitened"
 
-    def __init__(self, maps: Maps, shape: tuple[int, ...]) -> None:
-        self.place = Call(maps.place, maps.slopes, [shape, shape, ()])
-        self.coordinates = Call(maps.coordinates, None, [shape])
+    def __init__(self, maps: Whitening, shape: tuple[int, ...]) -> None:
+        self.place = Call(_place, _slopes, maps, [shape, shape, ()])
+        self.coordinates = Call(_coordinates, None, maps, [shape])
 
     def backward(self, epsilon: Any, *inputs: Any) -> Any:
         """Return z."""
@@ -79,16 +91,15 @@ class Whitened(Transform):
         return _apply(self.place, epsilon, *parameters(inputs))[2]
 
 
-def _apply(call: Call, vector: Any, rows: Any, *logs: Any) -> Any:
-    return call(rows, pt.specify_shape(vector, call.shapes[0]), *logs)
+def _apply(call: Call, vector: Any, rows: Any, logs: Any) -> Any:
+    return call(rows, pt.specify_shape(vector, call.shapes[0]), logs)
 
 
 class Weights(Call):
     """The map from z to u, as its second output. `source` is the call that gives z in a sampler."""
 
-    def __init__(self, maps: Maps, source: Call) -> None:
-        bare = Maps([whitening.without_sites() for whitening in maps.whitenings])
-        super().__init__(bare.place, bare.slopes, list(source.shapes))
+    def __init__(self, source: Call) -> None:
+        super().__init__(_place, _slopes, source.constants.without_sites(), source.shapes)
         self.source = source
 
 
@@ -96,18 +107,22 @@ class Weights(Call):
 @node_rewriter([Weights])
 def bqr_weights_from_the_transform(_: Any, node: Any) -> Any:
     """Take u from the call that gave z, which halves the work of a gradient."""
-    (rows, z, *logs), source = node.inputs, node.inputs[1].owner
+    (rows, z, logs), source = node.inputs, node.inputs[1].owner
     if source is None or source.op != node.op.source or z is not source.outputs[0]:
         return None
-    is_same = equal_computations([rows, *logs], [source.inputs[0], *source.inputs[2:]])
+    is_same = equal_computations([rows, logs], source.inputs[::2])
     return {node.outputs[1]: source.outputs[1]} if is_same else None
 
 
 def add_weights(
-    whitenings: list[Whitening], rows: Any, logs: list[Any], shape: tuple[int, ...], dims: Any
+    maps: Whitening, rows: Any, logs: list[Any], shape: tuple[int, ...], dims: Any
 ) -> Any:
-    """Add z, which starts at ε = 0, and return the weights, which have the same shape."""
-    maps, given = Maps(whitenings), [rows, *logs]
+    """Add z, which starts at ε = 0, and return the weights, which have the same shape.
+
+    Each of the `logs` is a matrix, with a row for each of the `rows`.
+    """
+    table = pt.concatenate(logs, axis=1) if logs else pt.constant(np.empty((*rows.type.shape, 0)))
+    given = [rows, table]
     transform = Whitened(maps, shape)
     # One z serves all quantiles, so every axis of every parameter is a core axis.
     cores = [[f"n{i}_{axis}" for axis in range(x.ndim)] for i, x in enumerate(given)]
@@ -124,4 +139,4 @@ def add_weights(
         shape=shape,
         dims=dims,
     )
-    return _apply(Weights(maps, transform.place), z, *given)[1]
+    return _apply(Weights(transform.place), z, *given)[1]

@@ -7,16 +7,15 @@ the data decide. That is centred where the data decide, non-centred where the pr
 funnel between.
 """
 
-import threading
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from bqr._engines.pymc.calls import compiled, frozen
+from bqr._engines.pymc.covariance import Components, covariance
 from bqr._maths.blocks import variances
 from bqr._maths.gaussian import Gram, Update
-from bqr._maths.linalg import cholesky, invert_lower, solve_lower
+from bqr._maths.linalg import solve_lower
 from bqr._terms.prior import Prior
 
 
@@ -49,149 +48,220 @@ class StandIn(NamedTuple):
         )
 
 
+class Whitening(NamedTuple):
+    """The maps of some posteriors, each with a row of `theta`, `entries` and all the `sites`.
+
+    The functions below take a posterior k, and `logs`: the values of θ's `entries`, then the log of
+    the factor on the prior variance of each `inflated` weight. An entry of −1 is held, at its value
+    in `theta`. `pooled` has the entry of θ that holds each pooled weight's log sd.
+    """
+
+    priors: Components
+    sites: StandIn
+    theta: np.ndarray
+    entries: np.ndarray
+    pooled: np.ndarray
+    inflated: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        priors: list[Prior],
+        sites: list[StandIn],
+        theta: np.ndarray,
+        entries: list[int],
+        inflated: np.ndarray | tuple[()] = (),
+    ) -> "Whitening":
+        """Stack the posteriors' arrays."""
+        pooled = -1 if priors[0].pooled is None else priors[0].pooled
+        return cls(
+            Components.of(priors),
+            StandIn(*map(frozen, zip(*sites, strict=True))),
+            frozen(theta),
+            frozen([[j if j in prior.free else -1 for j in entries] for prior in priors], int),
+            frozen(np.broadcast_to(pooled, sites[0].diagonal.shape), int),
+            frozen(inflated, int),
+        )
+
+    def without_sites(self) -> "Whitening":
+        """Return the maps under which z is ε."""
+        return self._replace(sites=StandIn(*(frozen(0 * part) for part in self.sites)))
+
+
 class _Factors(NamedTuple):
-    """All that depends on θ alone: L before inflation, ω, M, MᵀHM, C⁻¹, C⁻¹Mᵀη, and log|∂z/∂ε|."""
+    """All that depends on θ alone: K and L before inflation, ω, M, MᵀHM, Mᵀη, C and C⁻¹."""
 
     theta: np.ndarray
+    covariance: np.ndarray
     lower: np.ndarray
     pooled_sd: np.ndarray
     root: np.ndarray
     curvature: np.ndarray
+    shift: np.ndarray
+    factor: np.ndarray
     inverse: np.ndarray
-    centre: np.ndarray
-    log_jacobian: float
 
 
-@dataclass(frozen=True, eq=False)
-class Whitening:
-    """One posterior's map.
+@compiled
+def place(maps: Whitening, k: int, logs: np.ndarray, epsilon: np.ndarray) -> tuple:
+    """Return z, u and log|∂z/∂ε|."""
+    at, z, u, total = _factors(maps, k, logs), epsilon.copy(), epsilon.copy(), 0.0
+    p, shifted = len(at.root), at.inverse @ at.shift
+    for i in range(p):
+        shifted[i] += epsilon[p - 1 - i]
+    backwards = shifted @ at.inverse
+    dense = at.root @ backwards
+    for i in range(p):
+        z[i], u[i] = backwards[p - 1 - i], dense[i]
+        total += np.log(at.inverse[i, i])
+    for i, sd in enumerate(at.pooled_sd):
+        mean, variance = _pooled(maps.sites, k, i, sd, dense)
+        z[p + i] = mean + np.sqrt(variance) * epsilon[p + i]
+        u[p + i] = sd * z[p + i]
+        total += np.log(variance) / 2
+    return z, u, total
 
-    Its methods take `logs`: the values of θ's `entries`, then the log of the factor on the prior
-    variance of each `inflated` weight. An entry that the prior holds keeps its value in `theta`.
+
+@compiled
+def coordinates(maps: Whitening, k: int, logs: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Return the ε that `place` turns into z."""
+    at, epsilon = _factors(maps, k, logs), z.copy()
+    p, centre = len(at.root), at.inverse @ at.shift
+    backwards = z[:p][::-1].copy()
+    shifted, dense = backwards @ at.factor, at.root @ backwards
+    for i in range(p):
+        epsilon[p - 1 - i] = shifted[i] - centre[i]
+    for i, sd in enumerate(at.pooled_sd):
+        mean, variance = _pooled(maps.sites, k, i, sd, dense)
+        epsilon[p + i] = (z[p + i] - mean) / np.sqrt(variance)
+    return epsilon
+
+
+@compiled
+def slopes(
+    maps: Whitening,
+    k: int,
+    logs: np.ndarray,
+    epsilon: np.ndarray,
+    by_z: np.ndarray,
+    by_u: np.ndarray,
+    by_jacobian: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Turn a gradient in the results of `place` into one in `logs` and ε.
+
+    If A = LLᵀ, the gradient in A is L⁻ᵀΦ(LᵀL̄)L⁻¹, where L̄ is that in L, and Φ keeps the lower
+    triangle and half of the diagonal (Murray 2016). This is applied to C, and then to L.
     """
-
-    prior: Prior
-    theta: np.ndarray
-    entries: np.ndarray
-    sites: StandIn
-    inflated: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    _last: dict[int, tuple[bytes, _Factors]] = field(default_factory=dict, init=False)
-
-    def without_sites(self) -> "Whitening":
-        """Return the map under which z is ε."""
-        return replace(self, sites=StandIn(*map(np.zeros_like, self.sites)))
-
-    def place(self, logs: np.ndarray, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """Return z, u and log|∂z/∂ε|."""
-        at, p = self._factors(logs), len(self.prior.fixed)
-        backwards = (at.centre + epsilon[:p][::-1]) @ at.inverse
-        z, u = backwards[::-1], at.root @ backwards
-        if at.pooled_sd.size:
-            mean, variance = self._pooled(at, u)
-            own = mean + np.sqrt(variance) * epsilon[p:]
-            z, u = np.concatenate([z, own]), np.concatenate([u, at.pooled_sd * own])
-        return z, u, at.log_jacobian
-
-    def coordinates(self, logs: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """Return the ε that `place` turns into z."""
-        at, p = self._factors(logs), len(self.prior.fixed)
-        backwards = z[:p][::-1]
-        mean, variance = self._pooled(at, at.root @ backwards)
-        dense = solve_lower(at.inverse, backwards, transposed=True) - at.centre
-        return np.concatenate([dense[::-1], (z[p:] - mean) / np.sqrt(variance)])
-
-    def slopes(
-        self,
-        logs: np.ndarray,
-        epsilon: np.ndarray,
-        by_z: np.ndarray,
-        by_u: np.ndarray,
-        by_jacobian: float,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Turn a gradient in the results of `place` into one in `logs` and ε.
-
-        If A = LLᵀ, the gradient in A is L⁻ᵀΦ(LᵀL̄)L⁻¹, where L̄ is that in L, and Φ keeps the lower
-        triangle and half of the diagonal (Murray 2016). This is applied to C, and then to L.
-        """
-        at, p = self._factors(logs), len(self.prior.fixed)
-        shifted = at.centre + epsilon[:p][::-1]
-        backwards, by_dense = shifted @ at.inverse, by_u[:p]
-        by_pooled = by_log_sd = np.empty(0)
-        if at.pooled_sd.size:
-            mean, variance = self._pooled(at, at.root @ backwards)
-            noise, by_own = np.sqrt(variance) * epsilon[p:], by_z[p:] + at.pooled_sd * by_u[p:]
-            by_pooled = np.sqrt(variance) * by_own
-            by_dense = by_dense - (variance * at.pooled_sd * by_own) @ self.sites.cross
-            by_log_sd = by_u[p:] * at.pooled_sd * (mean + noise) + by_own * variance * mean
-            by_log_sd += (variance - 1) * (by_own * (mean + noise) + by_jacobian)
-        pulled = by_dense @ at.root
-        b = at.inverse @ (by_z[:p][::-1] + pulled)
-        by_epsilon = np.concatenate([b[::-1], by_pooled])
-        if not logs.size:
-            return logs, by_epsilon
-
-        # −CᵀC̄, then the gradient in CCᵀ, and MᵀM̄.
-        inner = np.array([shifted, b]).T @ np.array([b, at.centre])
-        inner.reshape(-1)[:: p + 1] += by_jacobian
-        inner *= _half_triangle(p)
-        by_precision = at.inverse.T @ (inner + inner.T) @ at.inverse
-        left, right = [pulled, self.sites.shift @ at.root], [backwards, b @ at.inverse]
-        outer = np.array(left).T @ np.array(right) - at.curvature @ by_precision
-        whiten = invert_lower(at.lower)
-        by_covariance = whiten.T @ (outer[::-1, ::-1] * _half_triangle(p)) @ whiten
-
-        by_theta = np.zeros(len(self.theta))
-        for entries, columns, derivatives in self.prior.derivatives(at.theta):
-            flat = derivatives.reshape(len(derivatives), -1)
-            by_theta[entries] += flat @ by_covariance[columns, columns].ravel()
-        if self.prior.pooled is not None:
-            np.add.at(by_theta, np.broadcast_to(self.prior.pooled, by_log_sd.shape), by_log_sd)
-        by_logs = by_theta[self.entries] * self._learnt
-        if self.inflated.size:
-            by_scale = ((by_covariance + by_covariance.T) @ at.lower * at.lower).sum(axis=1)
-            by_logs = np.append(by_logs, np.append(by_scale, by_log_sd)[self.inflated] / 2)
+    at, by_logs, by_epsilon = _factors(maps, k, logs), np.zeros(len(logs)), epsilon.copy()
+    p, centre, by_log_sd = len(at.root), at.inverse @ at.shift, np.zeros(len(epsilon))
+    shifted, by_dense = centre.copy(), by_u[:p].copy()
+    for i in range(p):
+        shifted[i] += epsilon[p - 1 - i]
+    backwards = shifted @ at.inverse
+    dense = at.root @ backwards
+    for i, sd in enumerate(at.pooled_sd):
+        mean, variance = _pooled(maps.sites, k, i, sd, dense)
+        own, by_own = mean + np.sqrt(variance) * epsilon[p + i], by_z[p + i] + sd * by_u[p + i]
+        by_epsilon[p + i] = np.sqrt(variance) * by_own
+        by_log_sd[p + i] = by_u[p + i] * sd * own + by_own * variance * mean
+        by_log_sd[p + i] += (variance - 1) * (by_own * own + by_jacobian)
+        for j in range(p):
+            by_dense[j] -= variance * sd * by_own * maps.sites.cross[k, i, j]
+    pulled = by_dense @ at.root
+    by_backwards = pulled.copy()
+    for i in range(p):
+        by_backwards[i] += by_z[p - 1 - i]
+    b = at.inverse @ by_backwards
+    for i in range(p):
+        by_epsilon[p - 1 - i] = b[i]
+    if not len(logs):
         return by_logs, by_epsilon
 
-    @cached_property
-    def _learnt(self) -> np.ndarray:
-        return np.isin(self.entries, self.prior.free)
+    # Φ(−CᵀC̄) with its transpose, and then Φ(LᵀL̄).
+    inner, by_shift = np.zeros((p, p)), b @ at.inverse
+    for i in range(p):
+        for j in range(i + 1):
+            inner[i, j] = inner[j, i] = shifted[i] * b[j] + b[i] * centre[j]
+        inner[i, i] += by_jacobian
+    bent = at.curvature @ _around(inner, at.inverse)
+    for i in range(p):
+        for j in range(p):
+            whole = pulled[i] * backwards[j] + at.shift[i] * by_shift[j] - bent[i, j]
+            inner[p - 1 - i, p - 1 - j] = whole * ((i < j) + 0.5 * (i == j))
+    by_covariance = _around(inner, _invert_lower(at.lower))
 
-    def _pooled(self, at: _Factors, dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and the variance of the pooled z, given the dense weights."""
-        variance = 1 / (1 + self.sites.diagonal * at.pooled_sd**2)
-        shift = self.sites.pooled_shift - self.sites.cross @ dense
-        return variance * at.pooled_sd * shift, variance
+    by_theta, count = covariance(maps.priors, k, at.theta, by_covariance)[1], len(maps.entries[k])
+    for i, entry in enumerate(maps.pooled):
+        by_theta[entry] += by_log_sd[p + i]
+    for j, entry in enumerate(maps.entries[k]):
+        by_logs[j] = by_theta[entry] if entry >= 0 else 0.0
+    for n, i in enumerate(maps.inflated):
+        for j in range(p if i < p else 0):
+            by_log_sd[i] += (by_covariance[i, j] + by_covariance[j, i]) * at.covariance[i, j]
+        by_logs[count + n] = by_log_sd[i] / 2
+    return by_logs, by_epsilon
 
-    def _factors(self, logs: np.ndarray) -> _Factors:
-        """Factor, unless this thread's chain has just done so: a gradient follows each value."""
-        thread, key = threading.get_ident(), logs.tobytes()
-        if (last := self._last.get(thread)) is None or last[0] != key:
-            last = self._last[thread] = key, self._factor(logs)
-        return last[1]
 
-    def _factor(self, logs: np.ndarray) -> _Factors:
-        theta, (gram, shift, diagonal, *_), count = self.theta.copy(), self.sites, len(self.entries)
-        theta[self.entries[self._learnt]] = logs[:count][self._learnt]
-        lower, pooled_sd, log_jacobian = cholesky(self.prior.covariance(theta)), diagonal, 0.0
-        root, p = np.ascontiguousarray(lower[:, ::-1]), len(lower)
-        if diagonal.size:
-            pooled_sd = np.exp(theta[self.prior.pooled]) * np.ones(diagonal.size)
-        if self.inflated.size:
-            scales = np.ones(p + diagonal.size)
-            scales[self.inflated] = np.exp(logs[count:] / 2)
-            root, pooled_sd = scales[:p, None] * root, scales[p:] * pooled_sd
-        if diagonal.size:
-            log_jacobian = -0.5 * np.log1p(diagonal * pooled_sd**2).sum()
-        curvature = root.T @ (gram @ root)
-        precision = curvature.copy()
+@compiled
+def _pooled(sites: StandIn, k: int, i: int, sd: float, dense: np.ndarray) -> tuple[float, float]:
+    """Return the mean and the variance of one pooled z, given the dense weights."""
+    variance, shift = 1 / (1 + sites.diagonal[k, i] * sd * sd), sites.pooled_shift[k, i]
+    for j in range(len(dense)):
+        shift -= sites.cross[k, i, j] * dense[j]
+    return variance * sd * shift, variance
+
+
+@compiled
+def _factors(maps: Whitening, k: int, logs: np.ndarray) -> _Factors:
+    theta, p, count = maps.theta[k].copy(), len(maps.sites.shift[k]), len(maps.entries[k])
+    for j, entry in enumerate(maps.entries[k]):
+        if entry >= 0:
+            theta[entry] = logs[j]
+    root, log_scales = np.zeros((p, p)), np.zeros(p + len(maps.pooled))
+    matrix = covariance(maps.priors, k, theta, root)[0]
+    lower, pooled_sd = _cholesky(matrix), np.zeros(len(maps.pooled))
+    for n, i in enumerate(maps.inflated):
+        log_scales[i] = logs[count + n] / 2
+    for i, entry in enumerate(maps.pooled):
+        pooled_sd[i] = np.exp(theta[entry] + log_scales[p + i])
+    for i in range(p):
+        scale = np.exp(log_scales[i])
+        for j in range(i + 1):
+            root[i, p - 1 - j] = scale * lower[i, j]
+    curvature, trace = _around(maps.sites.gram[k].copy(), root), 0.0
+    precision = curvature.copy()
+    for i in range(p):
+        trace += curvature[i, i]
+    for i in range(p):
         # The excess over 1 outweighs rounding error when the data have next to no noise.
-        precision.reshape(-1)[:: p + 1] += 1 + 1e-15 * curvature.trace()
-        inverse = invert_lower(cholesky(precision))
-        log_jacobian += np.log(inverse.diagonal()).sum()
-        centre = inverse @ (shift @ root)
-        return _Factors(theta, lower, pooled_sd, root, curvature, inverse, centre, log_jacobian)
+        precision[i, i] += 1 + 1e-15 * trace
+    shift, factor = maps.sites.shift[k].copy() @ root, _cholesky(precision)
+    inverse = _invert_lower(factor)
+    return _Factors(theta, matrix, lower, pooled_sd, root, curvature, shift, factor, inverse)
 
 
-@lru_cache(maxsize=4)
-def _half_triangle(size: int) -> np.ndarray:
-    return np.tri(size) - np.eye(size) / 2
+@compiled
+def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    try:
+        return np.linalg.cholesky(matrix).copy()
+    except Exception:  # Numba can catch nothing narrower.
+        return np.full(matrix.shape, np.nan)
+
+
+@compiled
+def _invert_lower(lower: np.ndarray) -> np.ndarray:
+    """Substitute forwards. Numba has no triangular solver."""
+    inverse = np.zeros(lower.shape)
+    for i in range(len(lower)):
+        row = inverse[i]
+        for k in range(i):
+            earlier, share = inverse[k], lower[i, k] / lower[i, i]
+            for j in range(k + 1):
+                row[j] -= share * earlier[j]
+        row[i] = 1 / lower[i, i]
+    return inverse
+
+
+@compiled
+def _around(inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    return outer.T.copy() @ (inner @ outer)
