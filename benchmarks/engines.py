@@ -75,7 +75,7 @@ def accuracy(name: str, folder: str | None, engines: list[str], draws: int) -> p
 
 
 def in_pymc(name: str, folder: str | None, draws: int) -> pd.DataFrame:
-    """Compare PyMC's own defaults with a long Gibbs run, and the default fit with NUTS."""
+    """Compare PyMC's own defaults with a long Gibbs run."""
     import pymc as pm
     from pymc.model.fgraph import clone_model
 
@@ -94,8 +94,16 @@ def in_pymc(name: str, folder: str | None, draws: int) -> pd.DataFrame:
             trace = pm.fit(**quiet).sample(4000, random_seed=1)
         fits[f"pm.fit, {title}"] = model.from_trace(trace)
         tables.append(bqr.compare_posteriors(fits, "long"))
-    both = {"long": model.fit("nuts", **quiet), "default, both stages": model.fit()}
-    table = pd.concat(map(pd.DataFrame, [*tables, bqr.compare_posteriors(both, "long")]))
+        print(tables[-1].xs("f", level="quantity")[["shift", "sd_ratio"]].round(3), flush=True)
+    table = pd.concat(map(pd.DataFrame, tables))
+    return table.xs("f", level="quantity").drop("long", level="method")
+
+
+def both_stages(name: str, folder: str | None, _: int) -> pd.DataFrame:
+    """Compare the default fit of the calibrated model with NUTS."""
+    model = bqr.Model(FORMULAS[name], bqr.datasets.load(name, folder=folder), QUANTILES)
+    fits = {"long": model.fit("nuts", random_seed=1, progressbar=False), name: model.fit()}
+    table = pd.DataFrame(bqr.compare_posteriors(fits, "long"))
     return table.xs("f", level="quantity").drop("long", level="method")
 
 
@@ -135,7 +143,9 @@ def main() -> None:
     """Run the studies that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "--study", choices=["defaults", "accuracy", "pymc"], help="the first two, if left out"
+        "--study",
+        choices=["defaults", "accuracy", "pymc", "stages"],
+        help="the first two, if left out",
     )
     parser.add_argument("--engines", nargs="+", choices=ENGINES)
     parser.add_argument("--data", nargs="+", choices=FORMULAS, default=list(FORMULAS))
@@ -143,8 +153,8 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=3000, help="in each chain of the long run")
     parser.add_argument("--workers", type=int, default=2, help="jobs to run side by side")
     args = parser.parse_args()
-    if args.study == "pymc":
-        show(ranges(pd.concat([in_pymc(name, args.folder, args.draws) for name in args.data])))
+    if study := {"pymc": in_pymc, "stages": both_stages}.get(args.study):
+        show(ranges(pd.concat([study(name, args.folder, args.draws) for name in args.data])))
         return
     timed = [] if args.study == "accuracy" else args.engines or ["gibbs", "nuts"]
     names = [] if args.study == "defaults" else args.data

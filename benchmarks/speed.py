@@ -130,7 +130,7 @@ def _against_lightgbm(
 def million(bench: Bench) -> Iterator[Row]:
     """Fit one curve to a million rows."""
     work = Work(bench.rows(MILLION))
-    yield from _against_lightgbm(bench, work, 1 / 3, 1, runs=5)
+    yield from _against_lightgbm(bench, work, 0.1, 1, runs=5)
     ours = bench.time("bqr", work)
     shares = pd.Series(ours.coverages, dtype=float)
     measured = f"{shares.mean():.2f} ± {shares.sem():.2f} in {len(shares)} samples"

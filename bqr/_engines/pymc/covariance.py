@@ -55,7 +55,7 @@ def _laid_out(prior: Prior) -> tuple[list[tuple[int, ...]], np.ndarray]:
 def covariance(
     priors: Components, k: int, theta: np.ndarray, by_matrix: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return prior k's K(θ), and the gradient in θ of the sum of `by_matrix` times K."""
+    """Return prior k's K(θ), and the gradient in θ of the sum of any `by_matrix` times K."""
     matrix, by_theta, table = priors.fixed[k].copy(), np.zeros(len(theta)), priors.table
     for c in range(len(table)):
         kind, start, size, copies, first, count, place = table[c]
@@ -65,13 +65,16 @@ def covariance(
         else:
             _fill_scaled(stack, own, kind, priors.cells[k][place:])
         for corner in range(start, start + size * copies, size):
-            for i in range(size):
-                for j in range(size):
-                    row, column = max(i, j), min(i, j)
-                    matrix[corner + i, corner + j] += stack[row, column, 0]
-                    slope = by_matrix[corner + i, corner + j]
-                    for m in range(count):
-                        by_theta[first + m] += slope * stack[row, column, 1 + m]
+            for i in range(corner, corner + size):
+                for j in range(corner, i + 1):
+                    matrix[i, j] = matrix[j, i] = matrix[i, j] + stack[i - corner, j - corner, 0]
+            for m in range(count if len(by_matrix) else 0):
+                total = 0.0
+                for i in range(corner, corner + size):
+                    for j in range(corner, i + 1):
+                        slope = by_matrix[i, j] + by_matrix[j, i] * (j < i)
+                        total += slope * stack[i - corner, j - corner, 1 + m]
+                by_theta[first + m] += total
     for i in range(len(matrix)):
         matrix[i, i] *= 1 + RELATIVE_JITTER
     return matrix, by_theta

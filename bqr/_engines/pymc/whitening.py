@@ -218,7 +218,7 @@ def _factors(maps: Whitening, k: int, logs: np.ndarray) -> _Factors:
         if entry >= 0:
             theta[entry] = logs[j]
     root, log_scales = np.zeros((p, p)), np.zeros(p + len(maps.pooled))
-    matrix = covariance(maps.priors, k, theta, root)[0]
+    matrix = covariance(maps.priors, k, theta, np.zeros((0, 0)))[0]
     lower, pooled_sd = _cholesky(matrix), np.zeros(len(maps.pooled))
     for n, i in enumerate(maps.inflated):
         log_scales[i] = logs[count + n] / 2
