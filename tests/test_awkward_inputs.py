@@ -269,7 +269,7 @@ def test_a_tiny_table_gets_wide_bands(fit, calibrate, rows):
     assert found["sd"].median() > 2 * large["sd"].median()
     if calibrate:
         expected = np.tile(truth(GRID["x"]), 10)
-        assert ((found["lower"] < expected) & (expected < found["upper"])).mean() > 0.8
+        assert ((found["lower"] < expected) & (expected < found["upper"])).mean() > 0.85
 
 
 @pytest.mark.parametrize("values", [[0.1, 0.9], [0.1, 0.5, 0.9], [0.1, 0.11, 0.9]])

@@ -173,10 +173,13 @@ def test_narrow_intervals_and_mirrored_censoring_give_the_same_fit():
 def test_censoring_clusters_groups_and_weights_combine(groups):
     data = panel(rows=600).assign(h=np.arange(600) % groups)
     how = {"cluster": "g", "sampling_weights": "w", "weights": 1 + (data["t"] % 9 == 0)}
-    new, formula = NEW | {"h": [0, 1, 2]}, "Surv(time, seen) ~ gp(x) + (1 | h)"
+    new = {"x": np.tile(NEW["x"], 5), "h": np.repeat(range(5), 3)}
+    formula = "Surv(time, seen) ~ gp(x) + (1 | h)"
     mean, sd = bands(formula, data, 0.5, new, **how)
-    assert (np.abs(mean - np.sin(3 * np.array(NEW["x"]))) < 3 * sd).all()
-    assert (sd > 1.15 * bands(formula, data, 0.5, new)[1]).all()
+    assert (np.abs(mean - np.sin(3 * new["x"])) < 3 * sd).all()
+    # Doubt about the amplitude widens the plain band of a group that stands out.
+    ratios = (sd / bands(formula, data, 0.5, new)[1]).reshape(5, 3)
+    assert (ratios > 1).all() and (ratios.mean(axis=0) > 1.15).all()
     assert sd.max() < 0.4
 
 

@@ -277,7 +277,7 @@ def test_a_failed_line_search_is_not_convergence(monkeypatch, method, fault):
         towards = Sites.towards
         monkeypatch.setattr(Sites, "towards", lambda a, b, step: towards(a, b, -0.1 * step))
     else:
-        monkeypatch.setattr(evidence, "_HALVINGS", 0)
+        monkeypatch.setattr(evidence, "_TRIES", 0)
     with pytest.warns(bqr.ConvergenceWarning):
         assert not model.fit(method, max_iterations=200).converged
 

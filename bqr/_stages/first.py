@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from bqr._data.large import LargeTable
 from bqr._engines.evidence import hyperparameter_root
@@ -24,6 +25,7 @@ _STEPS_TO_LOOK, _MOST_LOOKS = (5, 1), 6
 """After so many steps of the first climb, and of later ones, the foci are checked."""
 _LEAST_RISE = 3.0
 """In the bound. A climb that rises less after that check does not need another."""
+_LEAST_SPARE_ROWS = 2.0
 
 
 class FirstStage(NamedTuple):
@@ -142,7 +144,10 @@ class Search:
             data = replace(data, is_close=True)
         fitted = summit.update.posterior
         more = hyperparameter_root(summit.prior, point.theta, summit.update)
-        posterior = fitted._replace(root=np.hstack([fitted.root, more]))
+        # One degree of freedom is that of s itself.
+        wider = _student_factor(data.whole.counts.sum() + 1 - summit.update.degrees_of_freedom())
+        root = wider * np.hstack([fitted.root, more])
+        posterior = Gaussian(fitted.mean, root, wider * fitted.pooled_sd)
         scores = model.normal_scores(point.weights, block, rounding)[0]
         # Dependent noise and uneven weights make waves and peaks of their own.
         left = self.refiner.patterns(model.design, scores) if data.sampling.is_simple else {}
@@ -180,6 +185,11 @@ class Search:
         if design.eliminates and any(term.smooth_inputs for term in design.terms[-1:]):
             fitted = fitted.to_dense(_dense_order(model))
         return self.refiner.adapt(design, self.main, _fitted(model, summit, data)[0], fitted)
+
+
+def _student_factor(spare_rows: float) -> float:
+    """Return t/z at 97.5%. Errors go as s, so integrating over s makes them Student's t."""
+    return float(stdtrit(max(spare_rows, _LEAST_SPARE_ROWS), 0.975) / ndtri(0.975))
 
 
 def _dense_order(model: DistributionModel) -> np.ndarray:
