@@ -114,7 +114,8 @@ def test_mistakes_that_need_no_data_are_found_at_once(fit):
         fit.predict(lazy["x"])
     answer = fit.predict(lazy.assign(kind="c"))
     with pytest.raises(ValueError, match="levels that the fit has not seen"):
-        answer.compute()
+        # Threads would outlive the error, and upset the next test's warning filters.
+        answer.compute(scheduler="synchronous")
 
 
 def test_a_warning_that_needs_no_data_is_given_at_once_and_not_again(fit):
