@@ -139,9 +139,10 @@ def from_parquet(rows: int) -> list[tuple[str, ...]]:
 
 
 STUDIES = {
+    # First, since a child's peak counts its parent's.
+    "memory": (memory, 10_000_000),
     "parquet": (from_parquet, 50_000_000),
     "workers": (beside_memory, 2_000_000),
-    "memory": (memory, 10_000_000),
 }
 
 
