@@ -14,12 +14,14 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from pymc.model.fgraph import clone_model
-from pytensor.graph import rewrite_graph
+from pytensor.graph import FunctionGraph, rewrite_graph
+from pytensor.graph.rewriting.basic import MergeOptimizer
 from scipy import integrate, stats
 
 import bqr
 from bqr._arviz import container
 from bqr._engines.pymc import kinks, quantiles
+from bqr._engines.pymc.calls import Call
 from bqr._engines.pymc.covariance import Components, covariance
 from bqr._engines.pymc.distribution import DistributionGraph
 from bqr._engines.pymc.graph import unravel
@@ -196,6 +198,15 @@ def test_rounded_kinks_change_the_gradient_and_not_the_density():
     a, b = (np.array(list(map(own, points))) for own in (exact, density_of(graph.model)))
     np.testing.assert_allclose(a[:, 0], b[:, 0], rtol=1e-12)
     assert 0.01 < np.std(a[:, 1:] - b[:, 1:]) < 0.3 * np.std(a[:, 1:])
+
+
+def test_the_density_and_its_rounding_share_one_factorisation():
+    prepared = bqr.Model("y ~ gp(x, basis=6)", table(40), TAUS, calibrate=False)._fitter.prepared
+    graph, _ = quantiles.in_turn(prepared.problems, prepared.guides, False)
+    kinks.round_kinks(graph, prepared.problems, prepared.guides, 0.2, np.random.default_rng(0))
+    density = rewrite_graph(graph.model.logp(), include=["canonicalize", "stabilize"])
+    nodes = FunctionGraph(outputs=[rewrite_graph(density, [], MergeOptimizer())]).apply_nodes
+    assert sum(isinstance(node.op, Call) for node in nodes) == 1
 
 
 def test_the_engines_graph_is_that_of_each_quantile_in_turn():

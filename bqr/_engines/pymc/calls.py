@@ -1,15 +1,18 @@
 """A function that Numba compiles, as one node of a graph.
 
 PyTensor's compilers take about a second for each node, on every model. Written out, two Cholesky
-factors or a spline have a hundred nodes with their gradient. A `compiled` function is kept on disk.
+factors or a spline have a hundred nodes with their gradient. A `compiled` function is kept on disk,
+in `__pycache__`, until its own file changes: after editing one that it calls, delete that folder.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 import pytensor.tensor as pt
+from numba import types
 from pytensor.gradient import DisconnectedType
 from pytensor.graph import Apply, Op
 from pytensor.link.numba.dispatch import numba_funcify
@@ -77,6 +80,18 @@ def _is_float(tensor: Any) -> bool:
 
 
 @numba_funcify.register(Call)
-def _in_numba(op: Call, **_: Any) -> Any:
-    function, constants = op.function, op.constants
+def _in_numba(op: Call, node: Any, **_: Any) -> Any:
+    """Call by address. Numba would optimise a linked function again in each of its callers."""
+    given = [
+        types.Array(numba.from_dtype(np.dtype(x.dtype)), x.ndim, "A", True) for x in node.inputs
+    ]
+    found = [types.Array(numba.float64, len(shape), "C") for shape in op.shapes]
+    constants, returned = op.constants, types.Tuple(found) if found[1:] else found[0]
+    function = _at_address(op.function, returned(numba.typeof(constants), *given))
     return numba.njit(lambda *inputs: function(constants, *inputs))
+
+
+@cache
+def _at_address(function: Callable, signature: Any) -> Any:
+    """Compile a function, and keep it alive for the graphs that hold its address."""
+    return numba.cfunc(signature, cache=True, error_model="numpy")(function)

@@ -93,7 +93,10 @@ class QuantileModel:
         ]
         maps = Whitening.of(priors, stand_ins, starts, list(learnt))
         shape = (*self._rows.type.shape, len(self.problems[0].prior_mean))
-        logs = [value[:, None] for value in learnt.values()]
+        # PyMC would push a new axis into each entry for y but not for a potential, and the two
+        # copies of all that follows could then not be merged.
+        table = (len(learnt), shape[0])
+        logs = [pt.concatenate(list(learnt.values())).reshape(table).T] if learnt else []
         outputs = {"u": add_weights(maps, self._rows, logs, shape, dims)}
         if learnt:
             columns = pt.stack([learnt.get(j, each(own)) for j, own in enumerate(starts.T)], axis=1)

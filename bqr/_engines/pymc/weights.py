@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.rewriting.basic import register_canonicalize
 
 from bqr._engines.pymc import whitening
-from bqr._engines.pymc.calls import Call
+from bqr._engines.pymc.calls import Call, compiled
 from bqr._engines.pymc.variables import parameters
 from bqr._engines.pymc.whitening import Whitening
 
@@ -62,7 +62,7 @@ def _row(array: np.ndarray, i: int) -> np.ndarray:
     return array.copy().ravel()[i * array.shape[-1] : (i + 1) * array.shape[-1]]
 
 
-@register_jitable
+@compiled
 def _put(array: np.ndarray, i: int, row: np.ndarray) -> None:
     # Numba takes seconds to compile an assignment to a slice.
     for j, value in enumerate(row):
