@@ -9,6 +9,7 @@ from scipy import optimize, stats
 import bqr
 from bqr._maths.gaussian import update
 from bqr._models.hyperpriors import main_hyperpriors
+from bqr._stages import first
 from bqr._terms.foci import Focused, FocusSearch, Likelihood
 from bqr._terms.kernels import Focus
 
@@ -47,6 +48,16 @@ def test_a_skewed_input_needs_no_transform():
     fit = bqr.Model("y ~ gp(x)", data).fit()
     error = fit.predict({"x": np.exp(9 * GRID)})["mean"] - 3 * GRID - np.sin(6 * GRID)
     assert np.sqrt(np.mean(error**2)) < 0.05
+
+
+def test_a_very_skewed_input_is_never_tried_on_a_huge_basis(monkeypatch):
+    sizes, climb = [], first.climb
+    monkeypatch.setattr(first, "climb", lambda m, *a: sizes.append(m.design.size) or climb(m, *a))
+    for seed in range(10, 30):
+        u, level = np.random.default_rng(seed).uniform(size=(2, 500))
+        x = (1 - u) ** -1.2
+        bqr.Model("y ~ gp(x)", {"x": x, "y": np.log(x) + 0.3 * stats.norm.ppf(level)}).fit()
+    assert max(sizes) < 100
 
 
 def test_foci_are_saved_and_have_slopes(tmp_path):

@@ -9,6 +9,8 @@ import numpy as np
 from bqr._maths.gaussian import Gaussian, Ties, root_rows
 from bqr._posterior.lazy_draws import LazyDraws, group_normals
 
+_MOST_TRIANGULAR = 500
+"""A triangular root is narrower, but with more weights it costs more to find than it saves."""
 _MOST_EAGER_GROUPS = 1000
 
 
@@ -83,14 +85,13 @@ class GaussianWeights:
         """The whole posterior at each τ."""
         if self.inherited is None:
             return self.own
-        return [
-            Gaussian(
-                own.mean,
-                np.transpose(np.linalg.qr(np.hstack([own.root, more.root]).T, mode="r")),
-                np.hypot(own.pooled_sd, more.pooled_sd),
-            )
-            for own, more in zip(self.own, self.inherited, strict=True)
-        ]
+        found = []
+        for own, more in zip(self.own, self.inherited, strict=True):
+            root = np.hstack([own.root, more.root])
+            if self.bridged or len(root) <= _MOST_TRIANGULAR:
+                root = np.transpose(np.linalg.qr(root.T, mode="r"))
+            found.append(Gaussian(own.mean, root, np.hypot(own.pooled_sd, more.pooled_sd)))
+        return found
 
     def draw(self, rng: np.random.Generator, count: int, ties: Ties | None = None) -> Draws:
         """Draw weights jointly across τ, as one chain."""

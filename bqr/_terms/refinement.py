@@ -70,7 +70,10 @@ class Refiner:
         self.short, better = [], design
         for term in design.terms:
             if isinstance(term, GPTerm) and term.basis.kind != "exact":
-                better = self._swap(better, term, self._improve(term, fits, move_anchors))
+                # A larger basis may show a focus, which then spares the rest of the enlargement.
+                twice = int(_GROWTH * int(_GROWTH * term.size))
+                largest = min(twice, LARGEST_BASIS) if term.adaptive else LARGEST_BASIS
+                better = self._swap(better, term, self._improve(term, fits, move_anchors, largest))
             elif isinstance(term, GroupCurves):
                 better = self._swap(better, term, self._improve_groups(term, fits[0]))
         return None if better is design else better
