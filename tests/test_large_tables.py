@@ -20,6 +20,7 @@ from bqr._models.binned_pairs import BinnedPairs
 from bqr._models.correlation import OrderedPairs, Shape
 from bqr._models.observations import Block, Table
 from bqr._models.series_pairs import SeriesPairs
+from bqr._terms import design
 
 ROWS, TAUS = 9000, [0.1, 0.7]
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 12), 2), "g": np.repeat([*"ab"], 12)})
@@ -277,3 +278,11 @@ def test_a_table_of_many_crossed_levels_is_gathered_if_it_is_short_enough(monkey
     data = DATA.assign(a=np.arange(ROWS) % 5, b=np.arange(ROWS) % 7)
     fitter = bqr.Model("y ~ x + (1 | a/b)", on_dask(data))._fitter
     assert fitter.large is None and len(fitter.rows.y) == ROWS
+
+
+def test_only_a_method_that_holds_all_rows_meets_the_limit_on_feature_values(monkeypatch):
+    monkeypatch.setattr(design, "MOST_FEATURE_ENTRIES", 3 * ROWS)
+    model = bqr.Model("y ~ gp(x)", make())
+    with pytest.raises(ValueError, match=r"9,000 rows need 45,000 feature values.*fewer rows"):
+        model.fit("gibbs")
+    assert model.fit().converged
