@@ -202,9 +202,12 @@ def test_mistakes_are_named(smooth, call, message):
 
 
 @pytest.mark.parametrize("layout", [None, "constrained"])
-def test_a_legend_on_small_axes_covers_no_curve_and_no_title(smooth, layout):
+@pytest.mark.parametrize("title", [None, "My own"])
+def test_a_legend_on_small_axes_covers_no_curve_and_no_title(smooth, layout, title):
     figure = Figure(figsize=(4.5, 4), layout=layout)
     ax = smooth.plot(ax=figure.subplots())
+    if title:
+        ax.set_title(title)
     figure.draw_without_rendering()
     box = ax.get_legend().get_window_extent()
     assert not box.overlaps(ax.title.get_window_extent())

@@ -10,6 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.patches import Polygon
+from matplotlib.transforms import ScaledTranslation
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """Okabe and Ito's palette for colour-blind readers, less its faint yellow."""
@@ -73,14 +74,17 @@ def _hides_a_curve(ax: Axes) -> bool:
 
 
 def _raise_legend(ax: Axes, legend: Mapping[str, Any]) -> None:
-    """Put the legend between the axes and their title, in as many columns as fit."""
+    """Put the legend over the title, in as many columns as fit. A user may then set another."""
+    # In inches, with room for a title in a larger font.
+    gap = ax.title.get_window_extent().height / ax.figure.dpi + 0.12
+    lifted = ax.transAxes + ScaledTranslation(0, gap, ax.figure.dpi_scale_trans)
     style: dict[str, Any] = {"frameon": False, "columnspacing": 1, "borderaxespad": 0}
+    style["bbox_transform"] = lifted
     for columns in range(min(len(legend), 4), 0, -1):
         add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, **style)
         box = ax.get_legend().get_window_extent()  # type: ignore[union-attr]
         if box.width <= 1.1 * ax.bbox.width:
             break
-    ax.set_title(ax.get_title(), fontsize="medium", pad=72 * box.height / ax.figure.dpi + 6)
     if not ax.figure.get_constrained_layout() and (cell := ax.get_subplotspec()):
         # Nothing else will make room. From the grid's cell, so a second plot takes no more.
         place = cell.get_position(ax.figure)  # type: ignore[arg-type]
