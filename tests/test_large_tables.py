@@ -282,7 +282,7 @@ def test_a_table_of_many_crossed_levels_is_gathered_if_it_is_short_enough(monkey
 
 def test_only_a_method_that_holds_all_rows_meets_the_limit_on_feature_values(monkeypatch):
     monkeypatch.setattr(design, "MOST_FEATURE_ENTRIES", 3 * ROWS)
-    model = bqr.Model("y ~ gp(x)", make())
-    with pytest.raises(ValueError, match=r"9,000 rows need 45,000 feature values.*fewer rows"):
+    model = bqr.Model("y ~ gp(x) + g", make())
+    with pytest.raises(ValueError, match=r"9,000 rows need 54,000 feature values.*fewer rows"):
         model.fit("gibbs")
     assert model.fit().converged
