@@ -120,7 +120,8 @@ class _Information:
             own.append([[np.bincount(codes, per_row[i, j]) for j in (0, 1)] for i in (0, 1)])
             with_gamma.append([cross[p:] for cross in crosses[:2]])
             self.parts.append((block.features.up_to(p), codes, per_row[:2].copy()))
-        self.own, self.with_gamma = np.concatenate(own, axis=2), np.concatenate(with_gamma, axis=1)
+        self.own: np.ndarray = np.concatenate(own, axis=2)
+        self.with_gamma = np.concatenate(with_gamma, axis=1)
         self.ends = np.cumsum([len(part[0]) for part in with_gamma])[:-1]
 
     def to_groups(self, shared: np.ndarray) -> np.ndarray:
