@@ -92,3 +92,11 @@ def test_an_estimator_of_the_mean_is_not_scored_as_a_quantile(rng):
     trees = HistGradientBoostingRegressor(quantile=0.2, max_iter=2)
     with pytest.raises(ValueError, match="loss"):
         bqr.cross_validate({"bqr": model, "trees": trees}, cv=2, progressbar=False)
+
+
+def test_a_strong_wave_gets_a_basis_to_suit_its_cycles():
+    rng = np.random.default_rng(0)
+    x, grid = rng.uniform(size=2000), np.linspace(0.01, 0.99, 500)
+    fit = bqr.Model("y ~ gp(x)", {"x": x, "y": rng.normal(np.sin(120 * x), 0.2)}).fit()
+    assert fit._posterior.design.size < 300
+    assert np.std(fit.predict({"x": grid})["mean"] - np.sin(120 * grid)) < 0.06

@@ -27,6 +27,8 @@ _WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 0.9, 1.5
 """How far above chance the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
 _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
 """A large table shows smaller patterns than these, a variance and a height in sds of the noise."""
+_FINER = 3
+"""Bins that show half of a wave's power are about eight to a cycle. A basis gets as many."""
 _HEAVY_ATOM = 0.3
 """A value with this share of the rows leaves waves that no basis can mend, as its share varies."""
 
@@ -224,12 +226,15 @@ def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
     """
     # The largest of m normals is about √(2 log m).
     least_peak = _PEAK_SDS + np.sqrt(2 * np.log(max(len(means), 200)))
-    wave, peak, bins, width = _WAVE_SDS, least_peak, [0, 0], 1
+    wave, peak, bins, width, power = _WAVE_SDS, least_peak, [0, 0], 1, np.inf
     while len(means) >= 24:
         products = means[1:] * means[:-1]
         z = products.sum() / np.sqrt(products @ products + 1e-300)
         if z > wave and products.mean() > _LEAST_WAVE:
-            wave, bins[0] = z, len(means)
+            wave, bins[0], power = z, len(means), products.mean()
+        elif z > _WAVE_SDS and products.mean() > power / 2:
+            # A strong wave shows best in the finest bins, but far fewer can hold it.
+            bins[0] = min(bins[0], _FINER * len(means))
         height = np.abs(means[3:] + means[2:-1] + means[1:-2] + means[:-3]).max() / 4
         if (z := height * (4 * width * inputs) ** 0.5) > peak and height > _LEAST_PEAK:
             peak, bins[1] = z, len(means)
