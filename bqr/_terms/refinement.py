@@ -27,8 +27,8 @@ _WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 0.9, 1.5
 """How far above chance the statistics of `Refiner.patterns` must be; and further, if `is_clear`."""
 _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
 """A large table shows smaller patterns than these, a variance and a height in sds of the noise."""
-_FINER = 3
-"""Bins that show half of a wave's power are about eight to a cycle. A basis gets as many."""
+_BINS_A_POINT = 3
+"""Of a basis that is to hold a pattern."""
 _HEAVY_ATOM = 0.3
 """A value with this share of the rows leaves waves that no basis can mend, as its share varies."""
 
@@ -142,7 +142,9 @@ class Refiner:
         """Enlarge the bases so that they can hold the patterns."""
         for term in _one_input_terms(design):
             if term.name in patterns and term.automatic:
-                size = min(max(2 * term.size, patterns[term.name].bins // 3), LARGEST_BASIS)
+                size = min(
+                    max(2 * term.size, patterns[term.name].bins // _BINS_A_POINT), LARGEST_BASIS
+                )
                 larger = term.resized(self._distinct[term.name], size, np.ones(1))
                 design = self._swap(design, term, larger)
         return design
@@ -233,8 +235,9 @@ def _pattern(means: np.ndarray, inputs: float) -> Pattern | None:
         if z > wave and products.mean() > _LEAST_WAVE:
             wave, bins[0], power = z, len(means), products.mean()
         elif z > _WAVE_SDS and products.mean() > power / 2:
-            # A strong wave shows best in the finest bins, but far fewer can hold it.
-            bins[0] = min(bins[0], _FINER * len(means))
+            # A strong wave shows best in the finest bins. Those that still show half of its power
+            # are about eight to a cycle, and a basis needs no more points than that.
+            bins[0] = min(bins[0], _BINS_A_POINT * len(means))
         height = np.abs(means[3:] + means[2:-1] + means[1:-2] + means[:-3]).max() / 4
         if (z := height * (4 * width * inputs) ** 0.5) > peak and height > _LEAST_PEAK:
             peak, bins[1] = z, len(means)
