@@ -20,7 +20,8 @@ from bqr._maths.gaussian import Ties
 from bqr._maths.linalg import block_diagonal, chunks, generalised_inverse
 from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
-from bqr._terms.gp_term import GPTerm, bind_gp
+from bqr._terms.gp_binding import bind_gp
+from bqr._terms.gp_term import GPTerm
 from bqr._terms.groups import GroupCurves, GroupLines, GroupTerm, bind_groups
 from bqr._terms.prior import Prior
 from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take

@@ -19,7 +19,8 @@ from bqr._maths.gaussian import Ties
 from bqr._maths.linalg import row_norms
 from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.formula import GroupSpec
-from bqr._terms.gp_term import FAR_SHARE, GPTerm, bind_gp
+from bqr._terms.gp_binding import bind_gp
+from bqr._terms.gp_term import FAR_SHARE, GPTerm
 from bqr._terms.prior import Correlated, Prior, Repeated, Scaled
 from bqr._terms.terms import Beyond, Hyperpriors, Number, Rates, Term, check_levels_are_groups, take
 

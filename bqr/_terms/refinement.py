@@ -12,7 +12,8 @@ from bqr._maths.linalg import thin
 from bqr._terms.bases import InducingBasis, distinct_rows
 from bqr._terms.design import Design
 from bqr._terms.foci import FocusSearch
-from bqr._terms.gp_term import GPTerm, first_spline_size
+from bqr._terms.gp_binding import first_spline_size
+from bqr._terms.gp_term import GPTerm
 from bqr._terms.groups import GroupCurves
 from bqr._terms.prior import Prior
 from bqr._terms.terms import Hyperpriors, Term
