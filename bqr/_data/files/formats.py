@@ -5,13 +5,14 @@ import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from pyarrow import ArrowException
-from python_calamine import CalamineError
+from python_calamine import CalamineError, CalamineSheet, SheetTypeEnum, load_workbook
 
 from bqr._data.files.layout import HEAD_ROWS, SAMPLE_ROWS, Layout, find_separator, split
 from bqr._data.files.options import WHITE_SPACE, Options
@@ -87,10 +88,13 @@ def read_text(source: Source, options: Options) -> Cells:
 def read_workbook(source: Source, options: Options) -> Cells:
     """Read one sheet of an Excel or OpenDocument workbook."""
     try:
-        with pd.ExcelFile(source, engine="calamine") as book:
+        # Given a stream, calamine finds the format from the content and not from the name.
+        stream = source.open("rb") if isinstance(source, Path) else source
+        with stream, load_workbook(stream) as book:
+            sheets = [s.name for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
             grids = {
-                name: pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
-                for name in _sheets(book.sheet_names, options.sheet)
+                name: _grid(book.get_sheet_by_name(name, load_merged_cells=False))
+                for name in _sheets(sheets, options.sheet)
             }
     except CalamineError as error:
         raise ValueError(
@@ -126,6 +130,18 @@ def read_columnar(source: Source, options: Options, kind: str) -> Cells:
         raise ValueError(f"This is not readable {kind} ({error}). Save it again.") from error
     levels = [name for name in table.index.names if name is not None and name not in table]
     return Cells((table.reset_index(levels) if levels else table).rename(columns=str))
+
+
+def _grid(sheet: CalamineSheet) -> pd.DataFrame:
+    rows = sheet.to_python(skip_empty_area=False)
+    return pd.DataFrame([list(map(_cell, row)) for row in rows], dtype=object)
+
+
+def _cell(value: Any) -> Any:
+    """Undo a workbook's storage, which makes every number a float and midnight a bare date."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return datetime(value.year, value.month, value.day) if type(value) is date else value
 
 
 def _written(grid: pd.DataFrame) -> list[list[str]]:
