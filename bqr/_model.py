@@ -12,7 +12,7 @@ from bqr._data.expressions import Factor
 from bqr._data.large import LargeTable
 from bqr._data.reading import Reader
 from bqr._data.rows import Rows
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._lazy import is_lazy, refuse_lazy

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._engines import registry
 from bqr._engines.naming import row_labels
 from bqr._engines.problem import Estimate

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bqr._data.variables import raw
+from bqr._data.tables import raw
 
 _IDENTIFIER = re.compile(
     r"(\b|_)(?i:id|subj(ect)?|patient|participant|person|household|family|school|site|station|"

@@ -7,7 +7,8 @@ import pandas as pd
 from pandas.api import types
 
 from bqr._data.expressions import Expression
-from bqr._data.variables import Variable, column, gaps, numbers
+from bqr._data.tables import column
+from bqr._data.variables import Variable, gaps, numbers
 from bqr._errors import listing
 
 SPELLINGS = {

@@ -16,7 +16,8 @@ from bqr._data.large import LargeTable
 from bqr._data.partitions import Partitions, add
 from bqr._data.reading import Losses, Reader, check_enough, warn_of_repeats
 from bqr._data.rows import Rows
-from bqr._data.variables import Variable, column, is_category, stacked
+from bqr._data.tables import column, stacked
+from bqr._data.variables import Variable, is_category
 from bqr._lazy import is_lazy
 from bqr._maths.linalg import chunks
 
@@ -50,7 +51,7 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows 
     if survey.examples is None:
         survey.losses.report(0)
     assert survey.examples is not None
-    rows, examples = survey.losses.rows, _as_declared(survey.examples, table._meta)
+    rows, examples = survey.losses.rows, survey.examples
     response, variables = reader.response(examples), reader.variables(examples)
     if rows <= large.most_whole(variables):
         return _gathered(reader, table, needed, rows)
@@ -73,7 +74,7 @@ def _gathered(reader: Reader, table: Any, needed: Any, rows: int) -> Rows:
     # The other columns may show dependence that the model does not declare.
     whole = table if rows * len(table.columns) <= _MOST_GATHERED_VALUES else needed
     gathered = _partitions(whole, rows).total(_unless_empty, stacked)
-    return reader.read(_as_declared(gathered, table._meta))
+    return reader.read(gathered)
 
 
 def _with_arguments(reader: Reader, table: Any) -> tuple[Reader, Any]:
@@ -141,12 +142,6 @@ def _examples(reader: Reader, table: pd.DataFrame) -> pd.DataFrame:
     if (levels := int(wanted.sum())) > _MOST_LEVELS:
         large.check_cells(levels)
     return table[wanted]
-
-
-def _as_declared(table: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
-    """Restore categoricals, which lose their type when partitions with other levels are joined."""
-    declared = [n for n, kind in meta.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
-    return table.astype({name: "category" for name in declared if name in table.columns})
 
 
 def _parts(

@@ -14,7 +14,8 @@ from bqr._data.censoring import Censoring, stand_in
 from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling, read_sampling
-from bqr._data.variables import Variable, column, gaps, raw
+from bqr._data.tables import column, plain_index, raw
+from bqr._data.variables import Variable, gaps
 from bqr._errors import listing, warn
 
 FEWEST_ROWS = 5
@@ -92,7 +93,7 @@ class Reader:
         responses, needed = self._responses, self._needed
         # A copy, so that later edits to the user's table cannot change the model.
         columns = {name: raw(column(given, name)).copy() for name in responses + needed}
-        table = pd.DataFrame(columns, index=given.index, copy=False)
+        table = pd.DataFrame(columns, index=plain_index(given.index), copy=False)
         alone = needed if self._is_interval else responses + needed
         empty = {name: gaps(table[name]) for name in alone}
         if self._is_interval:

@@ -11,7 +11,8 @@ import pandas as pd
 from bqr._data.candidates import Candidate
 from bqr._data.expressions import Factor
 from bqr._data.sampling import Sampling
-from bqr._data.variables import Frame, Variable, stacked
+from bqr._data.tables import stacked
+from bqr._data.variables import Frame, Variable
 from bqr._maths.quantiles import SampleQuantiles
 
 

@@ -1,13 +1,15 @@
 """How the rows were sampled: how often each was seen, with what chance, in what clusters, when."""
 
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Expression, Factor
-from bqr._data.variables import Variable, column, is_missing
+from bqr._data.tables import as_column, column
+from bqr._data.variables import Variable, is_missing, refuse_rounded_labels
 from bqr._maths.pinball import check_weights
 
 FEWEST_CLUSTERS = 3
@@ -175,20 +177,32 @@ def _values(table: pd.DataFrame, given: Any, argument: str) -> Any:
             f"The index of {argument}= differs from the data's. Align them, or pass "
             f"{argument}.to_numpy()."
         )
-    return given
+    return as_column(given)
 
 
 def _hashed(labels: pd.Series) -> np.ndarray:
+    """Hash each label alone, so that its code does not depend on the type of its partition."""
+    refuse_rounded_labels(labels)
     codes, levels = pd.factorize(labels)
     values = np.asarray(levels)
-    # A missing value turns one partition's integers into floats.
-    if values.dtype.kind == "f" and (values == np.round(values)).all():
-        values = values.astype(np.int64)
-    if values.dtype.kind in "iu":
-        hashed = pd.util.hash_array(values.astype(np.int64))
+    if values.dtype.kind in "iuf":
+        is_whole = np.isfinite(values) & (values == np.round(values))
+        integers = values[is_whole].astype(np.int64)
     else:
-        hashed = pd.util.hash_array(values.astype(str).astype(object), categorize=False)
+        values = np.asarray(levels.astype(object))
+        is_whole = np.array([_is_whole(value) for value in values], dtype=bool)
+        integers = np.array([int(value) % 2**64 for value in values[is_whole]], dtype=np.uint64)
+    hashed = np.empty(len(values), np.uint64)
+    # Integers are hashed as they are, since spelling out very many would take longer than the fit.
+    hashed[is_whole] = pd.util.hash_array(integers)
+    text = values[~is_whole].astype(str).astype(object)
+    hashed[~is_whole] = pd.util.hash_array(text, categorize=False)
     return np.append((hashed >> np.uint64(1)).astype(np.int64), -1)[codes]
+
+
+def _is_whole(label: Any) -> bool:
+    is_number = isinstance(label, int | float | np.number | Decimal) and not isinstance(label, bool)
+    return is_number and -(2**63) <= label < 2**64 and label == int(label)
 
 
 def _read(table: pd.DataFrame, given: Any, argument: str, name: str) -> np.ndarray:
@@ -202,5 +216,5 @@ def _read(table: pd.DataFrame, given: Any, argument: str, name: str) -> np.ndarr
     own, labels = pd.DataFrame({name: values}), argument == "cluster"
     if labels and own[name].dtype.kind in "iu":
         # Naming each of very many levels would take longer than the fit.
-        return pd.factorize(own[name], sort=True)[0]
+        return pd.factorize(column(own, name), sort=True)[0]
     return Variable.learn(Factor(Expression(name), labels), own, numeric=not labels).read(own)

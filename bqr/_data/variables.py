@@ -1,16 +1,16 @@
 """Reading a formula's inputs from a table, the same way in fitting and in predicting."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api import types
 
 from bqr._data.expressions import Expression, Factor, quote
-from bqr._errors import listing, unknown
-from bqr._lazy import refuse_lazy
+from bqr._data.tables import column
+from bqr._errors import listing
 
 Frame = dict[Factor, np.ndarray]
 """Each factor's values: floats, or for a category the integer codes of its levels."""
@@ -36,58 +36,6 @@ _INFERRED_KINDS = {
     "timedelta": "duration",
     "timedelta64": "duration",
 }
-
-
-def as_table(data: Any) -> pd.DataFrame:
-    """Return a pandas DataFrame, from pandas, Polars, or a mapping of columns or of one row."""
-    if isinstance(data, pd.DataFrame):
-        return data
-    refuse_lazy("This", data)
-    if hasattr(data, "to_pandas"):
-        data = data.to_pandas()
-    if isinstance(data, pd.Series):
-        data = data.to_dict()
-    if isinstance(data, Mapping):
-        refuse_lazy("A dict of columns", *data.values(), remedy="Pass the Dask DataFrame itself.")
-        one_row = not any(types.is_list_like(column) for column in data.values())
-        try:
-            return pd.DataFrame([data] if one_row else dict(data))
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot make a table of the columns {listing(data)}: {error}. Give each as a "
-                f"flat list, all of one length."
-            ) from None
-    if not isinstance(data, pd.DataFrame):
-        raise TypeError(
-            f"Expected a pandas or Polars DataFrame, or a dict of columns; got "
-            f"{type(data).__name__}. To read a file, use bqr.read_table(path)."
-        )
-    return data
-
-
-def column(table: pd.DataFrame, name: str) -> pd.Series:
-    """Return a column, or a level of the index, by name."""
-    # Listing the labels is slow, and is needed only for those that are not strings.
-    labels = {name: name} if name in table.columns else {str(c): c for c in table.columns}
-    if name in labels:
-        values = table[labels[name]]
-        if isinstance(values, pd.DataFrame):
-            raise ValueError(f"The data has several columns named {name!r}. Rename or drop some.")
-        return values
-    if name in table.index.names:
-        return table.index.get_level_values(name).to_series()
-    raise ValueError(f"{unknown('column', name, labels)} Or add it to the table.")
-
-
-def stacked(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Put one table's rows after another's."""
-    return pd.concat([a, b])
-
-
-def raw(values: pd.Series) -> Any:
-    """Return a column's array without its index. pandas builds tables faster from NumPy's own."""
-    plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
-    return values.to_numpy() if plain else values.array
 
 
 def gaps(values: pd.Series) -> np.ndarray:
@@ -117,11 +65,12 @@ class Variable:
         values = column(table, factor.name)
         kind = "category" if factor.categorical else _kind(values, numeric=numeric)
         if kind == "zoned":
-            return cls(factor, kind, zone=str(_dates(values).dt.tz))
+            return cls(factor, kind, zone=zone_name(_dates(values).dt.tz))
         if kind != "category":
             return cls(factor, kind)
+        refuse_rounded_labels(values)
         present = _levels(values)
-        declared = factor.categorical or isinstance(_plain(values).dtype, pd.CategoricalDtype)
+        declared = factor.categorical or isinstance(values.dtype, pd.CategoricalDtype)
         if numeric or not declared:
             _refuse_text(factor.name, present, numeric=numeric)
         return cls(factor, kind, tuple(dict.fromkeys(map(level_label, present))))
@@ -171,10 +120,12 @@ class Variable:
     def from_json(cls, node: dict[str, Any]) -> "Variable":
         """Undo `to_json`."""
         factor = Factor(Expression.from_json(node["expression"]), node["as_labels"])
-        return cls(factor, node["kind"], tuple(node["levels"]), node["zone"])
+        zone = node["zone"] and zone_name(node["zone"])
+        return cls(factor, node["kind"], tuple(node["levels"]), zone)
 
     def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
-        codes, found = pd.factorize(_plain(values))
+        refuse_rounded_labels(values)
+        codes, found = pd.factorize(values)
         position = {level: code for code, level in enumerate(self.levels)}
         recode = [position.setdefault(level_label(value), len(position)) for value in found]
         if len(position) > len(self.levels) and not new_levels:
@@ -204,27 +155,43 @@ def level_label(value: Any) -> str:
     return str(int(value) if whole else value)
 
 
+def refuse_rounded_labels(values: pd.Series) -> None:
+    """Refuse labels in floats so large that neighbouring integers have become one value."""
+    labels = values.cat.categories if isinstance(values.dtype, pd.CategoricalDtype) else values
+    if labels.dtype.kind != "f":
+        return
+    floats = labels.dropna().to_numpy()
+    if np.spacing(largest := np.abs(floats[np.isfinite(floats)]).max(initial=0)) > 1:
+        raise ValueError(
+            f"Column {values.name!r} holds labels as floats as large as {largest:.3g}, which have "
+            f"lost their last digits, so different labels may have merged. A gap does this to "
+            f"integers. Read the column again as text, or with dtype_backend='numpy_nullable'."
+        )
+
+
+def zone_name(zone: Any) -> str:
+    """Name a time zone so that pandas can find it again. One with no such name is shown as UTC."""
+    try:
+        name = pa.timestamp("s", zone).tz
+        pd.Timestamp(0, tz=name)
+    except (KeyError, ValueError):
+        return "UTC"
+    return name
+
+
 def _levels(values: pd.Series) -> pd.Index:
     """List the levels that occur: in a categorical's own order, or else sorted."""
     try:
-        return pd.Categorical(_plain(values)).remove_unused_categories().categories
+        return pd.Categorical(values).remove_unused_categories().categories
     except (TypeError, NotImplementedError):
         raise TypeError(
             f"Column {values.name!r} holds lists or other containers. Give each cell one value."
         ) from None
 
 
-def _plain(values: pd.Series) -> pd.Series:
-    """Turn an Arrow column into its NumPy-backed equal, whose dates and levels pandas knows."""
-    if not isinstance(values.dtype, pd.ArrowDtype):
-        return values
-    return values.array.__arrow_array__().to_pandas().rename(values.name)
-
-
 def _kind(values: pd.Series, *, numeric: bool) -> str:
     if values.dtype.kind in "iuf":
         return "number"
-    values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
         labels = values.cat.categories.to_series(name=values.name)
         return _kind(labels, numeric=True) if numeric else "category"
@@ -239,7 +206,6 @@ def _kind(values: pd.Series, *, numeric: bool) -> str:
 
 
 def _dates(values: pd.Series) -> pd.Series:
-    values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype == object:
         values = values.astype(object).infer_objects()
     if isinstance(values.dtype, pd.PeriodDtype):
@@ -259,7 +225,6 @@ def numbers(
     values: pd.Series, name: str, expected: str = "number", *, finite: bool = True
 ) -> np.ndarray:
     """Read a column of the `expected` kind as floats."""
-    values = _plain(values)
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
     kind = _kind(values, numeric=True)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import as_table
 from bqr._errors import listing, warn
 from bqr._maths.linalg import chunks
 from bqr._posterior.forecast import Forecast, Sample, affordable, forecasts

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from bqr._data.variables import as_table, column
+from bqr._data.tables import as_table, column
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import row_norms
 from bqr._posterior.posterior import Posterior, check_drawn_values

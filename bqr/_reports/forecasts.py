@@ -9,8 +9,9 @@ from scipy.special import expit, log_expit, ndtr, ndtri
 
 from bqr._data.censoring import stand_in
 from bqr._data.plausibility import warn_of_other_units
+from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame, as_table
+from bqr._data.variables import Frame
 from bqr._errors import warn
 from bqr._posterior import forecast, levels
 from bqr._posterior.conditional import score_of_logit

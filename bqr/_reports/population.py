@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import betainc
 
 from bqr._data.rows import Rows
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._lazy import is_lazy
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior

@@ -9,8 +9,9 @@ import pandas as pd
 
 from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
+from bqr._data.tables import as_table, column, raw
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame, as_table, column, numbers, raw
+from bqr._data.variables import Frame, numbers
 from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels

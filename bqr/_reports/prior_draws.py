@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._posterior.posterior import Posterior, check_drawn_values
 from bqr._posterior.weights import DrawnWeights
 from bqr._reports.prediction import check_count, predict_draws

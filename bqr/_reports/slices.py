@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Expression, Factor
+from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Variable, as_table, is_missing
+from bqr._data.variables import Variable, is_missing
 from bqr._errors import unknown
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import inputs

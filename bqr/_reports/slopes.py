@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame, Variable, as_table
+from bqr._data.variables import Frame, Variable
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.forecast import Forecast, Sample, forecasts

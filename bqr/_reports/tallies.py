@@ -10,7 +10,8 @@ from scipy.special import expit
 from bqr._data.expressions import quote
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling, read_sampling
-from bqr._data.variables import Frame, Variable, as_table, is_missing
+from bqr._data.tables import as_table
+from bqr._data.variables import Frame, Variable, is_missing
 from bqr._errors import listing, warn
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs

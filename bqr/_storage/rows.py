@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling
-from bqr._data.variables import level_label
+from bqr._data.tables import plain
+from bqr._data.variables import level_label, zone_name
 from bqr._storage.container import Node
 from bqr._terms.design import Design
 
@@ -52,12 +53,10 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
 
 def _to_arrow(table: pd.DataFrame) -> np.ndarray:
     """Return the bytes of an Arrow file, which keeps time zones, categories and the index."""
-    index = table.index
-    if isinstance(index, pd.MultiIndex):
-        levels = [_storable(index.get_level_values(j)) for j in range(index.nlevels)]
-        index = pd.MultiIndex.from_arrays(levels)
-    else:
-        index = _storable(index)
+    levels = [table.index.get_level_values(j).to_series() for j in range(table.index.nlevels)]
+    arrays = [_storable(level).array for level in levels]
+    index = pd.MultiIndex.from_arrays(arrays) if len(arrays) > 1 else pd.Index(arrays[0])
+    index = table.index if isinstance(table.index, pd.RangeIndex) else index
     index = index.set_names([None if name is None else str(name) for name in table.index.names])
     columns = {name: _storable(values).array for name, values in table.items()}
     arrow, sink = pa.Table.from_pandas(pd.DataFrame(columns, index)), pa.BufferOutputStream()
@@ -66,14 +65,11 @@ def _to_arrow(table: pd.DataFrame) -> np.ndarray:
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
-def _storable(values: Any) -> Any:
-    """Return a column or an index, as its labels if Arrow has no type for it (as for a mixture)."""
-    if isinstance(values.dtype, pd.SparseDtype):
-        return values.astype(values.dtype.subtype)
-    if isinstance(values.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
-        values.dtype.pyarrow_dtype
-    ):
-        return values.astype(object).astype("category")
+def _storable(values: pd.Series) -> pd.Series:
+    """Return a column, as its labels if Arrow has no type for it (as for a mixture)."""
+    values = plain(values)
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        return values.dt.tz_convert(zone_name(values.dt.tz))
     if values.dtype != object and not isinstance(values.dtype, pd.CategoricalDtype):
         return values
     # Arrow writes categories that are intervals or periods, but cannot read them back.
@@ -88,4 +84,7 @@ def _storable(values: Any) -> Any:
             return values
     except (pa.ArrowException, OverflowError):
         pass
+    if pd.api.types.infer_dtype(values) == "integer":
+        # Past 64 bits, only a decimal keeps both a number's kind and all its digits.
+        return values.map(Decimal)
     return values.astype(object).map(level_label)

@@ -13,7 +13,8 @@ from scipy import sparse
 from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
-from bqr._data.variables import Frame, Variable, as_table, is_missing
+from bqr._data.tables import as_table
+from bqr._data.variables import Frame, Variable, is_missing
 from bqr._maths.blocks import Blocks, Layout, as_blocks
 from bqr._maths.features import DenseFeatures, Features, SparseFeatures
 from bqr._maths.gaussian import Ties

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._errors import unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import InverseGamma

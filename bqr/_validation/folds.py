@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling
-from bqr._data.variables import column
+from bqr._data.tables import column
 from bqr._errors import listing, warn
 
 _STRATA = 4

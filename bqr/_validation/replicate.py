@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._fit import Fit
 from bqr._lazy import refuse_lazy
 from bqr._model import Model

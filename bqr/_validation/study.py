@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._errors import unknown
 from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import ascending_levels

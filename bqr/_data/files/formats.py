@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pyarrow import ArrowException
+from pyarrow import ArrowException, feather, parquet
 from python_calamine import CalamineError, CalamineSheet, SheetTypeEnum, load_workbook
 
 from bqr._data.files.layout import HEAD_ROWS, SAMPLE_ROWS, Layout, find_separator, split
 from bqr._data.files.options import WHITE_SPACE, Options
 from bqr._data.files.spellings import COMMENT, decimal_marks, is_entry, is_gap, is_value
+from bqr._data.tables import from_arrow
 from bqr._errors import listing, unknown, warn
 
 Source = Path | io.BytesIO
@@ -119,13 +120,13 @@ def read_workbook(source: Source, options: Options) -> Cells:
 
 def read_columnar(source: Source, options: Options, kind: str) -> Cells:
     """Read a Parquet or Feather file, whose named index levels become columns."""
-    read, table = pd.read_parquet if kind == "Parquet" else pd.read_feather, None
+    read, stored = parquet.read_pandas if kind == "Parquet" else feather.read_table, None
     if options.columns:
         # If a name is wrong, the whole file is read, so that the error can list the right ones.
         with suppress(ArrowException, KeyError, ValueError):
-            table = read(source, columns=list(dict.fromkeys(options.columns + options.text)))
+            stored = read(source, columns=list(dict.fromkeys(options.columns + options.text)))
     try:
-        table = read(source) if table is None else table
+        table = from_arrow(read(source) if stored is None else stored)
     except ArrowException as error:
         raise ValueError(f"This is not readable {kind} ({error}). Save it again.") from error
     levels = [name for name in table.index.names if name is not None and name not in table]
@@ -187,6 +188,7 @@ def _parse(content: str, sep: str, **options: Any) -> pd.DataFrame:
         skipinitialspace=True,
         keep_default_na=False,
         low_memory=False,
+        dtype_backend="numpy_nullable",  # Or a gap would round a column of long integers.
         **options,
     )
     try:
@@ -200,7 +202,9 @@ def _parse(content: str, sep: str, **options: Any) -> pd.DataFrame:
             f"The rows do not split into equal columns ({str(error).split('error: ')[-1].strip()})."
             " Look for a stray separator or an unclosed quote, or name the separator with sep=."
         ) from error
-    return table
+    floats = [j for j, kind in table.dtypes.items() if kind.kind == "f"]
+    flags = [j for j, kind in table.dtypes.items() if kind.kind == "b" and not table[j].hasnans]
+    return table.astype(dict.fromkeys(floats, float) | dict.fromkeys(flags, bool))
 
 
 def _decode(source: Source, encoding: str) -> str:

@@ -1,6 +1,7 @@
 """Decide what each column of text holds, and convert it."""
 
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from bqr._data.files.spellings import (
     SIGN,
     UNSTATED_LIMIT,
 )
+from bqr._data.tables import numpy_integers, with_numpy_integers
 from bqr._errors import listing, warn
 
 _MOST_LABELS_COMPARED = 10_000
@@ -61,8 +63,9 @@ def interpret(cells: Cells, options: Options) -> pd.DataFrame:
     for column, marks in numbers:
         mark = min(marks) if len(marks) == 1 else _settle_mark(column, shown, cells.sep)
         digits = column.values.str.replace(r"[ '’,]" if mark == "." else r"[ '’.]", "", regex=True)
-        parsed = column.spread(pd.to_numeric(digits.str.replace(mark, ".").astype(object)))
+        parsed = _parse_numbers(column, digits.str.replace(mark, "."))
         table[column.name] = parsed.mask(parsed.isin(codes))
+    table = with_numpy_integers(table)
     for name, status in options.statuses.items():
         if table[name].dtype.kind not in "iuf":
             raise ValueError(f"Column {name!r} does not hold numbers. Leave it out of censored=.")
@@ -83,7 +86,20 @@ def missing_codes(spellings: list[str]) -> pd.Series:
 
 def as_labels(cells: pd.Series) -> pd.Series:
     """Turn a column of any type into text."""
-    return _strings(cells.map(_label, na_action="ignore"))
+    # As objects, since map would hand over nullable integers as floats.
+    return _strings(cells.astype(object).map(_label, na_action="ignore"))
+
+
+def _parse_numbers(column: TextColumn, written: pd.Series) -> pd.Series:
+    """Parse a column's distinct numbers. Integers that a float would round stay exact."""
+    if (
+        written.str.len().max() <= sys.float_info.dig
+        or not written.str.fullmatch(r"[-+]?\d+").all()
+    ):
+        return column.spread(pd.to_numeric(written.astype(object)))
+    integers = pd.Series(list(map(int, written)), written.index, dtype=object)
+    # A last gap keeps the type nullable, for the codes of missing= that are yet to be masked.
+    return column.spread(numpy_integers(integers.reindex([*integers.index, -1])))
 
 
 def _split_limits(column: TextColumn) -> pd.Series:

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from scipy.special import ndtri
 
 from bqr._data.rows import Rows
-from bqr._data.variables import as_table
+from bqr._data.tables import as_table
 from bqr._engines import guided
 from bqr._engines.pymc.likelihood import add_likelihood
 from bqr._engines.pymc.quantiles import QuantileModel
