@@ -244,25 +244,36 @@ def _folder(path: Path) -> Iterator[Path]:
 
 
 def _report(fit: Fit, folder: Path, probability: float) -> None:
-    from matplotlib.figure import Figure
-
-    files = [folder / name for name in _OUTPUTS]
-    summary, findings, rows = fit.summary(), fit.diagnose(), fit._shown
+    files, rows = [folder / name for name in _OUTPUTS], fit._shown
     assert rows is not None
-    figure = Figure(figsize=(8.5, 4.8), layout="constrained")
-    if fit._posterior.design.variables:
-        fit.plot(ci_prob=probability, ax=figure.subplots())
-    else:
-        fit.plot_quantile_function(ci_prob=probability, ax=figure.subplots())
-    with replacing(*files) as (summary_file, table_file, fit_file, picture_file):
+    *results, picture = files
+    summary = fit.summary()
+    with replacing(*results) as (summary_file, table_file, fit_file):
         fit.save(fit_file)
         summary.to_csv(summary_file)
         with table_file.open("w", encoding="utf-8", newline="") as stream:
             _write_predictions(fit.predict(rows.table, probability), stream)
-        figure.savefig(picture_file, format="png", dpi=150)
-    print(summary, findings, f"Wrote {', '.join(map(str, files))}", sep="\n\n")
+        # An earlier fit's picture must not stay beside these, even if no new one gets drawn.
+        picture.resolve().unlink(missing_ok=True)
+    try:
+        _draw(fit, picture, probability)
+    except (ValueError, TypeError, OSError) as error:
+        raise ValueError(f"The fit is saved in {folder}, but has no picture. {error}") from error
+    print(summary, fit.diagnose(), f"Wrote {', '.join(map(str, files))}", sep="\n\n")
     if not fit._record.rows:
         print(f"The predictions are at a sample of {len(rows.y):,} rows. bqr predict gives all.")
+
+
+def _draw(fit: Fit, file: Path, probability: float) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.5, 4.8), layout="constrained")
+    if fit._posterior.design.variables or len(fit.quantiles) == 1:
+        fit.plot(ci_prob=probability, ax=figure.subplots())
+    else:
+        fit.plot_quantile_function(ci_prob=probability, ax=figure.subplots())
+    with replacing(file) as (draft,):
+        figure.savefig(draft, format="png", dpi=150)
 
 
 def _write_predictions(table: pd.DataFrame, stream: TextIO, *, header: bool = True) -> None:

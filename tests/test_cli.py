@@ -59,8 +59,9 @@ def test_fit_and_predict_give_what_the_library_gives(run):
 
 
 @pytest.mark.parametrize("formula", ["y ~ 1", "y ~ C(w)", "y ~ (1 | w)"])
-def test_a_formula_with_no_curve_still_gets_a_picture(run, formula):
-    run("fit", "data.csv", formula)
+@pytest.mark.parametrize("flags", [[], ["--quantiles", "0.5"]])
+def test_a_formula_with_no_curve_still_gets_a_picture(run, formula, flags):
+    run("fit", "data.csv", formula, *flags)
     assert matplotlib.image.imread("bqr-fit/fit.png").std() > 0.02
 
 
@@ -258,6 +259,22 @@ def test_interrupted_writing_leaves_the_earlier_results(run, monkeypatch):
     for name in ("fit.nc", "summary.csv"):
         Path("bqr-fit", name).write_text("earlier")
     before = contents()
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", interrupt)
+    monkeypatch.setattr("pandas.DataFrame.to_csv", interrupt)
     run("fit", "data.csv", "y ~ 1", status=130)
     assert contents() == before
+
+
+@pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt, 130), (OSError, 2)])
+def test_a_fit_is_saved_before_it_is_drawn(run, monkeypatch, fault, status):
+    def fail(*_, **__):
+        raise fault
+
+    run("fit", "data.csv", "y ~ 1")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
+    run("fit", "data.csv", "y ~ x", status=status)
+    assert bqr.load("bqr-fit/fit.nc").formula == "y ~ x"
+    assert {path.name for path in Path("bqr-fit").iterdir()} == {
+        "fit.nc",
+        "predictions.csv",
+        "summary.csv",
+    }
