@@ -63,6 +63,49 @@ class Transform(NamedTuple):
         return self.undo(values[::-1] if self.falls else values)
 
 
+def measured_quantity(low: Expression, high: Expression) -> Expression:
+    """Return what the two ends of ``between(low, high)`` bracket, as an expression of a column.
+
+    Operations that both ends share are a transform. Arithmetic in which they differ only gives the
+    interval its width, so ``log(y - 0.05)`` and ``log(y + 0.05)`` bracket ``log(y)``.
+    """
+    if (found := _bracketed(low, high)) is None:
+        raise ValueError(
+            f"scale='response' cannot undo between({low.text}, {high.text}), whose ends have "
+            f"different transforms. Give both the same one, or leave scale= out."
+        )
+    return found
+
+
+def _bracketed(low: Any, high: Any) -> Any:
+    """Do as `measured_quantity` does, for expressions or numbers. Returns None for no answer."""
+    if not (isinstance(low, Expression) and isinstance(high, Expression)):
+        return low if low == high else None
+    if low == high or low.operation is high.operation is None:
+        return low
+    lows, highs = ([end, *_widened(end, "+-*/")] for end in (low, high))
+    if shared := [part for part in lows if part in highs]:
+        return shared[0]
+    if low.operation == high.operation:
+        operands = tuple(map(_bracketed, low.operands, high.operands))
+        if None not in operands:
+            texts = [f"{p:g}" if isinstance(p, float) else p.text for p in operands]
+            text = f" {low.operation} ".join(texts)
+            text = f"({text})" if operands[1:] else f"{low.operation}({text})"
+            return Expression(text, low.operation, operands)
+    lows, highs = (_widened(end, "+-") for end in (low, high))
+    return _bracketed(*(lows or [low]), *(highs or [high])) if lows or highs else None
+
+
+def _widened(end: Expression, operators: str) -> list[Expression]:
+    """List the operand that one of these operators moves to an end, if there is one."""
+    if end.operation not in list(operators):
+        return []
+    first, second = end.operands
+    operand = second if isinstance(first, float) and end.operation in ("+", "*") else first
+    return [operand] if isinstance(operand, Expression) else []
+
+
 def _steps(node: Expression, response: Expression) -> Iterator[_Step]:
     """Peel off the operations, from the outside in."""
     while node.operation is not None:

@@ -10,13 +10,14 @@ import pandas as pd
 from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.tables import as_table, column, raw
-from bqr._data.transform import Transform
+from bqr._data.transform import Transform, measured_quantity
 from bqr._data.variables import Frame, numbers
 from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels
 from bqr._posterior.forecast import Forecast, Sample
-from bqr._posterior.posterior import Posterior, check_drawn_values
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._posterior.weights import DrawnWeights
 from bqr._terms.design import Design
 
 if TYPE_CHECKING:
@@ -62,7 +63,10 @@ def transform_for(design: Design, rows: Rows | None, scale: Any) -> Transform:
         raise unknown("value of scale", scale, ["formula", "response"])
     if scale == "formula":
         return AS_FITTED
-    transform = Transform.of(design.response.factor.expression)
+    response, censoring = design.response.factor.expression, design.formula.censoring
+    if censoring and censoring.kind == "between":
+        response = measured_quantity(response, censoring.second)
+    transform = Transform.of(response)
     if rows and transform.steps:
         name = transform.expression.columns()[0]
         given = numbers(column(rows.table, name), name, finite=False)
@@ -251,18 +255,29 @@ def predict_draws(
     table, rng = as_table(new), np.random.default_rng(seed)
     posterior, frame, complete = read(posterior, table)
     rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
+    is_fitted, taus = quantiles is None and not posterior.averaged, len(posterior.taus)
+    # At other levels, the warp holds several arrays of the result's size at once.
+    values_a_draw = max(
+        rows * (taus + 8 * len(levels) * (not is_fitted)), taus * posterior.design.dense_size
+    )
+    check_drawn_values(_draw_count(posterior, draws) * values_a_draw)
     drawn = posterior.draw_jointly(rng, draws)
-    if quantiles is None and not posterior.averaged:
+    if is_fitted:
         values = np.moveaxis(posterior.draws(frame, rows, drawn.weights, rng), 2, 0)
     else:
         sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
-        # The warp holds several arrays of this size at once.
-        check_drawn_values(rows * len(sample.weights) * (8 * len(levels) + len(posterior.taus)))
         values = Forecast(posterior, frame, rows).quantile_draws(levels, sample, rng)
         values = values.swapaxes(1, 2).reshape(len(levels), *drawn.weights.shape[:2], rows)
     values = restore_rows(np.moveaxis(transform.quantiles(values), 0, 2), complete)
     last = {"tau": transform.levels(levels), "obs": labels_of(table)}
     return labelled(values, ["chain", "draw"], last, "f")
+
+
+def _draw_count(posterior: Posterior, draws: int | None) -> int:
+    """Count the draws that are asked for: by default, all that a sampler kept."""
+    if draws is None and isinstance(posterior.weights, DrawnWeights):
+        return posterior.weights.draws[:, :, 0, 0].size
+    return int(draws or DEFAULT_DRAWS)
 
 
 def labels_of(table: pd.DataFrame) -> np.ndarray:
