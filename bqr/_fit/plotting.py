@@ -38,7 +38,8 @@ def plot(
     at : dict, optional
         Values for the other inputs. By default a number is held at its median, a category at
         its commonest level, and ``(1 | g)`` at a new group. The points drawn are the rows that
-        have the held levels, whatever their other numbers.
+        have the held levels, whatever their other numbers. An input that never changes within a
+        level that is drawn, such as a subject's diet, takes that level's own value.
     ci_prob : float or None, default 0.95
         The probability of the bands. None draws a centile chart, which has none.
     simultaneous : bool, default False

@@ -16,11 +16,13 @@ from bqr._data.variables import Variable
 from bqr._errors import listing, unknown
 from bqr._reports import differences, effects
 from bqr._reports.findings import at_levels
+from bqr._reports.nesting import Held, is_nested, own_values
 from bqr._reports.prediction import Curves, level_to_plot, require_law
 from bqr._reports.slices import Slicer, Values, as_columns, describe_values, find_input
 from bqr._reports.slopes import Slopes
 from bqr._terms.design import Design
 from bqr._terms.effects import effect_names, per_unit
+from bqr.plots._curves import check_levels_of_by
 from bqr.plots._distribution import ReturnLevels, return_levels
 from bqr.plots._panels import are_several
 from bqr.plots._style import COLOURS, GREY, plain
@@ -64,16 +66,20 @@ class Painter:
             raise ValueError(
                 "simultaneous=True asks for bands, and ci_prob=None for none. Drop one."
             )
+        if split:
+            check_levels_of_by(len(split.levels), panels or are_several(ax))
         varied = self._mesh(*((v, self.slicer.grid(v)) for v in (along, split) if v))
-        held = self.slicer.held(varied, at)
-        bands = self.slicer.bands(varied | held, 0.95 if ci_prob is None else ci_prob, whole)
+        held = self._held(varied, at)
+        bands = self.slicer.bands(
+            varied | held.beside(varied), 0.95 if ci_prob is None else ci_prob, whole
+        )
         taus = bands.taus
         rows = np.tile(np.arange(bands.mean.shape[1]), len(taus))
         table = pd.DataFrame({n: getattr(bands, n).ravel() for n in ("mean", "lower", "upper")})
         table["tau"] = np.repeat(taus, bands.mean.shape[1])
         table["extrapolated"] = bands.beyond.ravel()
         table["x"] = along.restore(varied[along][rows]) if along else "all rows"
-        points = None if self.is_effect else self._points(along, held)
+        points = None if self.is_effect or self.slicer.slopes else self._points(along, held)
         if split:
             names = np.array([f"{split.factor.name} = {k}" for k in split.levels], dtype=object)
             table["level"] = names[varied[split][rows]]
@@ -102,8 +108,8 @@ class Painter:
         """Draw the regions between the curves along one input."""
         along = find_input(self.slicer.posterior.design, x)
         varied = {along: self.slicer.grid(along)} if along else {}
-        held = self.slicer.held(varied, at)
-        bands = self.slicer.bands(varied | held)
+        held = self._held(varied, at)
+        bands = self.slicer.bands(varied | held.beside(varied))
         points = self._points(along, held)
         ax = plots.fan_chart(
             along.restore(varied[along]) if along else ["all rows"],
@@ -121,8 +127,8 @@ class Painter:
     def quantile_function(self, at: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw the quantile against τ at some inputs."""
         varied = self._examples(at)
-        held = self.slicer.held(varied)
-        bands = self.slicer.bands(varied | held, ci_prob)
+        held = self._held(varied, None)
+        bands = self.slicer.bands(varied | held.beside(varied), ci_prob)
         return plots.quantile_function(
             bands.mean.T,
             bands.taus,
@@ -149,9 +155,9 @@ class Painter:
                 f"at= has {len(labels)} rows, and the limit is {len(COLOURS)}. Choose a few."
             )
         longest = max(_RECORDS / posterior.support.least_tail, 1000)
-        periods, held = np.geomspace(2, longest, 60), self.slicer.held(varied)
+        periods, held = np.geomspace(2, longest, 60), self._held(varied, None)
         levels = 1 - 1 / periods if tail == "upper" else 1 / periods
-        bands = replace(self.slicer, quantiles=levels).bands(varied | held, ci_prob)
+        bands = replace(self.slicer, quantiles=levels).bands(varied | held.beside(varied), ci_prob)
         fields = [
             f[:: 1 if tail == "upper" else -1].T
             for f in (bands.mean, bands.lower, bands.upper, bands.beyond)
@@ -180,8 +186,8 @@ class Painter:
             raise ValueError("A map needs two different inputs that are numbers. Use fit.plot().")
         grids = [(v, self.slicer.grid(v, _MAP_SIZE)) for v in (up, across)]
         varied = self._mesh(*grids)
-        held = self.slicer.held(varied, at)
-        bands = self.slicer.bands(varied | held)
+        held = self._held(varied, at)
+        bands = self.slicer.bands(varied | held.beside(varied))
         # A new group, or a held input beyond its range, flags every place.
         far = bands.extrapolated[k] & ~bands.extrapolated[k].all() | np.isnan(bands.mean[k])
         seen = None
@@ -228,9 +234,7 @@ class Painter:
     ) -> Axes:
         """Draw the slopes along their own input."""
         ylabel = f"change in {self.ylabel}\nper {slopes.unit} of {slopes.x}"
-        painter = replace(
-            self, slicer=replace(self.slicer, slopes=slopes), ylabel=ylabel, rows=None
-        )
+        painter = replace(self, slicer=replace(self.slicer, slopes=slopes), ylabel=ylabel)
         return painter.curves(slopes.x, by, at, ci_prob, whole, ax, panels)
 
     def contrast(self, a: Any, b: Any, x: Any, at: Any, ci_prob: float, ax: Any) -> Axes:
@@ -245,7 +249,7 @@ class Painter:
         # A new group flags every row, though it is the same on both sides.
         table["extrapolated"] &= not any(v.levels and k == len(v.levels) for v, k in held.items())
         name = " minus ".join(f"({describe_values(side)})" for side in sides)
-        title = self._title(held)
+        title = self._title(Held(held, {}))
         if along:
             table["x"] = table[f"{along.factor.name}_a"]
             labels: dict[str, Any] = {"xlabel": _name(along), "title": f"{title}\n{name}"}
@@ -335,6 +339,7 @@ class Painter:
                 or len(v.levels) <= (len(COLOURS) if v.factor in shaping or self.is_effect else 3)
             )
             and v.factor not in design.groupings
+            and not (self.rows and any(g.levels and is_nested(self.rows, g, v) for g in given))
         ]
         return suited[0] if suited else None
 
@@ -353,16 +358,33 @@ class Painter:
         mesh = np.meshgrid(*(grid for _, grid in grids), indexing="ij")
         return {v: values.ravel() for (v, _), values in zip(grids, mesh, strict=True)}
 
-    def _matching(self, held: Values) -> np.ndarray:
+    def _held(self, varied: Values, at: Any) -> Held:
+        """Hold the inputs that do not vary, at values that the drawn levels really have."""
+        fixed, given = self.slicer.held(varied, at), self.slicer.read(at)
+        nested = {}
+        for category in (v for v in (*varied, *given) if v.levels and self.rows):
+            assert self.rows is not None
+            for other in [v for v in fixed if v not in given and v.factor != category.factor]:
+                if (own := own_values(self.rows, category, other, fixed[other])) is None:
+                    continue
+                if category in given:
+                    fixed[other] = own.take(fixed[category], mode="clip")
+                else:
+                    nested[other] = category, own
+                    del fixed[other]
+        return Held(fixed, nested)
+
+    def _matching(self, held: Held) -> np.ndarray:
         """Find the training rows that have the held levels."""
         assert self.rows is not None
         rows = np.ones(len(self.rows.y), dtype=bool)
-        for variable, code in held.items():
-            if variable.levels and code < len(variable.levels):
-                rows &= self.rows.frame[variable.factor] == code
+        codes = {v: self.rows.frame[v.factor] for v in self.slicer.ranges if v.levels}
+        for variable, code in held.beside(codes).items():
+            if variable.levels:
+                rows &= (codes[variable] == code) | (code >= len(variable.levels))
         return rows
 
-    def _observed(self, variable: Variable, held: Values) -> np.ndarray:
+    def _observed(self, variable: Variable, held: Held) -> np.ndarray:
         assert self.rows is not None
         return variable.read(self.rows.table)[self._matching(held)]
 
@@ -376,7 +398,7 @@ class Painter:
         ends, sign = self.rows.bounds.T, -1 if transform.falls else 1
         return np.where(np.isinf(ends), sign * ends, transform.undo(ends))[:, ::sign]
 
-    def _points(self, along: Variable | None, held: Values) -> tuple[Any, ...] | None:
+    def _points(self, along: Variable | None, held: Held) -> tuple[Any, ...] | None:
         if self.rows is None:
             return None
         y = self._responses()[self._matching(held)]
@@ -384,9 +406,9 @@ class Painter:
             return np.full(len(y), "all rows", dtype=object), y
         return along.restore(self._observed(along, held)), y
 
-    def _title(self, held: Values, points: Any = None) -> str:
+    def _title(self, held: Held, points: Any = None) -> str:
         sample = "\nthe points are a sample of the rows" * bool(points and self.is_sample)
-        return self.caption + (f"\nheld at {describe_values(held)}" if held else "") + sample
+        return self.caption + held.describe() + sample
 
     def _scaled(self, ax: Axes, along: Variable | None) -> Axes:
         if along and self.slicer.is_logged(along):
@@ -399,7 +421,8 @@ def response_label(design: Design, transform: Transform) -> str:
     ends, censoring = [design.response.factor.expression], design.formula.censoring
     if censoring and censoring.kind == "between":
         ends.append(censoring.second)
-    return " to ".join(end.columns()[0] if transform.steps else end.text for end in ends)
+    names = (end.columns()[0] if transform.steps else end.text for end in ends)
+    return " to ".join(dict.fromkeys(names))
 
 
 def _record(y: np.ndarray, counts: np.ndarray, tail: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from bqr.plots._labels import MOST_LABELS, End, label_ends
 from bqr.plots._marks import Scale, band, band_entry, line, require, scatter, unsupported_entry
-from bqr.plots._panels import Panels, are_several
+from bqr.plots._panels import Panels, are_several, check_panels
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
 
 _DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
@@ -64,12 +64,8 @@ def curves(
     scale, groups = Scale(table[x]), table[by].to_numpy() if by else np.zeros(len(table))
     levels = pd.Index(groups).dropna().unique()
     codes = levels.get_indexer(groups)
+    check_levels_of_by(len(levels), panels or are_several(ax))
     if not (panels or are_several(ax)):
-        if len(levels) > len(COLOURS):
-            raise ValueError(
-                f"by= has {len(levels)} levels, and the limit is {len(COLOURS)}. Plot a few at a "
-                f"time, or pass panels=True."
-            )
         ax = axes(ax)
         legend = _draw(ax, table, x, scale, codes, levels if by else None, points, ci_prob)
         return finish(ax, scale.label(ax.xaxis, xlabel or x), ylabel, title, legend)
@@ -85,6 +81,17 @@ def curves(
         label = scale.label(panel.xaxis, xlabel or x)
     grid.share_limits()
     return grid.finish(list(map(str, levels)), label, ylabel, title, legend)
+
+
+def check_levels_of_by(count: int, in_panels: bool) -> None:
+    """Refuse more levels than there are panels or colours."""
+    if in_panels:
+        check_panels(count)
+    elif count > len(COLOURS):
+        raise ValueError(
+            f"by= has {count} levels, and the limit is {len(COLOURS)}. Plot a few at a time, or "
+            f"pass panels=True."
+        )
 
 
 def _draw(

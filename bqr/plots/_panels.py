@@ -19,14 +19,19 @@ def are_several(ax: Any) -> bool:
     return isinstance(ax, list | tuple | np.ndarray)
 
 
+def check_panels(count: int) -> None:
+    """Refuse more panels than a figure holds."""
+    if count > _MOST_PANELS:
+        raise ValueError(
+            f"This needs {count:,} panels, and a figure holds {_MOST_PANELS}. Choose fewer."
+        )
+
+
 class Panels:
     """The user's axes, or those of a new figure, for panels of about `size` inches each."""
 
     def __init__(self, ax: Any, count: int, size: tuple[float, float]) -> None:
-        if count > _MOST_PANELS:
-            raise ValueError(
-                f"This needs {count:,} panels, and a figure holds {_MOST_PANELS}. Choose fewer."
-            )
+        check_panels(count)
         self._figure = None
         if ax is None:
             self._columns = count if count <= 3 else math.ceil(math.sqrt(count))
