@@ -13,16 +13,20 @@ from bqr._data.large import LargeTable
 from bqr._data.reading import Reader
 from bqr._data.rows import Rows
 from bqr._data.tables import as_table
+from bqr._errors import warn
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._lazy import is_lazy, refuse_lazy
 from bqr._maths.pinball import ascending_levels
 from bqr._models.hyperpriors import main_hyperpriors
 from bqr._models.user_priors import checked_priors
+from bqr._posterior.posterior import check_drawn_values
 from bqr._reports.display import Card
+from bqr._reports.prediction import check_count
 from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
+from bqr._terms.collinearity import collinear_terms
 from bqr._terms.design import Design
 from bqr._terms.formula import parse
 from bqr._writing import Writer
@@ -104,7 +108,10 @@ class Model:
             parsed.response, parsed.censoring, parsed.inputs, declared | {"weights": weights}
         )
         rows, large = _read(reader, data, [term.factors for term in parsed.terms])
-        self._design = Design.bind(parsed, large.sample if large else rows)
+        at_hand = large.sample if large else rows
+        self._design = Design.bind(parsed, at_hand)
+        for finding in collinear_terms(self._design, at_hand.frame, len(at_hand.y)):
+            warn(finding)
         self._priors = {}
         if priors is not None:
             entries = self._design.prior(main_hyperpriors(rows.scale, {}, False)).hyperparameters
@@ -264,6 +271,9 @@ class Model:
             raise ValueError(
                 "This model's rows are on Dask. Give prior_draws a few inputs as new=."
             )
+        check_count(draws, "draws")
+        table = fitter.rows.table if new is None else as_table(new)
+        check_drawn_values(draws * len(self._taus) * len(table))
         seed, prepared = seed_from(random_seed), fitter.prepared_for(fitter.large)
         prior = prepared.design.prior(
             main_hyperpriors(fitter.rows.scale, fitter.densities, self._calibrate)
@@ -271,7 +281,7 @@ class Model:
         template = fitter.posterior(prepared, prepared.guides, seed)
         alone = replace(prepared, problems=[replace(prepared.problems[0], prior=prior)], first=None)
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(template, alone, fitter.rows.table if new is None else new, draws)
+            return prior_draws(template, alone, table, draws)
 
     def _card(self) -> Card:
         rows = self._fitter.rows.total

@@ -15,6 +15,7 @@ from bqr._reports.findings import Findings, at_levels
 from bqr._reports.slices import describe_value
 from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
+from bqr._terms.collinearity import collinear_terms
 from bqr._terms.design import Design, take
 
 _CLEARLY_NEGATIVE = 0.02
@@ -44,6 +45,7 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     found += posterior.contradictions
     found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
+        found += collinear_terms(posterior.design, record.rows.frame, len(record.rows.y))
         found += misses(posterior, record.rows)
     elif record.sample:
         found += misses(posterior, record.sample)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bqr._data.tables import as_table
-from bqr._posterior.posterior import Posterior, check_drawn_values
+from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import DrawnWeights
-from bqr._reports.prediction import check_count, predict_draws
+from bqr._reports.prediction import predict_draws
 from bqr._stages.preparation import Preparation
 from bqr._terms.bases import TermCovariance
 from bqr._terms.monotone import projected
@@ -21,9 +21,7 @@ def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int
     """Draw θ and u from the prior of the first problem, and put them in place of the template's."""
     import xarray as xr
 
-    check_count(draws, "draws")
     rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)
-    check_drawn_values(draws * taus * len(table))
     curves = []
     for _ in range(draws):
         # Calibrated quantiles are all built on one curve; the paper's each have their own.

@@ -49,7 +49,7 @@ class Tally(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """For each τ and row, the chance that y is clearly below the curve, and whether it is on it."""
+    """For each τ and row, the chance that y is clearly below the curve, and that it is on it."""
 
     taus: np.ndarray
     below: np.ndarray
@@ -74,7 +74,7 @@ class Marks(NamedTuple):
         if weights is None and units is None:
             return np.ones((len(tau), len(rows)))
         squares = counts if weights is None else counts * weights
-        r = self.below - tau * ~self.tied
+        r = self.below - tau * (1 - self.tied)
         diagonal = (r**2 @ squares)[:, None]
         own = binomial if weights is None else np.maximum(diagonal / squares.sum(), binomial)
         variance = own * np.bincount(codes, squares)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from bqr._data.expressions import quote
 from bqr._data.rows import Rows
@@ -21,6 +21,7 @@ from bqr._reports.forecasts import logits_between
 from bqr._reports.prediction import check_count, check_probability, has_column, read
 from bqr._reports.slices import describe_value, find_input
 from bqr._terms.design import take
+from bqr._terms.gp_binding import MOST_CURVES
 
 _FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)
 _MOST_CHECKED_LEVELS, _MOST_PAIRED_LEVELS, _MOST_PAIRED_INPUTS = 100, 10, 15
@@ -49,25 +50,36 @@ class Observed(NamedTuple):
         """Return the curves, with shape (τ, rows)."""
         return levels.means(self.posterior, self.frame, len(self.counts), self.posterior.taus)
 
-    def marks(self, curves: np.ndarray, slack: float | None) -> shares.Marks:
+    def marks(
+        self, curves: np.ndarray, slack: float | None, sd: np.ndarray | None = None
+    ) -> shares.Marks:
         """Place each y against each curve. With `slack`, one that is near it is tied with it.
 
         If a curve passes through a censored row's interval, the fitted law gives the chance that y
         is below it. With no law the row may count either way, as a tied one does.
+
+        With the curves' posterior `sd`, each mark is its mean over the posterior. A fitted curve
+        leans towards its own rows, so too few of them lie beyond it where each has much leverage,
+        as in groups of two. Under a right model a draw of the curve is exchangeable with the true
+        one, so a share τ of the rows lies below it.
         """
         (low, high), posterior = self.bounds, self.posterior
         exact, widths = low == high, np.zeros(len(low))
         if slack is not None and exact.any():
             widths[exact] = shares.tie_widths(low[exact], posterior.scale, slack)
-        below = (curves > high + widths).astype(np.float32)
-        tied = (below == 0) & (curves >= low - widths)
+        if sd is None:
+            below, not_above = curves > high + widths, curves >= low - widths
+        else:
+            below, not_above = (ndtr((curves - end) / sd) for end in (high + widths, low - widths))
+        below = below.astype(np.float32)
+        tied = not_above.astype(np.float32) - below
         if posterior.law is not None and not exact.all():
             ends = expit(
                 logits_between(posterior, take(self.frame, ~exact), self.bounds[:, ~exact])
             )
             chances = (posterior.taus[:, None] - ends[0]) / np.maximum(ends[1] - ends[0], 1e-12)
             below[:, ~exact] += tied[:, ~exact] * np.clip(chances, 0, 1)
-            tied[:, ~exact] = False
+            tied[:, ~exact] = 0
         return shares.Marks(posterior.taus, below, tied, self.counts, self.sampling)
 
 
@@ -137,7 +149,8 @@ def calibration(binned: Binned, ci_prob: float) -> pd.DataFrame:
 def misses(posterior: Posterior, rows: Rows) -> list[str]:
     """Say where the curves miss the training rows: overall, along each input, and in pairs."""
     observed, taus = Observed.training(posterior, rows), posterior.taus
-    marks, found = observed.marks(observed.curves(), _NEGLIGIBLE_MISS), []
+    bands = posterior.bands(rows.frame, len(rows.y), 0.5, False)
+    marks, found = observed.marks(bands.mean, _NEGLIGIBLE_MISS, bands.sd), []
     checked = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
     budget = _FALSE_ALARM_RATE / (1 + len(checked))
     passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}
@@ -147,21 +160,19 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
             f"loosen any fixed amplitude, fixed lengthscale or tight prior."
         )
     for variable in checked:
-        values, name = variable.read(rows.table), variable.factor.name
+        values = variable.read(rows.table)
         codes, ends = bin_rows(variable, values, rows.counts, _FINEST_BINS)
         steps = (1,) if variable.levels else _MERGES
         if miss := shares.worst_miss(taus, [marks.tally(codes // step) for step in steps], budget):
             runs = [ends[i : i + step] for step in steps for i in range(0, len(ends), step)]
-            remedy = f"gp(..., by={name})" if variable.levels else f"a gp() of {name}"
             found.append(
                 f"The curve misses the data at {miss[0]} where "
                 f"{describe_bins(variable, runs[miss[1]])}. See fit.plot_calibration(), and make "
-                f"the formula more flexible there: {remedy}, an interaction, or a rougher kernel "
-                f"such as 'matern32'."
+                f"the formula more flexible there: {_remedies(variable, values)}."
             )
         elif len(variable.levels) <= _MOST_PAIRED_LEVELS and len(passed) < _MOST_PAIRED_INPUTS:
             passed[variable] = [bin_rows(variable, values, rows.counts, count) for count in (2, 3)]
-    return found or _missing_interactions(marks, passed)
+    return found or _missing_interactions(marks, passed, rows)
 
 
 def describe_bins(variable: Variable, ends: np.ndarray) -> str:
@@ -170,8 +181,21 @@ def describe_bins(variable: Variable, ends: np.ndarray) -> str:
     return f"{variable.factor.name} is " + (low if low == high else f"between {low} and {high}")
 
 
+def _can_curve(variable: Variable, values: np.ndarray) -> bool:
+    """Say whether a curve in an input could differ from a line, which fits any two values."""
+    return not variable.levels and bool(((values > values.min()) & (values < values.max())).any())
+
+
+def _remedies(variable: Variable, values: np.ndarray) -> str:
+    name = quote(variable.factor.name)
+    if _can_curve(variable, values):
+        return f"a gp() of {name}, an interaction, or a rougher kernel such as 'matern32'"
+    by = f", or gp(..., by={name})" if 0 < len(variable.levels) <= MOST_CURVES else ""
+    return f"an interaction of {name} with another input{by}"
+
+
 def _missing_interactions(
-    marks: shares.Marks, binnings: dict[Variable, list[tuple[np.ndarray, np.ndarray]]]
+    marks: shares.Marks, binnings: dict[Variable, list[tuple[np.ndarray, np.ndarray]]], rows: Rows
 ) -> list[str]:
     """Test the cells of each pair of inputs, and the two colours of their 2 × 2 checkerboard."""
     pairs, found = list(combinations(binnings, 2)), []
@@ -183,7 +207,8 @@ def _missing_interactions(
             tallies.append(marks.tally(colours))
         if not (miss := shares.worst_miss(marks.taus, tallies, _FALSE_ALARM_RATE / len(pairs))):
             continue
-        first, second = sorted((a, b), key=lambda variable: bool(variable.levels))
+        curved = [v for v in (a, b) if _can_curve(v, v.read(rows.table))]
+        first, second = sorted((a, b), key=lambda v: (v not in curved, bool(v.levels)))
         x, z = quote(first.factor.name), quote(second.factor.name)
         if miss[1] < len(cells):
             i, j = divmod(cells[miss[1]], len(ends_b))
@@ -191,10 +216,13 @@ def _missing_interactions(
         else:
             sides = "the same side" if miss[1] == len(cells) else "opposite sides"
             where = f"{x} and {z} are on {sides} of their middles"
-        smooth = f"gp({x}, by={z})" if second.levels else f"gp({x}, {z})"
+        if second in curved:
+            smooth = f"gp({x}, {z})"
+        else:
+            smooth = f"gp({x}, by={z})" if second.levels else f"{z}:gp({x})"
         found.append(
             f"The curve misses the data at {miss[0]} where {where}. The formula may lack an "
-            f"interaction of {x} and {z}. Add {x}:{z}{'' if first.levels else f' or {smooth}'}."
+            f"interaction of {x} and {z}. Add {x}:{z}{f' or {smooth}' if curved else ''}."
         )
     return found
 

@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 from scipy.special import chdtrc, ndtr
 
-from bqr._data.candidates import Candidate
+from bqr._data.candidates import FEWEST_LEVELS, Candidate
 from bqr._data.large import LargeTable
 from bqr._data.rows import Rows
 from bqr._maths.linalg import thin
@@ -102,6 +102,10 @@ def _test(candidate: Candidate, scores: np.ndarray, variance: float) -> tuple[fl
             return along, "serial"
     within = _within(codes, sizes, sums, scores, variance)
     if within < 10 * _FALSE_ALARMS and candidate.kind == "integer":
+        if len(sizes) < FEWEST_LEVELS:
+            # Too few for second differences, so a parabola stands for a measurement's effect.
+            rest = scores - np.polynomial.Polynomial.fit(codes, scores, 2)(codes)
+            return _within(codes, sizes, np.bincount(codes, rest), rest, variance), "cluster"
         return max(within, _roughness(sizes, sums, scores) / _ROUGHNESS_SLACK), "cluster"
     return within, "cluster"
 
@@ -138,6 +142,11 @@ def _within(
 
 def _roughness(sizes: np.ndarray, sums: np.ndarray, scores: np.ndarray) -> float:
     """Test the levels' second differences. A measurement, such as age, has a smooth effect."""
+    # Rows of neighbouring levels covary as much as rows of one level under a smooth effect, and
+    # not at all under labels. Unlike squares, these products ignore how the spread varies.
+    within = (sums @ sums - scores @ scores) / (sizes @ (sizes - 1))
+    if sums[1:] @ sums[:-1] / (sizes[1:] @ sizes[:-1]) > within / 2:
+        return 1.0
     means, errors = sums / sizes, 1 / sizes
     noise = (scores @ scores - sums @ means) / (len(scores) - len(sizes)) + 1e-12
     bends = np.diff(means, 2) ** 2 / np.convolve(errors, [1, 4, 1], "valid") / noise

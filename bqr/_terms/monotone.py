@@ -14,6 +14,8 @@ _LEAST_STEP = 1e-9
 """Between coefficients, so that rounding cannot make a flat stretch dip."""
 _JITTER = 1e-4
 """Of the steps' correlations, which a smooth curve or a short chain makes singular."""
+_OVERSHOOT = 2 * 0.09
+"""A smooth fit swings by about 9% of a jump to each side of the truth: Gibbs's phenomenon."""
 
 
 def projected(design: Design, draws: np.ndarray) -> np.ndarray:
@@ -31,19 +33,31 @@ def mode(design: Design, draws: np.ndarray) -> tuple[np.ndarray, dict[str, float
 
     If a term's steps between coefficients have mean d and covariance LLᵀ, its distance in squared
     sds is the least ‖L⁻¹(t − d)‖² for t ≥ 0. The weights follow t by their regression on the steps.
+    A term that falls only as a spline does beside a jump is given the distance 0.
     """
     weights, distances = draws.mean(axis=0), {}
     for term, columns in zip(design.terms, design.columns, strict=True):
         if term.direction:
             steps = term.direction * np.diff(draws[:, columns] @ term.mixing.T)
+            is_overshoot = _is_overshoot(term.direction * draws[:, columns].mean(axis=0))
             steps /= steps.std(axis=0)
             mean, unit = steps.mean(axis=0), np.eye(steps.shape[1])
             whitener = solve_lower(cholesky(np.corrcoef(steps.T) + _JITTER * unit), unit)
             nearest, distance = nnls(whitener, whitener @ mean, maxiter=30 * len(unit))
             pull = whitener @ (nearest - mean) @ whitener
             weights += (steps - mean) @ pull @ draws / len(draws)
-            distances[term.name] = distance**2
+            distances[term.name] = 0.0 if is_overshoot else distance**2
     return weights, distances
+
+
+def _is_overshoot(heights: np.ndarray) -> bool:
+    """Say whether a spline's deepest fall is no more than its overshoot at its largest jump.
+
+    `heights` are its values at the knots, and it makes a jump within three intervals. It overshoots
+    by a share of the jump however many rows there are, so enough rows make that fall significant.
+    """
+    fall = (np.maximum.accumulate(heights) - heights).max()
+    return bool(fall <= _OVERSHOOT * np.convolve(np.diff(heights), np.ones(3)).max())
 
 
 def _rising(coefficients: np.ndarray) -> np.ndarray:
