@@ -3,9 +3,10 @@
 import os
 import shutil
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 _SMALL_MATRIX = 1000
+_BLAS_LIMIT = threading.Lock()
 # The packages whose streams lead to a cell. Jupyter, Colab, VS Code and Spyder use the first.
 _NOTEBOOKS = ("ipykernel", "marimo")
 
@@ -54,11 +56,18 @@ def _is_watched() -> bool:
     return notebook or (hasattr(stream, "isatty") and stream.isatty())
 
 
-def blas_threads(matrix_size: int) -> AbstractContextManager[Any]:
-    """Use one BLAS thread on small matrices, where waking more costs more than the work."""
-    return (
-        _pools().limit(limits=1, user_api="blas") if matrix_size < _SMALL_MATRIX else nullcontext()
-    )
+@contextmanager
+def blas_threads(matrix_size: int) -> Iterator[None]:
+    """Use one BLAS thread on small matrices, where waking more costs more than the work.
+
+    The limit belongs to the process, so one thread at a time sets it. A second would take the
+    first one's limit for the user's own, and restore that.
+    """
+    with ExitStack() as stack:
+        if matrix_size < _SMALL_MATRIX and _BLAS_LIMIT.acquire(blocking=False):
+            stack.callback(_BLAS_LIMIT.release)
+            stack.enter_context(_pools().limit(limits=1, user_api="blas"))
+        yield
 
 
 @cache

@@ -43,7 +43,8 @@ def run_tasks(
         )
     futures: dict[Future, Key] = {}
     try:
-        with progress(len(tasks), name, progressbar) as tick:
+        # This limit outlasts the tasks' own, so it covers all that run in this process's threads.
+        with progress(len(tasks), name, progressbar) as tick, blas_threads(matrix_size=0):
             for key, task in tasks.items():
                 if executor is None:
                     receive(key, _attempt(task))
@@ -89,7 +90,7 @@ def report(outcomes: Outcomes, failures: pd.DataFrame, effect: str, *, usable: b
 
 
 def _attempt(task: Callable[[], Any]) -> Outcome:
-    with _WORKSPACE.listening() as heard:
+    with blas_threads(matrix_size=0), _WORKSPACE.listening() as heard:
         try:
             return Outcome(task(), None, tuple(dict.fromkeys(heard)))
         except Exception as error:
@@ -101,9 +102,9 @@ def _failure(error: Exception) -> Outcome:
 
 
 class _Workspace:
-    """One BLAS thread, so that sums round alike everywhere, and warnings kept for each task.
+    """Keeps each thread's warnings for its own task.
 
-    Both settings belong to the process, so the first thread in makes them and the last undoes them.
+    Their handling belongs to the process, so the first thread in sets it and the last undoes it.
     """
 
     def __init__(self) -> None:
@@ -127,7 +128,6 @@ class _Workspace:
                     self._settings.close()
 
     def _set_up(self) -> None:
-        self._settings.enter_context(blas_threads(matrix_size=0))
         self._settings.enter_context(warnings.catch_warnings())
         warnings.simplefilter("always", BqrWarning)
         show = warnings.showwarning
