@@ -115,7 +115,9 @@ def read_workbook(source: Source, options: Options) -> Cells:
     body = body.head(len(body) - layout.count_notes(_written(body.tail(SAMPLE_ROWS))))
     body = body.mask(body.map(lambda cell: isinstance(cell, str) and not cell.strip()))
     names = _names(layout.names, body.shape[1], options)
-    return Cells(_label(body.dropna(how="all"), names, options).infer_objects())
+    table = _label(body.dropna(how="all"), names, options).infer_objects()
+    # The unit of dates read from text. pandas 2 would choose nanoseconds.
+    return Cells(table.astype(dict.fromkeys(table.select_dtypes("datetime"), "datetime64[us]")))
 
 
 def read_columnar(source: Source, options: Options, kind: str) -> Cells:
