@@ -58,7 +58,8 @@ before = threadpool_info()
 for _ in range(4):
     with ThreadPoolExecutor(4) as pool:
         {work}
-    assert threadpool_info()[: len(before)] == before
+    after = threadpool_info()  # It may list more libraries, and in another order.
+    assert all(library in after for library in before), after
 """
 
 
