@@ -1,30 +1,30 @@
 """Running an engine on a model, and recording how it went."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bqr._data.large import LargeTable
-from bqr._data.rows import Rows
+from bqr._data.response import Response
+from bqr._data.source import RowSource
 from bqr._engines import registry
-from bqr._engines.problem import Estimate, Problem
+from bqr._engines.limits import check_room
+from bqr._engines.problem import Estimate, Problems
 from bqr._errors import unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
-from bqr._models.user_priors import sigma_prior
 from bqr._posterior.assembly import assemble
 from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Deferred, Record
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
-from bqr._stages.crowd.shards import is_crowd
 from bqr._stages.preparation import Preparation, calibrated, prepare
+from bqr._stages.undeclared import undeclared
 from bqr._terms.design import Design
+from bqr.priors._families import Family
 
 _DEFAULT = "collapsed_vb"
 _SHOWN_ROWS = 3000
@@ -34,34 +34,25 @@ _SHOWN_ROWS = 3000
 class Fitter:
     """A model's checked parts. It prepares once, for all engines.
 
-    The default engine reads a `large` table in passes, and the others read all its `rows` at once.
-    `on_dask`, the rows are only a sample, unless there are few.
+    The default engine reads the rows in blocks, and the others need them all at once. So they
+    refuse a table that was given `on_dask`.
     """
 
     design: Design
-    rows: Rows
-    large: LargeTable | None
+    response: Response
+    source: RowSource
     on_dask: bool
     taus: np.ndarray
     calibrate: bool
     noncrossing: bool
-    priors: Mapping[str, Any]
-    _prepared: dict[tuple[bool, bool], tuple[Preparation, float]] = field(default_factory=dict)
-
-    @property
-    def densities(self) -> dict[str, LogDensity]:
-        """The user's priors, as densities of logarithms."""
-        return {key: prior._log_density() for key, prior in self.priors.items()}
+    priors: Mapping[str, Family]
+    _prepared: tuple[Preparation, float] | None = field(default=None, init=False)
 
     @property
     def prepared(self) -> Preparation:
-        """The preparation on all the rows at once, made without a progress bar if need be."""
-        return self.prepared_for(None)
-
-    def prepared_for(self, large: LargeTable | None) -> Preparation:
-        """Return the preparation that reads a large table in passes, or else `prepared`."""
+        """The preparation, made without a progress bar if need be."""
         with progress(0, "", False) as tick, blas_threads(self.design.dense_size):
-            return self._prepare(large, tick)[0].to_dense()
+            return self._prepare(tick)[0]
 
     def refuse_dask(self, what: str) -> None:
         """Refuse what needs all the rows in one place."""
@@ -82,57 +73,48 @@ class Fitter:
     ) -> Fit:
         """Do the work of `Model.fit`."""
         registry.load(method, options)
-        large = self.large if method == _DEFAULT else None
         if method != _DEFAULT:
             self.refuse_dask(f"method={method!r}")
+        settings = registry.defaults(method) | options
+        check_room(len(self.taus), len(self.source.contiguous.y), self.design.size, settings)
         seed = seed_from(random_seed)
         rng = np.random.default_rng([seed, 1])
-        is_default = method == _DEFAULT and not options and hyperparameters == "learn"
-        crowd = is_default and not large and is_crowd(self.design, self.rows)
-        steps = len(self.taus) * (((bool(large), crowd) not in self._prepared) + (not is_default))
+        is_default = (
+            method == _DEFAULT
+            and hyperparameters == "learn"
+            and settings == registry.defaults(method)
+        )
+        steps = len(self.taus) * ((self._prepared is None) + (not is_default))
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
-            prepared, seconds = self._prepare(large, tick, crowd)
+            prepared, seconds = self._prepare(tick)
             started = time.perf_counter()
-            prepared = prepared if is_default else prepared.to_dense()
             held, figures = self._held(prepared, hyperparameters), {}
-            if registry.ENGINES[method].samples_first and prepared.first is not None:
+            if registry.ENGINES[method].samples_first and self.calibrate:
                 first, figures = registry.module(method).fit_first(
-                    prepared.first.to_dense(), prepared.problems, held is None, rng, tick, **options
+                    prepared, held is None, rng, tick, **options
                 )
-                prepared = calibrated(
-                    first, self.rows, self.taus, prepared.short_bases, lambda text: tick(text, 0)
-                )
-            problems = prepared.problems
-            if held is not None:
-                problems = [
-                    replace(p, prior=p.prior.held(theta), start=p.start._replace(theta=theta))
-                    for p, theta in zip(problems, held, strict=True)
-                ]
-            if is_default and not isinstance(problems[0].sigma, LogDensity):
+                prepared = calibrated(first, self.taus, lambda text, steps=0: tick(text, 0))
+            problems = prepared.problems if held is None else prepared.problems.held(held)
+            if is_default and not isinstance(problems.on_sample[0].sigma, LogDensity):
                 estimates = prepared.guides
-            elif posing := prepared.posing:
-                estimates = posing.solve(problems, posing.parts(), tick, **options)
             else:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
                 estimates = [replace(e, stats=e.stats | figures) for e in estimates]
-            posterior = assemble(
-                prepared, estimates, self._at_hand(prepared), self.noncrossing, seed, rng
+            posterior = assemble(prepared, estimates, self.noncrossing, seed, rng)
+            seconds += time.perf_counter() - started
+            return self.finish(
+                posterior, prepared, problems, estimates, method, options, seconds, held is None
             )
-        seconds += time.perf_counter() - started
-        return self.finish(
-            posterior, prepared, problems, estimates, method, options, seconds, held is None
-        )
 
     def posterior(self, prepared: Preparation, estimates: list[Estimate], seed: int) -> Posterior:
         """Assemble estimates that no engine has just made."""
-        rng = np.random.default_rng(seed)
-        return assemble(prepared, estimates, self._at_hand(prepared), self.noncrossing, seed, rng)
+        return assemble(prepared, estimates, self.noncrossing, seed, np.random.default_rng(seed))
 
     def finish(
         self,
         posterior: Posterior,
         prepared: Preparation,
-        problems: list[Problem],
+        problems: Problems,
         estimates: list[Estimate],
         method: str,
         options: dict[str, Any],
@@ -152,59 +134,43 @@ class Fitter:
             estimates=estimates,
             hyperparameters=prepared.hyperparameters(),
             pilot_hyperparameters=prepared.first_hyperparameters(),
-            pilot_converged=prepared.first is None or prepared.first.summit.converged,
-            patterned=prepared.patterned,
-            undeclared=prepared.undeclared,
+            pilot_converged=not self.calibrate or prepared.first.best.fitted.converged,
+            patterned=prepared.first.patterned,
+            undeclared=undeclared(prepared.first),
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self.priors.items()},
-            rows=self.rows,
-            row_scales=_row_scales(problems),
+            rows=self.source.rows,
+            row_scales=Deferred(lambda: [p.rows.row_scale for p in problems.whole], len(estimates)),
             problems=problems,
-            sampling=self.rows.sampling.names,
+            sampling=self.source.rows.sampling.names,
         )
         # A large table is checked, and described, by its weighted sample.
-        checked = replace(record, rows=self._at_hand(prepared))
-        warn_if_bad(posterior, checked)
-        if self.on_dask or prepared.posing:
-            record = replace(record, digest=digest_of(posterior.design, checked))
+        warn_if_bad(posterior, record)
+        if self.on_dask or not self.source.at_hand.is_whole:
+            record = replace(
+                record, digest=digest_of(posterior.design, record), rows=self.source.contiguous
+            )
         if self.on_dask:
-            sample = self.large.even_rows() if self.large else self.rows
-            record = replace(record, rows=None, row_scales=None, problems=None, sample=_few(sample))
-        elif prepared.posing:
-            whole = Deferred(partial(prepared.posing.whole, problems, self.rows), len(problems))
-            scales = Deferred(partial(_row_scales, whole), len(problems))
-            record = replace(record, problems=whole, row_scales=scales)
-        elif posterior.design.ties:
-            # `to_pymc` has the groups in another order, so these problems would give a wrong z.
-            record = replace(record, problems=None)
+            sample = self.source.at_hand.simple()
+            sample = sample.take(np.random.default_rng(0).permutation(len(sample.y))[:_SHOWN_ROWS])
+            record = replace(record, rows=None, row_scales=None, problems=None, sample=sample)
         return Fit(posterior, record)
 
-    def _at_hand(self, prepared: Preparation) -> Rows:
-        return prepared.posing.large.sample if prepared.posing else self.rows
-
-    def _prepare(
-        self, large: LargeTable | None, tick: Callable[..., None], crowd: bool = False
-    ) -> tuple[Preparation, float]:
-        """Run stage 1 and the default fit once, and return them with the time they took."""
-        if (key := (bool(large), crowd)) not in self._prepared:
-            started, rows = time.perf_counter(), large.sample if large else self.rows
-            if refusal := self.design.refusal(len(rows.y)) or (
-                None if crowd and self.calibrate else self.design.refusal_of_groups()
-            ):
-                raise ValueError(refusal)
+    def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
+        """Run the default fit once, and return it with the time that it took."""
+        if self._prepared is None:
+            started = time.perf_counter()
             prepared = prepare(
                 self.design,
-                rows,
-                large,
+                self.response,
+                self.source,
                 self.taus,
                 self.calibrate,
-                sigma_prior(self.priors.get("sigma"), rows.scale),
-                self.densities,
+                self.priors,
                 tick,
-                crowd,
             )
-            self._prepared[key] = prepared, time.perf_counter() - started
-        return self._prepared[key]
+            self._prepared = prepared, time.perf_counter() - started
+        return self._prepared
 
     def _held(self, prepared: Preparation, hyperparameters: str | Fit) -> list[np.ndarray] | None:
         """Return each τ's θ, if it is to be held."""
@@ -228,12 +194,3 @@ class Fitter:
         else:
             raise unknown("value of hyperparameters", hyperparameters, ["learn", "hold"])
         return [estimate.theta for estimate in held]
-
-
-def _row_scales(problems: Sequence[Problem]) -> list[np.ndarray]:
-    return [problem.row_scale for problem in problems]
-
-
-def _few(rows: Rows) -> Rows:
-    """Choose the rows that plots show."""
-    return rows.take(np.random.default_rng(0).permutation(len(rows.y))[:_SHOWN_ROWS])

@@ -1,7 +1,6 @@
 """`Model`: which posterior is wanted."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,26 +8,26 @@ from numpy.typing import ArrayLike
 
 from bqr._data import dask_table
 from bqr._data.expressions import Factor
-from bqr._data.large import LargeTable
 from bqr._data.reading import Reader
-from bqr._data.rows import Rows
+from bqr._data.response import Response
+from bqr._data.source import RowSource
 from bqr._data.tables import as_table
 from bqr._errors import warn
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._lazy import is_lazy, refuse_lazy
 from bqr._maths.pinball import ascending_levels
-from bqr._models.hyperpriors import main_hyperpriors
-from bqr._models.user_priors import checked_priors
-from bqr._posterior.posterior import check_drawn_values
+from bqr._posterior.draws import check_drawn_values
 from bqr._reports.display import Card
 from bqr._reports.prediction import check_count
 from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
+from bqr._terms.binding import bind
 from bqr._terms.collinearity import collinear_terms
-from bqr._terms.design import Design
 from bqr._terms.formula import parse
+from bqr._terms.hyperpriors import main_hyperpriors
+from bqr._terms.user_priors import checked_priors
 from bqr._writing import Writer
 
 if TYPE_CHECKING:
@@ -107,19 +106,20 @@ class Model:
         reader = Reader(
             parsed.response, parsed.censoring, parsed.inputs, declared | {"weights": weights}
         )
-        rows, large = _read(reader, data, [term.factors for term in parsed.terms])
-        at_hand = large.sample if large else rows
-        self._design = Design.bind(parsed, at_hand)
-        for finding in collinear_terms(self._design, at_hand.frame, len(at_hand.y)):
+        source = _read(reader, data, [term.factors for term in parsed.terms])
+        self._design, response = bind(parsed, source.rows), Response.learn(source.rows)
+        for finding in collinear_terms(self._design, source.rows.frame, len(source.rows.y)):
             warn(finding)
         self._priors = {}
         if priors is not None:
-            entries = self._design.prior(main_hyperpriors(rows.scale, {}, False)).hyperparameters
+            entries = self._design.prior(
+                main_hyperpriors(response.scale, {}, False)
+            ).hyperparameters
             self._priors = checked_priors(priors, entries, self._calibrate)
         self._fitter = Fitter(
             self._design,
-            rows,
-            large,
+            response,
+            source,
             is_lazy(data),
             self._taus,
             self._calibrate,
@@ -272,38 +272,30 @@ class Model:
                 "This model's rows are on Dask. Give prior_draws a few inputs as new=."
             )
         check_count(draws, "draws")
-        table = fitter.rows.table if new is None else as_table(new)
+        table = fitter.source.contiguous.table if new is None else as_table(new)
         check_drawn_values(draws * len(self._taus) * len(table))
-        seed, prepared = seed_from(random_seed), fitter.prepared_for(fitter.large)
-        prior = prepared.design.prior(
-            main_hyperpriors(fitter.rows.scale, fitter.densities, self._calibrate)
-        )
-        template = fitter.posterior(prepared, prepared.guides, seed)
-        alone = replace(prepared, problems=[replace(prepared.problems[0], prior=prior)], first=None)
+        seed, prepared = seed_from(random_seed), fitter.prepared
+        prior = prepared.design.prior(prepared.first.model.location_hyperpriors)
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(template, alone, table, draws)
+            return prior_draws(
+                fitter.posterior(prepared, prepared.guides, seed), prior, table, draws
+            )
 
     def _card(self) -> Card:
-        rows = self._fitter.rows.total
+        rows = self._fitter.source.rows.total
         return model_card(
             self._design,
             self._taus,
             rows,
             self._calibrate,
             self._noncrossing,
-            self._fitter.rows.sampling.names,
+            self._fitter.source.rows.sampling.names,
         )
 
 
-def _read(
-    reader: Reader, data: Any, terms: list[tuple[Factor, ...]]
-) -> tuple[Rows, LargeTable | None]:
-    """Return the rows that this machine holds, and how to reach them all if they are many."""
+def _read(reader: Reader, data: Any, terms: list[tuple[Factor, ...]]) -> RowSource:
     if is_lazy(data):
-        found = dask_table.read(reader, data, terms)
-        return (found.sample, found) if isinstance(found, LargeTable) else (found, None)
+        return dask_table.read(reader, data, terms)
     for name, value in reader.arguments.items():
         refuse_lazy(f"{name}= of a table in memory", value, remedy="Call .compute() on it.")
-    rows = reader.read(as_table(data))
-    large = LargeTable.in_memory(rows, terms)
-    return replace(rows, given_units=large.sample.units) if large else rows, large
+    return RowSource.in_memory(reader.read(as_table(data)), terms)

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bqr._data import large
 from bqr._data.candidates import find_candidates
 from bqr._data.expressions import Factor
-from bqr._data.large import LargeTable
 from bqr._data.partitions import Partitions, add
 from bqr._data.reading import Losses, Reader, check_enough, warn_of_repeats
 from bqr._data.rows import Rows
+from bqr._data.source import ROWS_A_BLOCK, RowSource, check_cells, most_gathered
 from bqr._data.tables import column, stacked
 from bqr._data.variables import Variable, is_category
 from bqr._lazy import is_lazy
@@ -40,8 +39,8 @@ class _Survey(NamedTuple):
     examples: pd.DataFrame | None
 
 
-def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows | LargeTable:
-    """Read a table, whose `terms` each have some factors. A small one is its own sample."""
+def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> RowSource:
+    """Read a table, whose `terms` each have some factors. A small one is gathered."""
     reader, table = _with_arguments(reader, table)
     for name in sorted(reader.used):
         column(table._meta, name)
@@ -53,19 +52,19 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> Rows 
     assert survey.examples is not None
     rows, examples = survey.losses.rows, survey.examples
     response, variables = reader.response(examples), reader.variables(examples)
-    if rows <= large.most_whole(variables):
-        return _gathered(reader, table, needed, rows)
+    if rows <= most_gathered(variables):
+        return RowSource.in_memory(_gathered(reader, table, needed, rows), terms)
 
-    large.check_cells(sum(len(variable.levels) for variable in variables.values()))
+    check_cells(sum(len(variable.levels) for variable in variables.values()))
     check_enough(survey.kept, survey.moments[0])
     # Sampling weights add up to Kish's effective number of rows, as in `Sampling.settled`.
     factor = survey.moments[1] / survey.moments[2] if np.ptp(survey.weight_ends) else None
     split = partial(_parts, reader, response, variables, factor)
     run = _run(reader, table, split)
-    if (found := LargeTable.on_dask(replace(raw, rows=rows).map(split), run, terms)) is None:
-        return _gathered(reader, table, needed, rows)
+    if (found := RowSource.on_dask(replace(raw, rows=rows).map(split), run, terms)) is None:
+        return RowSource.in_memory(_gathered(reader, table, needed, rows), terms)
     survey.losses.report(survey.kept)
-    reader.checked_bounds(found.sample.bounds)
+    reader.checked_bounds(found.rows.ends)
     warn_of_repeats(run, survey.kept / len(run.y))
     return found
 
@@ -140,7 +139,7 @@ def _examples(reader: Reader, table: pd.DataFrame) -> pd.DataFrame:
                 Variable.learn(factor, table, numeric=True)
             wanted |= ~column(table, factor.name).duplicated().to_numpy()
     if (levels := int(wanted.sum())) > _MOST_LEVELS:
-        large.check_cells(levels)
+        check_cells(levels)
     return table[wanted]
 
 
@@ -161,7 +160,7 @@ def _parts(
     if len(given) <= _RUN_ROWS and len(rows.y):
         yield rows
     else:
-        yield from map(rows.take, chunks(len(rows.y), 1, large.ROWS_A_PART))
+        yield from map(rows.take, chunks(len(rows.y), 1, ROWS_A_BLOCK))
 
 
 def _run(reader: Reader, table: Any, split: Callable[[pd.DataFrame], Iterator[Rows]]) -> Rows:

@@ -38,6 +38,11 @@ class Partitions(Generic[Part]):
     rows: int | None
     on_dask: bool = False
 
+    @classmethod
+    def of(cls, part: Part, rows: int) -> "Partitions[Part]":
+        """Hold one part, which has all the rows."""
+        return cls([[part]], iter, rows)
+
     def map(self, make: Callable[[Part], Iterable[Other]]) -> "Partitions[Other]":
         """Turn each part into any number of others, afresh in every pass."""
         read = partial(_chained, self.read, make)
@@ -53,6 +58,11 @@ class Partitions(Generic[Part]):
             return self
         made = in_threads(lambda source: list(self.read(source)), self.sources)
         return replace(self, sources=list(made), read=iter)
+
+    def __iter__(self) -> Iterator[Part]:
+        """Read the parts one by one, in this process."""
+        for source in self.sources:
+            yield from self.read(source)
 
     def total(
         self,

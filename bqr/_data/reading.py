@@ -78,11 +78,11 @@ class Reader:
         complete = self.complete(given)
         complete.losses.report(len(complete.table))
         rows = self.rows(complete, self.response(complete.table), None)
-        bounds = self.checked_bounds(rows.bounds)
+        bounds = self.checked_bounds(rows.ends)
         check_enough(len(rows.y), rows.counts.sum())
         counts, sampling = rows.sampling.settled(rows.counts)
         others = [] if sampling.is_dependent else find_candidates(given, rows.kept, self.used)
-        rows = replace(rows, counts=counts, bounds=bounds, sampling=sampling, candidates=others)
+        rows = replace(rows, counts=counts, ends=bounds, sampling=sampling, candidates=others)
         warn_of_far_values(rows)
         warn_of_repeats(rows)
         return rows
@@ -189,13 +189,13 @@ def check_enough(rows: int, total: float) -> None:
 
 def warn_of_far_values(rows: Rows, expansion: np.ndarray | None = None) -> None:
     """Check each column of numbers. A sample's rows each stand for `expansion` rows."""
-    responses = [rows.response] if rows.bounds is None else []
+    responses = [rows.response] if rows.ends is None else []
     numbers = [v.factor for v in (*responses, *rows.variables.values()) if v.kind == "number"]
     # Each column as the user gave it, since a transform would disguise a code.
     for name in dict.fromkeys(name for factor in numbers for name in factor.expression.columns()):
         values = Variable(Factor(Expression(name)), "number").read(rows.table)
         plausibility.warn_of_far_values(name, values, expansion)
-    if rows.bounds is not None:
+    if rows.ends is not None:
         plausibility.warn_of_far_values(rows.response.factor.name, rows.y, expansion)
 
 

@@ -22,9 +22,8 @@ class Rows:
 
     `table` holds the user's own columns, and `kept` marks these rows in the table as it was given.
     `y` is in the user's units, and `counts` say how many rows each stands for. If any is censored,
-    `bounds` has every row's (low, high], and that row's `y` is only a stand-in. `candidates` are
-    the other columns that could be a cluster or a time. A large table has the `given_units` of its
-    sample, so that all its fits share them.
+    `ends` has every row's (low, high], and that row's `y` is only a stand-in. `candidates` are
+    the other columns that could be a cluster or a time.
     """
 
     table: pd.DataFrame
@@ -34,10 +33,9 @@ class Rows:
     frame: Frame
     y: np.ndarray
     counts: np.ndarray
-    bounds: np.ndarray | None = None
+    ends: np.ndarray | None = None
     sampling: Sampling = field(default_factory=Sampling)
     candidates: Sequence[Candidate] = ()
-    given_units: tuple[float, float, float, float] | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Rows":
         """Select rows, as a table of their own."""
@@ -49,10 +47,9 @@ class Rows:
             frame={factor: values[rows] for factor, values in self.frame.items()},
             y=y,
             counts=self.counts[rows],
-            bounds=None if self.bounds is None else self.bounds[:, rows],
+            ends=None if self.ends is None else self.ends[:, rows],
             sampling=self.sampling.take(rows),
             candidates=(),
-            given_units=None,
         )
 
     def among(self, kept: np.ndarray) -> "Rows":
@@ -75,18 +72,18 @@ class Rows:
             frame={f: joined(values, other.frame[f]) for f, values in self.frame.items()},
             y=joined(self.y, other.y),
             counts=joined(self.counts, other.counts),
-            bounds=joined(self.bounds, other.bounds),
+            ends=joined(self.ends, other.ends),
             sampling=Sampling(weights, cluster, time, self.sampling.names),
         )
 
     @cached_property
     def exact(self) -> "Rows | None":
         """The rows that are not censored, if there are any."""
-        if self.bounds is None:
+        if self.ends is None:
             return self
         kept = self.kept.copy()
-        kept[kept] = self.bounds[0] == self.bounds[1]
-        return replace(self.among(kept), bounds=None) if kept.any() else None
+        kept[kept] = self.ends[0] == self.ends[1]
+        return replace(self.among(kept), ends=None) if kept.any() else None
 
     @cached_property
     def total(self) -> float:
@@ -101,8 +98,6 @@ class Rows:
     @cached_property
     def units(self) -> tuple[float, float, float, float]:
         """The median of y, its sd once far outliers are pulled in, and the fences that do so."""
-        if self.given_units:
-            return self.given_units
         # On a small table the fences skip the last row at each end, which may be the outlier.
         tail = min(max(0.02, 1.5 / self.total), 0.3)
         low, median, high = self.y_quantiles(np.array([tail, 0.5, 1 - tail]))
@@ -134,19 +129,6 @@ class Rows:
     def fences(self) -> tuple[float, float]:
         """The values of y past which a row is a far outlier."""
         return self.units[2:]
-
-    @cached_property
-    def resolution(self) -> float:
-        """The typical gap from a heavily tied y to its nearest other value, or 0 with no ties."""
-        if self.exact is not self:
-            return self.exact.resolution if self.exact else 0.0
-        values, atoms = self.y_quantiles.values, self.atoms[0]
-        if not atoms.size or values[0] == values[-1]:
-            return 0.0
-        padded = np.concatenate([[-np.inf], values, [np.inf]])
-        below = padded[np.searchsorted(values, atoms, "left")]
-        above = padded[np.searchsorted(values, atoms, "right") + 1]
-        return min(float(np.median(np.minimum(atoms - below, above - atoms))), self.scale)
 
     @cached_property
     def atoms(self) -> tuple[np.ndarray, np.ndarray]:

@@ -43,6 +43,12 @@ class Sampling:
         weights, cluster, time = (None if part is None else part[rows] for part in parts)
         return Sampling(weights, cluster, time, self.names)
 
+    def renumbered(self) -> "Sampling":
+        """Number the clusters that occur from zero."""
+        if self.cluster is None:
+            return self
+        return replace(self, cluster=np.unique(self.cluster, return_inverse=True)[1])
+
     def gaps(self) -> dict[str, np.ndarray]:
         """Find the rows with no cluster or no time, by column."""
         parts = {"cluster": self.cluster, "serial": self.time}

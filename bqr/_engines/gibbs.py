@@ -12,14 +12,15 @@ All chains sweep together, in arrays whose first axis is the chain.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bqr._engines import guided, mixing
-from bqr._engines.censored import CensoredRows
+from bqr._engines.limits import keeps_latents
 from bqr._engines.moves import Proposal, choose, lattice
-from bqr._engines.problem import Estimate, Problem, conjugate_sigma
+from bqr._engines.problem import Estimate, Problem, Problems, conjugate_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import Sites, Update, update
 from bqr._maths.linalg import chunks
@@ -59,10 +60,19 @@ class Likelihood:
     """A problem's rows. Curves X u have the rows on their last axis, and σ broadcasts to them."""
 
     def __init__(self, problem: Problem) -> None:
-        self.tau, self.features, self.y = problem.tau, problem.features, problem.target()
-        self.rates, counts = problem.rates(), problem.exact_counts()
-        self.exact_rates, self.exact_total = counts / problem.row_scale, counts.sum()
-        self.censored = CensoredRows.of(problem)
+        rows = problem.rows
+        self.tau, self.features, self.y = rows.tau, rows.features, rows.y - rows.offset
+        self.rates, self.exact_rates, self.exact_total = (
+            rows.rates,
+            rows.exact_rates,
+            rows.exact_counts.sum(),
+        )
+        self.censored = censored = rows.censored
+        if censored:
+            offset = rows.offset[censored.rows]
+            self.censored = replace(
+                censored, low=censored.low - offset, high=censored.high - offset
+            )
 
     def curves(self, weights: np.ndarray) -> np.ndarray:
         """Return X u."""
@@ -158,7 +168,7 @@ class Sweeper:
         self, state: State, curves: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """Given w, a row is a Gaussian site: λ = (c/2)(k/σ)²/w and η = λy − (½ − τ)k/σ."""
-        tau, features, sigma = self.problem.tau, self.problem.features, state.sigma[:, None]
+        tau, features, sigma = self.problem.tau, self.rows.features, state.sigma[:, None]
         (y, w), k = self.rows.draw_latents(curves, sigma, rng), self.rows.rates / sigma
         precision = tau * (1 - tau) / 2 * k * k / w
         sites = map(features.sites, precision, precision * y - (0.5 - tau) * k)
@@ -236,7 +246,7 @@ class Chains:
         centre, root = guided.guide_theta(problem, guide), guided.theta_root(problem, guide)
         count = update(prior.root(centre), sites).degrees_of_freedom()
         share = 1 / (1 + _WIDENING / math.sqrt(max(count, 9)))
-        sites = Sites(sites.gram.scaled(share), share * sites.shift)
+        sites = Sites(sites.precision.scaled(share), share * sites.shift)
         proposal = Proposal.around(centre[prior.free], root @ root.T, 0.5) if root.size else None
         self.sweeper, self.rng, self.report = Sweeper(problem, sites, proposal), rng, report
         # The starts are wider than the guide, so that R-hat can tell if it is wrong.
@@ -330,7 +340,7 @@ def sample(chains: Chains, draws: int, tune: int, thin: int | None, keep_w: bool
 
 
 def fit(
-    problems: list[Problem],
+    problems: Problems,
     guides: list[Estimate],
     rng: np.random.Generator,
     tick: Callable[..., None],
@@ -341,10 +351,10 @@ def fit(
     thin: int | None = None,
 ) -> list[Estimate]:
     """Keep `draws` from each chain, one every `thin` sweeps, after `tune` sweeps of warm-up."""
-    guided.check_room(problems, chains * draws)
-    keep_w, planned = guided.keeps_latents(problems, chains * draws), tune + draws * (thin or 1)
+    size = len(guides), len(problems.whole[0].rows.y), chains * draws
+    keep_w, planned = keeps_latents(*size), tune + draws * (thin or 1)
     estimates = []
-    for problem, guide in zip(problems, guides, strict=True):
+    for problem, guide in zip(problems.whole, guides, strict=True):
 
         def report(sweeps: int, tau: float = problem.tau) -> None:
             share = _SWEEPS_PER_TICK / planned if sweeps <= planned else 0

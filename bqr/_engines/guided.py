@@ -11,16 +11,12 @@ So a guide shapes moves and coordinates, and a poor one costs time but never acc
 
 import numpy as np
 
-from bqr._engines.censored import CensoredRows
-from bqr._engines.evidence import slope
+from bqr._engines.evidence import derivatives
 from bqr._engines.problem import Estimate, Problem
 from bqr._maths.distributions import InverseGamma, LogDensity
 from bqr._maths.gaussian import PriorRoot, Sites, Update, update
-from bqr._maths.linalg import cholesky, chunks, invert_lower, row_norms, solve_lower
+from bqr._maths.linalg import chunks, row_norms, solve_lower
 from bqr._maths.pinball import pinball
-
-MOST_KEPT_LATENTS = 30_000_000
-MOST_DRAWN_WEIGHTS = 250_000_000
 
 
 def guide_sites(guide: Estimate) -> Sites:
@@ -41,8 +37,7 @@ def theta_root(problem: Problem, guide: Estimate) -> np.ndarray:
     prior, theta = problem.prior, guide_theta(problem, guide)
     if not prior.free.size:
         return np.empty((0, 0))
-    curvature = slope(prior, theta, update(prior.root(theta), guide_sites(guide))).curvature
-    return invert_lower(cholesky(curvature)).T
+    return derivatives(prior, theta, update(prior.root(theta), guide_sites(guide))).root
 
 
 def gaussian(problem: Problem, sites: Sites, theta: np.ndarray) -> Update:
@@ -52,7 +47,7 @@ def gaussian(problem: Problem, sites: Sites, theta: np.ndarray) -> Update:
     covariance. At a fixed ε, a change of θ then leaves what the data determine in place.
     """
     root = problem.prior.root(theta)
-    return update(PriorRoot(root.lower[:, ::-1].copy(), root.pooled_sd), sites)
+    return update(PriorRoot(root.lower[:, ::-1].copy(), root.blocks), sites)
 
 
 def place(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -65,20 +60,23 @@ def place(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
 def images(f: Update, epsilon: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the weights u at ε, and all of them whitened by the prior."""
     q, p = f.posterior, len(f.white_mean)
-    u, z = q.mean + epsilon[..., :p] @ q.root.T, f.white_mean + epsilon[..., :p] @ f.white_root
-    if q.pooled_sd.size:
-        u[..., p:] += q.pooled_sd * epsilon[..., p:]
-        z = np.concatenate([z, u[..., p:] / f.prior.pooled_sd], axis=-1)
+    z, shape = (
+        f.white_mean + epsilon[..., :p] @ f.white_root,
+        (*epsilon.shape[:-1], *q.own.shape[:2]),
+    )
+    u = q.at(epsilon[..., :p], epsilon[..., p:].reshape(shape))
+    if q.own.size:
+        in_groups = np.einsum("gij,...gj->...gi", f.group_whitener, u[..., p:].reshape(shape))
+        z = np.concatenate([z, in_groups.reshape(u[..., p:].shape)], axis=-1)
     return u, z
 
 
 def coordinates(f: Update, weights: np.ndarray) -> np.ndarray:
     """Return the ε that `place` turns into these weights, for a Gaussian from `gaussian`."""
-    q, p, gap = f.posterior, len(f.white_mean), weights - f.posterior.mean
-    dense = solve_lower(q.root[:p, ::-1], gap[:p])[::-1]
-    if not q.pooled_sd.size:
-        return dense
-    return np.concatenate([dense, (gap[p:] - q.root[p:] @ dense) / q.pooled_sd])
+    q = f.posterior
+    if q.own.size:
+        return np.append(*q.normals(weights))
+    return solve_lower(q.root[:, ::-1], weights - q.mean)[::-1]
 
 
 def log_sigma_density(sigma: InverseGamma | LogDensity) -> LogDensity:
@@ -90,7 +88,9 @@ def log_sigma_density(sigma: InverseGamma | LogDensity) -> LogDensity:
 
 def log_sites(sites: Sites, weights: np.ndarray) -> np.ndarray:
     """Return ηᵀXu − ½uᵀXᵀΛXu for each row u of `weights`."""
-    return weights @ sites.shift - 0.5 * np.einsum("ij,ji->i", weights, sites.gram.dot(weights.T))
+    return weights @ sites.shift - 0.5 * np.einsum(
+        "ij,ji->i", weights, sites.precision.dot(weights.T)
+    )
 
 
 def log_likelihood(problem: Problem, weights: np.ndarray, sigma: np.ndarray) -> np.ndarray:
@@ -98,38 +98,15 @@ def log_likelihood(problem: Problem, weights: np.ndarray, sigma: np.ndarray) -> 
 
     Those sums are over the exact rows, and the censored ones add their log probabilities.
     """
-    y, counts, loss = problem.target(), problem.exact_counts(), np.zeros(len(weights))
-    rates = counts / problem.row_scale
-    for rows in chunks(len(y), len(weights), 2**21):
-        residual = y[rows, None] - problem.features.take(rows).dot(weights.T)
-        loss += rates[rows] @ pinball(residual, problem.tau)
-    total = problem.log_likelihood_constant() - counts.sum() * np.log(sigma) - loss / sigma
-    if censored := CensoredRows.of(problem):
-        features, beta = problem.features.take(censored.rows), np.broadcast_to(1 / sigma, len(loss))
+    rows, loss = problem.rows, np.zeros(len(weights))
+    weights = weights + rows.prior_mean
+    for part in chunks(len(rows.y), len(weights), 2**21):
+        residual = rows.y[part, None] - rows.features.take(part).dot(weights.T)
+        loss += rows.exact_rates[part] @ pinball(residual, rows.tau)
+    total = rows.constant - rows.exact_counts.sum() * np.log(sigma) - loss / sigma
+    if censored := rows.censored:
+        features, beta = rows.features.take(censored.rows), np.broadcast_to(1 / sigma, len(loss))
         for draws in chunks(len(weights), len(features)):
             curves = features.dot(weights[draws].T).T
             total[draws] += censored.log_likelihood(curves, beta[draws, None])
     return total
-
-
-def keeps_latents(problems: list[Problem], draws: int) -> bool:
-    """Say whether there is room to keep every draw of w."""
-    return len(problems) * draws * len(problems[0].y) <= MOST_KEPT_LATENTS
-
-
-def check_room(problems: list[Problem], draws: int) -> None:
-    """Refuse a run whose draws of the weights would not fit in memory."""
-    if (size := len(problems) * draws * len(problems[0].prior_mean)) > MOST_DRAWN_WEIGHTS:
-        raise ValueError(
-            f"These draws would hold {size:,} weights, and the limit is {MOST_DRAWN_WEIGHTS:,}. "
-            f"Ask for fewer draws, chains or quantiles."
-        )
-
-
-def check_room_for_latents(problems: list[Problem], draws: int) -> None:
-    """Refuse a run that has w among its unknowns, if there is no room to keep it."""
-    if not keeps_latents(problems, draws):
-        raise ValueError(
-            f"latent=True keeps w for every draw, quantile and row, and the limit is "
-            f"{MOST_KEPT_LATENTS:,} values. Ask for fewer draws or quantiles, or leave out latent=."
-        )

@@ -41,8 +41,8 @@ def assess(
     problem: Problem, weights: np.ndarray, theta: np.ndarray, sigma: np.ndarray | Known
 ) -> dict[str, float]:
     """Return the worst R-hat and ESS over the curve at evenly spaced rows, the free θ and σ."""
-    rows = np.unique(np.linspace(0, len(problem.y) - 1, _WATCHED_ROWS).astype(int))
-    curve = problem.features.take(rows).dot(weights.reshape(-1, weights.shape[2]).T)
+    rows = np.unique(np.linspace(0, len(problem.rows.y) - 1, _WATCHED_ROWS).astype(int))
+    curve = problem.rows.features.take(rows).dot(weights.reshape(-1, weights.shape[2]).T)
     # With no intercept the curve is 0 at some rows, where there is nothing to mix.
     watched = [curve[curve.any(axis=1)].T.reshape(*weights.shape[:2], -1)]
     if theta.ndim > 1:

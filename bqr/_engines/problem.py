@@ -1,79 +1,66 @@
 """What an engine is given for each quantile, and what it gives back. Units are standardised."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from bqr._data.partitions import Partitions
+from bqr._likelihoods.quantile_rows import QuantileRows
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
-from bqr._maths.features import DenseFeatures, Features
-from bqr._maths.gaussian import Gaussian, Gram, Sites
-from bqr._maths.intervals import Intervals
+from bqr._maths.gaussian import Gaussian, Sites
 from bqr._terms.prior import Prior
 
-
-class Start(NamedTuple):
-    """Where an engine begins: hyperparameters, and Gaussian sites that stand in for the rows.
-
-    `row_sd` is roughly proportional to the posterior sd of the curve at each row.
-    """
-
-    theta: np.ndarray
-    sites: Sites
-    row_sd: np.ndarray
+LevelRows = Callable[[int], QuantileRows]
+"""Gives some rows as the likelihood of each τ reads them, by the position of τ."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One quantile's posterior:
+    """One quantile's posterior: u ~ N(0, K(θ)), with the likelihood of the `rows`.
 
-        u ~ N(0, K(θ)),   y − X·prior_mean | u ~ AsymmetricLaplace(X u, σ·row_scale, τ),
+    Engines report u, and begin at `theta` and at Gaussian `sites` that stand in for the rows. The
+    paper's model has a zero prior mean, a row scale of 1 and a prior on σ. The calibrated model has
+    a `Known` σ.
+    """
 
-    with the likelihood of each row raised to the power of its count. The curve is
-    X(prior_mean + u), and engines report u. The paper's model has a zero `prior_mean`, a
-    `row_scale` of 1 and a prior on σ; the calibrated model has a `Known` σ. A `censored` row
-    has the probability of its interval in place of a density, and its `y` is only a finite start.
-    """  # noqa: D400
-
-    tau: float
-    features: Features
-    y: np.ndarray
-    counts: np.ndarray
-    row_scale: np.ndarray
-    prior_mean: np.ndarray
+    rows: QuantileRows
     prior: Prior
     sigma: InverseGamma | Known | LogDensity
-    start: Start
-    censored: Intervals | None = None
+    theta: np.ndarray
+    sites: Sites
 
-    def without_rows(self) -> "Problem":
-        """Return what is the same for every row, which is small enough to send to a worker."""
-        none, start = np.empty(0), self.start
-        nothing = Start(start.theta, Sites(Gram(none, none), none), none)
-        features, prior = DenseFeatures(none), Prior(none)
-        return Problem(
-            self.tau, features, none, none, none, self.prior_mean, prior, self.sigma, nothing
+    @property
+    def tau(self) -> float:
+        """The quantile's level."""
+        return self.rows.tau
+
+
+@dataclass(frozen=True)
+class Problems:
+    """A problem for each τ, stated `on_sample`, and all the rows of the table in `blocks`.
+
+    `gather` makes one block of all the rows, which engines other than the default need.
+    """
+
+    on_sample: list[Problem]
+    blocks: Partitions[LevelRows]
+    gather: Callable[[], LevelRows]
+
+    @cached_property
+    def whole(self) -> list[Problem]:
+        """The problems on all the rows."""
+        rows = self.gather()
+        return [replace(problem, rows=rows(k)) for k, problem in enumerate(self.on_sample)]
+
+    def held(self, thetas: list[np.ndarray]) -> "Problems":
+        """Fix each problem's θ."""
+        pairs = zip(self.on_sample, thetas, strict=True)
+        return replace(
+            self, on_sample=[replace(p, prior=p.prior.held(t), theta=t) for p, t in pairs]
         )
-
-    def target(self) -> np.ndarray:
-        """Return what X u is fitted to."""
-        return self.y - self.features.dot(self.prior_mean)
-
-    def exact_counts(self) -> np.ndarray:
-        """Return the counts, with zero for a censored row."""
-        if self.censored is None:
-            return self.counts
-        counts = self.counts.copy()
-        counts[self.censored.rows] = 0
-        return counts
-
-    def rates(self) -> np.ndarray:
-        """Return each row's count ÷ scale, k. Its asymmetric Laplace has the scale σ/k."""
-        return self.counts / self.row_scale
-
-    def log_likelihood_constant(self) -> float:
-        """Return Σ count·log(τ(1−τ)/row_scale) over the exact rows. It is free of u and σ."""
-        return float(self.exact_counts() @ np.log(self.tau * (1 - self.tau) / self.row_scale))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 An engine is a module with a function `fit`, whose keyword-only parameters are the user's options:
 
-- a variational engine has ``fit(problem, **options) -> Estimate``, and is run for each τ;
-- an engine that draws has ``fit(problems, guides, rng, tick, **options) -> list[Estimate]``, where
-  `guides` are the collapsed-VB estimates, and ``tick(text, steps=1)`` reports work, in units of τ.
+- a variational engine has ``fit(problems, tick, **options)``, which returns an `Estimate` for each τ;
+- an engine that draws has ``fit(problems, guides, rng, tick, **options)``, where `guides` are the
+  collapsed-VB estimates.
+
+``tick(text, steps=1)`` reports work, in units of τ.
 """
 
 import importlib
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bqr._engines.problem import Estimate, Problem
+from bqr._engines.problem import Estimate, Problems
 from bqr._errors import unknown
 
 
@@ -69,7 +71,7 @@ def load(method: str, options: dict[str, Any]) -> Callable[..., Any]:
 
 def run(
     method: str,
-    problems: list[Problem],
+    problems: Problems,
     guides: list[Estimate],
     rng: np.random.Generator,
     tick: Callable[..., None],
@@ -77,13 +79,14 @@ def run(
 ) -> list[Estimate]:
     """Solve each τ's problem."""
     fit = load(method, options)
-    if not ENGINES[method].variational:
-        return fit(problems, guides, rng, tick, **options)
-    estimates = []
-    for problem in problems:
-        estimates.append(fit(problem, **options))
-        tick(f"τ = {problem.tau:g}")
-    return estimates
+    if ENGINES[method].variational:
+        return fit(problems, tick, **options)
+    return fit(problems, guides, rng, tick, **options)
+
+
+def defaults(method: str) -> dict[str, Any]:
+    """Return an engine's options, with their default values."""
+    return module(method).fit.__kwdefaults__
 
 
 def check_value(name: str, value: Any) -> None:

@@ -8,20 +8,26 @@ row that was seen, so they enter as in collapsed VB, with y and w integrated out
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
-from bqr._engines.censored import CensoredRows, Expected
+from bqr._engines.elbo import SHORTEST_STEP, promised_gain
 from bqr._engines.evidence import improve
-from bqr._engines.problem import Estimate, Problem, conjugate_sigma
-from bqr._engines.stopping import SHORTEST_STEP, is_top, promised_gain
+from bqr._engines.problem import Estimate, Problem, Problems, conjugate_sigma
+from bqr._likelihoods.censored import CensoredTerms
+from bqr._likelihoods.expected_loss import LEAST_VARIANCE, first_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._maths.gaussian import Gaussian, Sites, Update, update
+from bqr._maths.linalg import thin
 
-LEAST_VARIANCE = 1e-14
-"""Added to Var f, so that a curve through noiseless data keeps finite updates."""
+_UNSEEN_GAIN = 1e-4
+"""Rounding and quadrature can hide this gain. It would move the curve by about 0.01 of its sd."""
+_UNSEEN_MOVE = 1e-4
+"""In sds of y. With next to no noise, rounding stops the bound while the curve has this to go."""
+_PROBES = 200
 
 
 def update_w(tau: float, k: np.ndarray, s: np.ndarray, sigma: InverseGamma | Known) -> HalfGIG:
@@ -67,16 +73,6 @@ def update_sigma(
     return InverseGamma(a, best_scale(a))
 
 
-def first_sigma(problem: Problem, prior: InverseGamma | Known, f: Gaussian) -> InverseGamma | Known:
-    """Return a q(σ) to start from, which takes every row's y as exact."""
-    if isinstance(prior, Known):
-        return prior
-    r = problem.target() - problem.features.dot(f.mean)
-    s = r**2 + problem.features.variance(f) + LEAST_VARIANCE
-    loss = problem.rates() @ (0.5 * np.sqrt(s) - (0.5 - problem.tau) * r)
-    return InverseGamma(prior.shape + problem.counts.sum(), prior.scale + loss)
-
-
 class State(NamedTuple):
     """q(f) with the sites and θ that made it, q(σ), the bound, and each row's moments."""
 
@@ -87,7 +83,7 @@ class State(NamedTuple):
     bound: float
     mean: np.ndarray
     s: np.ndarray
-    censored: Expected | None
+    censored: CensoredTerms | None
 
 
 class MeanField:
@@ -95,17 +91,13 @@ class MeanField:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.sigma_prior = problem, conjugate_sigma(problem, "vb")
-        self.y, self.n, self.censored = (
-            problem.target(),
-            problem.counts.sum(),
-            CensoredRows.of(problem),
-        )
-        self.k = problem.exact_counts() / problem.row_scale
-        self.constant = problem.log_likelihood_constant()
+        self.rows = rows = problem.rows
+        self.y, self.n, self.censored = rows.y - rows.offset, rows.counts.sum(), rows.censored
+        self.k, self.constant = rows.exact_rates, rows.constant
 
     def at(self, sites: Sites, theta: np.ndarray, f: Update, sigma: InverseGamma | Known) -> State:
         """Evaluate the bound."""
-        features, tau, k = self.problem.features, self.problem.tau, self.k
+        features, tau, k = self.rows.features, self.problem.tau, self.k
         mean, variance = (
             features.dot(f.posterior.mean),
             features.variance(f.posterior) + LEAST_VARIANCE,
@@ -124,7 +116,9 @@ class MeanField:
         )
         if self.censored:
             rows, beta = self.censored.rows, sigma.mean_inverse
-            terms = self.censored.expected(mean[rows], np.sqrt(variance[rows]), beta)
+            terms = self.censored.expected(
+                (mean + self.rows.offset)[rows], np.sqrt(variance[rows]), beta
+            )
             bound += terms.log_probability - self.censored.counts.sum() * np.log(beta)
         return State(sites, theta, f, sigma, bound, mean, s, terms)
 
@@ -139,7 +133,7 @@ class MeanField:
                 self.censored.counts.sum() - state.censored.rate_score
             ) / state.sigma.mean_inverse
             prior = prior._replace(scale=prior.scale + loss)
-        w = update_w(tau, self.problem.rates(), state.s, state.sigma)
+        w = update_w(tau, self.rows.rates, state.s, state.sigma)
         return update_sigma(tau, self.k, self.y - state.mean, state.s, w, self.n, prior)
 
     def next_sites(self, state: State, sigma: InverseGamma | Known) -> Sites:
@@ -148,31 +142,46 @@ class MeanField:
         Σ = (⟨D⁻¹⟩ + K⁻¹)⁻¹ and μ = Σ(⟨D⁻¹⟩y − (½−τ)⟨1/σ⟩k), where ⟨D⁻¹⟩ = (c/2)⟨σ⁻²⟩⟨1/w⟩k².
         """
         tau, k = self.problem.tau, self.k
-        w = update_w(tau, self.problem.rates(), state.s, sigma)
+        w = update_w(tau, self.rows.rates, state.s, sigma)
         precision = tau * (1 - tau) / 2 * sigma.mean_inverse_square * w.mean_inverse * k**2
         shift = precision * self.y - (0.5 - tau) * sigma.mean_inverse * k
         if self.censored and state.censored:
-            rows, (pull, bend, *_) = self.censored.rows, state.censored
-            precision[rows], shift[rows] = bend, bend * state.mean[rows] + pull
-        return self.problem.features.sites(precision, shift)
+            rows, (gradient, curvature, *_) = self.censored.rows, state.censored
+            precision[rows], shift[rows] = curvature, curvature * state.mean[rows] + gradient
+        return self.rows.features.sites(precision, shift)
 
     def latents(self, state: State) -> HalfGIG:
         """Return q(w). A censored row has none, and reports the GIG with the mean of its w."""
         s = state.s.copy()
         if self.censored:
-            rows = self.censored.rows
-            s[rows] = self.censored.mean_distance(state.mean[rows], state.sigma.mean_inverse) ** 2
-        return update_w(self.problem.tau, self.problem.rates(), s, state.sigma)
+            rows, curve = self.censored.rows, state.mean + self.rows.offset
+            s[rows] = self.censored.mean_distance(curve[rows], state.sigma.mean_inverse) ** 2
+        return update_w(self.problem.tau, self.rows.rates, s, state.sigma)
 
 
-def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6) -> Estimate:
+def fit(
+    problems: Problems,
+    tick: Callable[..., None],
+    *,
+    max_iterations: int = 2000,
+    tolerance: float = 1e-6,
+) -> list[Estimate]:
+    """Fit each τ in turn."""
+    estimates = []
+    for problem in problems.whole:
+        estimates.append(solve(problem, max_iterations, tolerance))
+        tick(f"τ = {problem.tau:g}")
+    return estimates
+
+
+def solve(problem: Problem, max_iterations: int, tolerance: float) -> Estimate:
     """Update q(w), q(σ), q(f) and θ in turn, until the bound gains less than `tolerance`.
 
     Censored rows' sites can overshoot, so a step that lowers the bound is cut back.
     """
-    field, prior, (theta, sites, _) = MeanField(problem), problem.prior, problem.start
+    field, prior, theta, sites = MeanField(problem), problem.prior, problem.theta, problem.sites
     f = update(prior.root(theta), sites)
-    state = field.at(sites, theta, f, first_sigma(problem, field.sigma_prior, f.posterior))
+    state = field.at(sites, theta, f, first_sigma(problem.rows, field.sigma_prior, f.posterior))
     trace, converged = [state.bound], False
     while not converged and len(trace) <= max_iterations:
         sigma, step = field.next_sigma(state), 1.0
@@ -189,7 +198,7 @@ def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6
         if not gain > tolerance * step:
             # The bound also stops rising when an update fails, so ask what was to be gained.
             promised += promised_gain(state.f.posterior, state.sites, target)
-            converged = math.isfinite(gain) and is_top(
+            converged = math.isfinite(gain) and _is_maximum(
                 problem, state.f.posterior, promised, tolerance
             )
         if not gain > 0:
@@ -200,3 +209,11 @@ def fit(problem: Problem, *, max_iterations: int = 2000, tolerance: float = 1e-6
     return Estimate(
         state.f.posterior, state.theta, state.sigma, converged, w, np.array(trace), state.sites
     )
+
+
+def _is_maximum(problem: Problem, f: Gaussian, promised: float, tolerance: float) -> bool:
+    """Say whether a promised gain is too small to matter. It moves q(f) by up to √(2·gain) sds."""
+    if promised < max(tolerance, _UNSEEN_GAIN):
+        return True
+    probes = problem.rows.features.take(thin(np.arange(len(problem.rows.y)), _PROBES))
+    return bool(2 * promised * probes.variance(f).mean() < _UNSEEN_MOVE**2)

@@ -6,6 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+_LEAST_DEGREES_OF_FREEDOM = 2.0
+
+
+def student_factor(degrees_of_freedom: float) -> float:
+    """Return t/z at 97.5%: how much an sd must grow to allow for the error of its estimate."""
+    t = special.stdtrit(max(degrees_of_freedom, _LEAST_DEGREES_OF_FREEDOM), 0.975)
+    return float(t / special.ndtri(0.975))
+
 
 class InverseGamma(NamedTuple):
     """The density ∝ σ^−(shape+1) exp(−scale/σ)."""

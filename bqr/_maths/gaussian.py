@@ -1,187 +1,304 @@
-"""The Gaussian update that every NumPy engine reduces to.
+"""The Gaussian update, to which every engine that is written in NumPy reduces.
 
-The curve is f = X u. Each row adds a site exp(η f − λ f²/2), so the update needs only XᵀΛX and
-Xᵀη. The weights u have a dense part with prior N(0, K), followed by an optional pooled part: a
-block of weights for each group, independent of the other groups'. A row belongs to one group, so
-the pooled part of XᵀΛX is block-diagonal, and is eliminated at a cost linear in the groups.
+The weights u have the prior N(0, K). The rows stand in as *sites* exp(ηᵀu − ½uᵀHu), as in
+expectation propagation, where H is a `Precision`. The groups' blocks are eliminated first, which
+leaves a dense system for the other weights.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from bqr._maths.blocks import Blocks, Pooled, as_blocks, inverse, times, variances
 from bqr._maths.linalg import (
     cholesky,
     invert_lower,
     row_norms,
     sandwiched,
     solve_lower,
+    stacked_invert_lower,
     times_lower,
 )
+from bqr._maths.precision import Precision, flatten
 
-_NO_POOLED = np.empty(0)
-
-
-class Ties(NamedTuple):
-    """The rows that a root leaves out are `scores`·`regression`·(its last rows)."""
-
-    scores: np.ndarray
-    regression: np.ndarray
+_NO_GROUPS = np.empty((0, 0, 0))
+_FEW_VALUES, _NEGLIGIBLE_SHARE = 200_000, 2.5e-5
+_NO_INFORMATION = np.empty((0, 0))
 
 
-def root_rows(root: np.ndarray, places: np.ndarray, ties: Ties | None) -> np.ndarray:
-    """Select rows of a root, or of a vector of covariances. Without `ties`, none is left out."""
-    rows = root.take(places, axis=0, mode="clip")
-    if (left_out := places >= len(root)).any():
-        assert ties is not None
-        given = ties.regression @ root[-ties.regression.shape[1] :]
-        rows[left_out] = ties.scores[places[left_out] - len(root)] @ given
-    return rows
+@dataclass(frozen=True)
+class Gaussian:
+    """Normal weights, written in terms of standard normals z, shared by all, and z_g for a group:
 
+        dense weights = mean + root·z,      group g's weights = mean + cross[g]·z + own[g]·z_g.
 
-class Gaussian(NamedTuple):
-    """Weights u = mean + root·z, plus independent noise on the pooled part.
-
-    `pooled_sd` is that noise's sd, or `Blocks` of a root of its covariance. Of very many
-    groups, `root` may leave out the last, whose rows then come from `Ties`.
-    """
+    `cross` may have fewer columns than `root`. The last normals then do not move the groups.
+    """  # noqa: D400
 
     mean: np.ndarray
     root: np.ndarray
-    pooled_sd: Any
+    cross: np.ndarray = field(default_factory=_NO_GROUPS.view)
+    own: np.ndarray = field(default_factory=_NO_GROUPS.view)
 
     @property
-    def dense_size(self) -> int:
-        """The number of weights before the pooled part."""
-        return len(self.mean) - len(self.pooled_sd)
+    def group_means(self) -> np.ndarray:
+        """The means of the groups' weights, with shape (G, b)."""
+        return self.mean[len(self.root) :].reshape(self.own.shape[:2])
+
+    @cached_property
+    def covariance(self) -> Precision:
+        """The parts of the covariance at the places where a `Precision` is not zero."""
+        dense = self.root @ self.root.T
+        if not self.own.size:
+            return Precision(dense, np.empty((0, 0, len(dense))), _NO_GROUPS)
+        cross = flatten(self.cross) @ self.root[:, : self.cross.shape[2]].T
+        return Precision(dense, cross.reshape(*self.own.shape[:2], -1), self.group_covariances)
+
+    @cached_property
+    def group_covariances(self) -> np.ndarray:
+        """The covariance of each group's weights, with shape (G, b, b)."""
+        return np.einsum("gir,gjr->gij", self.cross, self.cross) + self.own @ self.own.mT
 
     def variances(self) -> np.ndarray:
         """Return the variance of each weight."""
-        total = np.zeros(len(self.mean))
-        total[: len(self.root)] = row_norms(self.root)
-        total[self.dense_size :] += variances(self.pooled_sd)
-        return total
+        return np.append(row_norms(self.root), self.group_covariances.diagonal(0, 1, 2))
+
+    def shared_root(self) -> np.ndarray:
+        """Return the slopes of all the weights in the shared normals z."""
+        missing = self.root.shape[1] - self.cross.shape[2]
+        return np.vstack([self.root, np.pad(flatten(self.cross), [(0, 0), (0, missing)])])
+
+    def slopes(self, combination: np.ndarray) -> np.ndarray:
+        """Return the slopes of a linear combination of the weights in the shared normals."""
+        p = len(self.root)
+        slopes = combination[:p] @ self.root
+        slopes[: self.cross.shape[2]] += combination[p:] @ flatten(self.cross)
+        return slopes
+
+    def with_shared_root(self, root: np.ndarray) -> "Gaussian":
+        """Replace what `shared_root` returns."""
+        p, (groups, block_size, _) = len(self.root), self.own.shape
+        cross = root[p:].reshape(groups, block_size, root.shape[1])
+        return replace(self, root=root[:p], cross=cross)
+
+    def dot(self, vectors: np.ndarray) -> np.ndarray:
+        """Multiply the covariance by a vector, or by a matrix of column vectors."""
+        if not self.own.size:
+            return self.root @ (self.root.T @ vectors)
+        p, cross = len(self.root), flatten(self.cross)
+        normals = self.root.T @ vectors[:p]
+        normals[: cross.shape[1]] += cross.T @ vectors[p:]
+        within = self.own @ (self.own.mT @ vectors[p:].reshape(*self.own.shape[:2], -1))
+        in_groups = cross @ normals[: cross.shape[1]] + within.reshape(vectors[p:].shape)
+        return np.concatenate([self.root @ normals, in_groups])
+
+    def at(self, normals: np.ndarray, group_normals: np.ndarray) -> np.ndarray:
+        """Return the weights at z of shape (..., rank) and z_g of shape (..., G, own rank)."""
+        dense = normals @ self.root.T
+        if not self.own.size:
+            return self.mean + dense
+        in_groups = normals[..., : self.cross.shape[2]] @ flatten(self.cross).T
+        in_groups += np.einsum("gij,...gj->...gi", self.own, group_normals).reshape(in_groups.shape)
+        return self.mean + np.concatenate([dense, in_groups], axis=-1)
+
+    def normals(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Undo `at`, for a Gaussian whose `root` and `own` are square."""
+        p, gaps = len(self.root), weights - self.mean
+        normals = np.linalg.solve(self.root, gaps[..., :p].reshape(-1, p).T).T.reshape(
+            gaps[..., :p].shape
+        )
+        rest = gaps[..., p:] - normals[..., : self.cross.shape[2]] @ flatten(self.cross).T
+        rest = rest.reshape(*gaps.shape[:-1], *self.own.shape[:2])
+        return normals, np.einsum("gij,...gj->...gi", np.linalg.inv(self.own), rest)
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Draw weights, with shape (*shape, weights)."""
         normals = rng.standard_normal((*shape, self.root.shape[1]))
-        return self.at(normals, rng.standard_normal((*shape, len(self.pooled_sd))))
+        return self.at(normals, rng.standard_normal((*shape, *self.own.shape[::2])))
 
-    def at(self, normals: np.ndarray, pooled_normals: np.ndarray) -> np.ndarray:
-        """Return the weights that given standard normals stand for."""
-        weights = np.tile(self.mean, (*normals.shape[:-1], 1))
-        weights[..., : len(self.root)] += normals @ self.root.T
-        flat = pooled_normals.reshape(weights[..., 0].size, -1)
-        weights[..., self.dense_size :] += times(self.pooled_sd, flat.T).T.reshape(
-            pooled_normals.shape
+    def of_groups(self, groups: np.ndarray | slice) -> "Gaussian":
+        """Keep the dense weights, and those of some groups."""
+        if not self.own.size:
+            return self
+        mean = np.append(self.mean[: len(self.root)], self.group_means[groups])
+        return Gaussian(mean, self.root, self.cross[groups], self.own[groups])
+
+    def centred(self) -> "Gaussian":
+        """Set the mean to zero."""
+        return replace(self, mean=np.zeros(len(self.mean)))
+
+    def given_shared(self) -> "Gaussian":
+        """Hold the shared normals at zero."""
+        return replace(self, root=self.root[:, :0], cross=self.cross[..., :0])
+
+    def scaled(self, factor: float) -> "Gaussian":
+        """Multiply every sd by a factor."""
+        return Gaussian(self.mean, factor * self.root, factor * self.cross, factor * self.own)
+
+    def mixed(self, shared: np.ndarray, own: np.ndarray | None = None) -> "Gaussian":
+        """Put `shared`·z in the place of z, and each group's `own`·z_g in the place of z_g."""
+        cross = flatten(self.cross) @ shared[: self.cross.shape[2]]
+        cross = cross.reshape(*self.own.shape[:2], shared.shape[1])
+        return Gaussian(
+            self.mean, self.root @ shared, cross, self.own if own is None else self.own @ own
         )
-        return weights
 
-    def take(self, places: np.ndarray, ties: Ties | None) -> "Gaussian":
-        """Select weights in ascending order, with all the dense ones among them."""
-        p = self.dense_size
-        own = self.pooled_sd[places[p:] - p] if self.pooled_sd.size else self.pooled_sd
-        return Gaussian(self.mean[places], root_rows(self.root, places, ties), own)
+    def plus(self, other: "Gaussian") -> "Gaussian":
+        """Return the sum with independent weights. The normals that move the groups come first."""
+        a, b = self.cross.shape[2], other.cross.shape[2]
+        root = np.hstack([self.root[:, :a], other.root[:, :b], self.root[:, a:], other.root[:, b:]])
+        cross, own = np.dstack([self.cross, other.cross]), np.dstack([self.own, other.own])
+        return Gaussian(self.mean + other.mean, root, cross, own)
 
-    def to_dense(self) -> "Gaussian":
-        """Return the same distribution with no pooled part."""
-        return Gaussian(self.mean, as_blocks(self.pooled_sd).beside(self.root), _NO_POOLED)
+    def compressed(self) -> "Gaussian":
+        """Turn the shared normals so that few of them move the groups, and drop the rest's `cross`.
+
+        Of G groups, each owes about 1/G of its variance to any one shared normal. So this keeps the
+        memory in proportion to G alone, and changes no group's sd by more than about 0.5%.
+        """
+        if self.cross.size < _FEW_VALUES:
+            return self
+        white = flatten(self.cross / np.sqrt(row_norms(self.own))[..., None])
+        shares, axes = np.linalg.eigh(white.T @ white / len(white))
+        kept, moved = int((shares > _NEGLIGIBLE_SHARE).sum()), self.cross.shape[2]
+        root = np.hstack([self.root[:, :moved] @ axes[:, ::-1], self.root[:, moved:]])
+        return Gaussian(self.mean, root, self.cross @ axes[:, ::-1][:, :kept], self.own)
+
+    def triangular(self) -> "Gaussian":
+        """Use one shared normal for each dense weight, and one of a group's own for each of its weights.
+
+        Two groups then covary only through the dense weights. Every other covariance is kept.
+        """
+        if not self.own.size:
+            return Gaussian(self.mean, np.linalg.qr(self.root.T, mode="r").T)
+        axes, upper = np.linalg.qr(self.root.T)
+        axes = axes[: self.cross.shape[2]]
+        rest = (
+            self.cross @ (np.eye(len(axes)) - axes @ axes.T) @ self.cross.mT
+            + self.own @ self.own.mT
+        )
+        rest *= 1 + 1e-10 * np.eye(rest.shape[1])
+        return Gaussian(self.mean, upper.T, self.cross @ axes, np.linalg.cholesky(rest))
+
+    def mapped(self, matrix: sparse.csr_array, block_size: int = 0) -> "Gaussian":
+        """Return the distribution of matrix·u.
+
+        With a `block_size`, the last rows make a block of each group from that group's weights.
+        Otherwise every result is a dense weight, and the groups' own normals become shared ones.
+        """
+        p, (groups, _, rank) = len(self.root), self.own.shape
+        if not matrix[:, p:].nnz:
+            return Gaussian(matrix @ self.mean, matrix[:, :p] @ self.root)
+        blocks = sparse.bsr_array((self.own, np.arange(groups), np.arange(groups + 1)))
+        root, own = matrix @ self.shared_root(), sparse.coo_array(matrix[:, p:] @ blocks)
+        if not block_size:
+            used = own.tocsc()[:, np.unique(own.col)]
+            return Gaussian(matrix @ self.mean, np.hstack([root, used.toarray()]))
+        first, stack = len(root) - groups * block_size, np.zeros((groups, block_size, rank))
+        flatten(stack)[own.row - first, own.col % rank] = own.data
+        cross = root[first:, : self.cross.shape[2]].reshape(groups, block_size, -1)
+        return Gaussian(matrix @ self.mean, root[:first], cross, stack)
 
 
-class Gram(NamedTuple):
-    """XᵀΛX: its columns for the dense weights, and its diagonal or `Blocks` for the rest."""
+def quadratic_form(a: Gaussian, matrix: Precision, b: Gaussian) -> np.ndarray:
+    """Return Aᵀ·matrix·B, where A and B are the slopes of two sets of weights in their z."""
+    dense, in_groups = times_root(matrix, b)
+    product = a.root.T @ dense
+    product[: a.cross.shape[2]] += flatten(a.cross).T @ flatten(in_groups)
+    return product
 
-    columns: np.ndarray
-    pooled: Any
 
-    def scaled(self, factor: float) -> "Gram":
-        """Multiply every λ by a factor."""
-        return Gram(factor * self.columns, factor * self.pooled)
-
-    def dot(self, weights: np.ndarray) -> np.ndarray:
-        """Multiply a vector, or a matrix of column vectors."""
-        p = self.columns.shape[1]
-        product = self.columns @ weights[:p]
-        if self.pooled.size:
-            product[:p] += self.columns[p:].T @ weights[p:]
-            product[p:] += times(self.pooled, weights[p:])
-        return product
-
-    def to_dense(self) -> "Gram":
-        """Return the same matrix with no pooled part."""
-        p, matrix = self.columns.shape[1], as_blocks(self.pooled).beside(self.columns)
-        matrix[:p, p:] = self.columns[p:].T
-        return Gram(matrix, _NO_POOLED)
+def times_root(matrix: Precision, q: Gaussian) -> tuple[np.ndarray, ...]:
+    """Multiply the weights' slopes in z. Returns the dense rows, and each group's."""
+    dense, moved = matrix.dense @ q.root, q.cross.shape[2]
+    in_groups = flatten(matrix.cross) @ q.root
+    in_groups = in_groups.reshape(*matrix.blocks.shape[:2], in_groups.shape[1])
+    if q.cross.size:
+        dense[:, :moved] += flatten(matrix.cross).T @ flatten(q.cross)
+        in_groups[..., :moved] += matrix.blocks @ q.cross
+    return dense, in_groups
 
 
 class Sites(NamedTuple):
-    """All that the update needs from the rows: XᵀΛX and Xᵀη."""
+    """All that the update needs from the rows: H and η.
 
-    gram: Gram
+    The last dense weights may be *nuisance* parameters of the likelihood, over which the expected
+    log likelihood is not integrated. They then have a fixed `nuisance_information`: see `update`.
+    """
+
+    precision: Precision
     shift: np.ndarray
+    nuisance_information: np.ndarray = _NO_INFORMATION
 
     def towards(self, other: "Sites", step: float) -> "Sites":
         """Move a fraction of the way to other sites."""
-        (columns, pooled), shift = self
-        if pooled.size:
-            pooled = pooled + step * (other.gram.pooled - pooled)
-        columns = columns + step * (other.gram.columns - columns)
-        return Sites(Gram(columns, pooled), shift + step * (other.shift - shift))
-
-    def to_dense(self) -> "Sites":
-        """Return the same sites with no pooled part."""
-        return Sites(self.gram.to_dense(), self.shift)
+        return self._replace(
+            precision=self.precision.towards(other.precision, step),
+            shift=self.shift + step * (other.shift - self.shift),
+        )
 
 
 class PriorRoot(NamedTuple):
-    """The prior: a root L of K, and the sd ω of the pooled weights or a root for their blocks.
+    """Cholesky factors of K: `lower` for the dense weights, and `blocks` for the groups.
 
-    If there are `blocks`, L is lower triangular and is zero outside them, which saves most of the
-    work on a sum of terms.
+    `lower` is zero outside the `spans` along its diagonal, which saves most of the work on a sum of
+    terms. With no spans it may be any square root.
     """
 
     lower: np.ndarray
-    pooled_sd: Any
-    blocks: Sequence[slice] = ()
-
-    def whiten(self, weights: np.ndarray) -> np.ndarray:
-        """Return the standard normals that give these weights."""
-        p = len(self.lower)
-        dense = solve_lower(self.lower, weights[:p])
-        if len(weights) == p:
-            return dense
-        return np.concatenate([dense, times(inverse(self.pooled_sd), weights[p:])])
-
-    def solve(self, weights: np.ndarray) -> np.ndarray:
-        """Return K⁻¹·weights."""
-        z, p = self.whiten(weights), len(self.lower)
-        dense = solve_lower(self.lower, z[:p], transposed=True)
-        if len(weights) == p:
-            return dense
-        return np.concatenate([dense, times(inverse(self.pooled_sd).T, z[p:])])
+    blocks: np.ndarray = _NO_GROUPS
+    spans: Sequence[slice] = ()
 
     def times(self, matrix: np.ndarray, *, transposed: bool = False) -> np.ndarray:
-        """Return L·matrix, or Lᵀ·matrix."""
-        if not self.blocks:
-            return (self.lower.T if transposed else self.lower) @ matrix
-        if len(self.blocks) == 1:
+        """Multiply a matrix by `lower`, or by its transpose."""
+        lower = self.lower.T if transposed else self.lower
+        if not self.spans:
+            return lower @ matrix
+        if len(self.spans) == 1:
             return times_lower(self.lower, matrix, transposed=transposed)
-        lower, product = self.lower.T if transposed else self.lower, np.empty(matrix.shape)
-        for block in self.blocks:
-            np.matmul(lower[block, block], matrix[block], out=product[block])
+        product = np.empty(matrix.shape)
+        for span in self.spans:
+            np.matmul(lower[span, span], matrix[span], out=product[span])
         return product
 
-    def around(self, gram: np.ndarray) -> np.ndarray:
-        """Return Lᵀ·gram·L, of which only the lower triangle may be filled."""
-        if len(self.blocks) == 1:
-            return sandwiched(gram, self.lower)
-        return self.times(self.times(gram, transposed=True).T, transposed=True)
+    def around(self, symmetric: np.ndarray) -> np.ndarray:
+        """Return Lᵀ·symmetric·L, of which only the lower triangle may be filled."""
+        if len(self.spans) == 1:
+            return sandwiched(symmetric, self.lower)
+        return self.times(self.times(symmetric, transposed=True).T, transposed=True)
+
+    def whiten(self, weights: np.ndarray) -> np.ndarray:
+        """Return the standard normals that give a vector of weights."""
+        p = len(self.lower)
+        by_group = weights[p:].reshape(*self.blocks.shape[:2], 1)
+        in_groups = stacked_invert_lower(self.blocks) @ by_group
+        return np.append(solve_lower(self.lower, weights[:p]), in_groups)
+
+    def solve_root(self, normals: np.ndarray) -> np.ndarray:
+        """Return L⁻ᵀ·normals, for a matrix of column vectors. Its covariance is K⁻¹."""
+        p = len(self.lower)
+        by_group = normals[p:].reshape(*self.blocks.shape[:2], normals.shape[1])
+        in_groups = flatten(stacked_invert_lower(self.blocks).mT @ by_group)
+        return np.vstack([solve_lower(self.lower, normals[:p], transposed=True), in_groups])
+
+    def as_gaussian(self) -> Gaussian:
+        """Return the prior."""
+        p, (groups, block_size, _) = len(self.lower), self.blocks.shape
+        mean, cross = np.zeros(p + groups * block_size), np.empty((groups, block_size, 0))
+        return Gaussian(mean, self.lower, cross, self.blocks)
 
 
-class Update(NamedTuple):
-    """A posterior. Its dense weights are u = L z, where z ~ N(white_mean, RᵀR), R = white_root."""
+@dataclass(frozen=True)
+class Update:
+    """A `posterior`, with what its evidence and its divergence from the `prior` need.
+
+    Whitened by the prior, the dense weights are N(white_mean, WᵀW), where W is `white_root`.
+    `log_determinant` is log|K Σ⁻¹|. `nuisance_variance` is the largest whitened variance that the
+    sites themselves give a nuisance parameter.
+    """
 
     posterior: Gaussian
     prior: PriorRoot
@@ -189,97 +306,84 @@ class Update(NamedTuple):
     white_root: np.ndarray
     log_determinant: float
     log_evidence: float
+    nuisance_variance: float = 0.0
+
+    @cached_property
+    def group_whitener(self) -> np.ndarray:
+        """The inverse of the prior's factor in each group."""
+        return stacked_invert_lower(self.prior.blocks)
+
+    @cached_property
+    def white_groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean (G, b, 1) and covariance (G, b, b) of each group's whitened weights."""
+        q, whitener = self.posterior, self.group_whitener
+        return whitener @ q.group_means[..., None], whitener @ q.group_covariances @ whitener.mT
+
+    @cached_property
+    def white_variances(self) -> np.ndarray:
+        """The posterior variance of each whitened weight, whose prior variance is 1."""
+        dense = np.einsum("ij,ij->j", self.white_root, self.white_root)
+        if not self.posterior.own.size:
+            return dense
+        return np.append(dense, self.white_groups[1].diagonal(0, 1, 2))
 
     def degrees_of_freedom(self) -> float:
         """Return the effective number of weights, size − tr(K⁻¹Σ)."""
-        q, p = self.posterior, len(self.white_mean)
-        left = np.einsum("ij,ij", self.white_root, self.white_root)
-        if isinstance(self.prior.pooled_sd, Blocks):
-            whiten = self.prior.pooled_sd.inverse
-            left += row_norms(times(whiten, q.root[p:])).sum()
-            left += variances(whiten @ as_blocks(q.pooled_sd)).sum()
-        elif q.pooled_sd.size:
-            left += np.sum(q.variances()[p:] / self.prior.pooled_sd**2)
-        return len(q.mean) - float(left)
+        return len(self.white_variances) - float(self.white_variances.sum())
 
     def divergence(self) -> float:
-        """Return KL(q ‖ p) = ½(tr S + mᵀm − size − log|S|), for whitened weights N(m, S)."""
-        z, q = self.white_mean, self.posterior
-        total = z @ z
-        if q.pooled_sd.size:
-            pooled = times(inverse(self.prior.pooled_sd), q.mean[len(z) :])
-            total += pooled @ pooled
-        return 0.5 * float(total - self.degrees_of_freedom() + self.log_determinant)
-
-    def to_dense(self, order: np.ndarray | slice = slice(None)) -> "Update":
-        """Return the same posterior with no pooled part, and with its weights in another order.
-
-        The order must keep that within each block of the prior, whose root then stays triangular.
-        """
-        (lower, own, _), p = self.prior, len(self.white_mean)
-        assert isinstance(own, Blocks) and isinstance(self.posterior.pooled_sd, Blocks)
-        mean, root, spread = self.posterior
-        pooled = [times(own.inverse, part[p:]) for part in (mean, root)]
-        white = (own.inverse @ spread).beside(np.vstack([self.white_root.T, pooled[1]]))
-        lower = own.beside(np.pad(lower, [(0, own.size), (0, 0)]))
-        return self._replace(
-            posterior=Gaussian(mean[order], self.posterior.to_dense().root[order], _NO_POOLED),
-            prior=PriorRoot(lower[order][:, order], 1.0),
-            white_mean=np.concatenate([self.white_mean, pooled[0]])[order],
-            white_root=white[order].T,
-        )
+        """Return KL(q ‖ prior) = ½(mᵀK⁻¹m + tr(K⁻¹Σ) − size + log|K Σ⁻¹|)."""
+        squares = self.white_mean @ self.white_mean
+        if self.posterior.own.size:
+            squares += np.sum(self.white_groups[0] ** 2)
+        return 0.5 * float(squares - self.degrees_of_freedom() + self.log_determinant)
 
 
 def update(prior: PriorRoot, sites: Sites) -> Update:
-    """Return N(μ, Σ) with Σ = (XᵀΛX + K⁻¹)⁻¹ and μ = Σ Xᵀη, without inverting K.
+    """Return N(m, Σ) with Σ = (H + K⁻¹)⁻¹ and m = Ση, without inverting K.
 
-    With A = I + Lᵀ XᵀΛX L, Σ = L A⁻¹ Lᵀ. The log evidence of the sites is ½(μᵀXᵀη − log|A|).
+    With K = LLᵀ and A = I + LᵀHL, Σ = L A⁻¹ Lᵀ. The log evidence of the sites is ½(mᵀη − log|A|).
+
+    If there are nuisance parameters, m is still the joint maximum. But Σ makes them independent of
+    the other weights, which get their covariance given the nuisance parameters. Those in turn get
+    the covariance that their fixed information implies.
+
+    Raises `LinAlgError` if H has a negative direction that outweighs the prior.
     """
-    lower, (columns, pooled) = prior.lower, sites.gram
-    p = len(lower)
-    gram, shift, log_determinant = columns[:p], sites.shift[:p], 0.0
-    if pooled.size:
-        own, log_determinant = _given_dense(pooled, prior.pooled_sd)
-        cross, own_shift = times(own.T, columns[p:]), times(own.T, sites.shift[p:])
-        gram, shift = gram - cross.T @ cross, shift - own_shift @ cross
-
-    inner = prior.around(gram)
-    # The excess over 1 outweighs rounding error when the data have next to no noise.
-    diagonal = np.einsum("ii->i", inner)
-    diagonal += 1 + 1e-15 * diagonal.sum()
-    white_root = invert_lower(cholesky(inner))
-    white_mean = white_root @ (shift @ lower) @ white_root
-    mean, root = lower @ white_mean, prior.times(white_root.T)
+    (dense, cross, blocks), p = sites.precision, len(prior.lower)
+    shift, log_determinant = sites.shift[:p], 0.0
+    if blocks.size:
+        factor = np.linalg.cholesky(_plus_identity(prior.blocks.mT @ blocks @ prior.blocks))
+        own = prior.blocks @ stacked_invert_lower(factor).mT
+        log_determinant = 2 * np.log(factor.diagonal(0, 1, 2)).sum()
+        cross = flatten(own.mT @ cross)
+        own_shift = (own.mT @ sites.shift[p:].reshape(*blocks.shape[:2], 1)).ravel()
+        dense, shift = dense - cross.T @ cross, shift - own_shift @ cross
+    white_root = invert_lower(cholesky(_plus_identity(prior.around(dense))))
+    white_mean = white_root @ (shift @ prior.lower) @ white_root
+    others = p - len(sites.nuisance_information)
+    widest = row_norms(white_root[others:, others:].T).max(initial=0)
+    if others < p:
+        # Wᵀ is upper triangular, so to drop its last columns is to condition on the last weights.
+        lower = prior.lower[others:, others:]
+        inner = _plus_identity(lower.T @ sites.nuisance_information @ lower)
+        white_root[others:, :others] = 0
+        white_root[others:, others:] = invert_lower(cholesky(inner))
     log_determinant -= 2 * np.log(white_root.diagonal()).sum()
-
-    if pooled.size:
-        mean = np.concatenate([mean, times(own, own_shift - cross @ mean)])
-        posterior = Gaussian(mean, np.vstack([root, times(own, cross @ -root)]), own)
+    mean, root = prior.lower @ white_mean, prior.times(white_root.T)
+    if blocks.size:
+        by_group = (*blocks.shape[:2], -1)
+        mean = np.append(mean, own @ (own_shift - cross @ mean).reshape(by_group))
+        cross = own @ (cross[:, :others] @ -root[:others, :others]).reshape(by_group)
+        posterior = Gaussian(mean, root, cross, own)
     else:
-        posterior = Gaussian(mean, root, pooled)
+        posterior = Gaussian(mean, root)
     log_evidence = 0.5 * float(mean @ sites.shift - log_determinant)
-    return Update(posterior, prior, white_mean, white_root, log_determinant, log_evidence)
+    return Update(posterior, prior, white_mean, white_root, log_determinant, log_evidence, widest)
 
 
-def _given_dense(gram: Pooled, root: float | Pooled) -> tuple[Pooled, float]:
-    """Return a root of the pooled weights' covariance given the dense ones, and their log|A|."""
-    if not isinstance(gram, Blocks):
-        assert not isinstance(root, Blocks)
-        inner = 1 + gram * root**2
-        return root / np.sqrt(inner), np.log(inner).sum()
-    if not isinstance(root, Blocks):
-        root = Blocks.diagonal(root, gram.rows, padding=1)
-    stack = (root.T @ gram @ root).values
-    diagonal = np.einsum("gii->gi", stack)
-    diagonal += 1 + 1e-15 * diagonal.sum(axis=1, keepdims=True)
-    factor = gram.holding(np.linalg.cholesky(stack))
-    return root @ factor.inverse.T, 2 * np.log(factor.values.diagonal(0, 1, 2)).sum()
-
-
-def apply_covariance(posterior: Gaussian, vectors: np.ndarray) -> np.ndarray:
-    """Return Σ·vectors."""
-    product = posterior.root @ (posterior.root.T @ vectors)
-    if (own := posterior.pooled_sd).size:
-        p = posterior.dense_size
-        product[p:] += times(own, times(own.T, vectors[p:]))
-    return product
+def _plus_identity(matrices: np.ndarray) -> np.ndarray:
+    """Add I in place. The excess over 1 outweighs rounding when the data have next to no noise."""
+    diagonal = np.einsum("...ii->...i", matrices)
+    diagonal += 1 + 1e-15 * np.abs(diagonal.sum(axis=-1, keepdims=True))
+    return matrices

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from scipy.linalg import blas, eigh, lapack
+from scipy.linalg import blas, lapack
 
 _Part = TypeVar("_Part")
 _Result = TypeVar("_Result")
@@ -27,6 +27,17 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
 def invert_lower(lower: np.ndarray) -> np.ndarray:
     """Invert a Cholesky factor."""
     return lapack.dtrtri(lower, lower=1)[0]
+
+
+def stacked_invert_lower(lower: np.ndarray) -> np.ndarray:
+    """Invert each Cholesky factor in a stack, by substitution in all of them at once."""
+    inverse = np.zeros(lower.shape)
+    for i in range(lower.shape[1]):
+        inverse[:, i, i] = 1 / lower[:, i, i]
+        if i:
+            earlier = np.einsum("gk,gkj->gj", lower[:, i, :i], inverse[:, :i, :i])
+            inverse[:, i, :i] = earlier * -inverse[:, i, i, None]
+    return inverse
 
 
 def solve_lower(lower: np.ndarray, right: np.ndarray, *, transposed: bool = False) -> np.ndarray:
@@ -62,17 +73,9 @@ def generalised_inverse(gram: np.ndarray, below: float = np.inf) -> np.ndarray:
     return root @ root.mT
 
 
-def gauge_change(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Return the positive D with D·old·Dᵀ = new."""
-    ridge = np.diag(1e-9 * old.diagonal() + 1e-14 * old.diagonal().max())
-    ratios, axes = eigh(new + ridge, old + ridge, check_finite=False)
-    return (old + ridge) @ axes * np.sqrt(np.maximum(ratios, 0)) @ axes.T
-
-
-def regauged(matrix: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Return D·matrix·Dᵀ, for the D of `gauge_change`."""
-    change = gauge_change(old, new)
-    return change @ matrix @ change.T
+def with_eigenvalues(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the symmetric matrix with these eigenvectors and eigenvalues, or a stack of them."""
+    return axes * values[..., None, :] @ axes.mT
 
 
 def solve_positive(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

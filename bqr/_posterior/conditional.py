@@ -8,21 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from bqr._models.noise import Noise
+from bqr._likelihoods.noise import Noise, unwarp
 
 _LEAST_GAP = 1e-100
-
-
-def logit_of_score(z: np.ndarray) -> np.ndarray:
-    """Return logit Φ(z)."""
-    return special.log_ndtr(z) - special.log_ndtr(-z)
-
-
-def score_of_logit(logits: np.ndarray) -> np.ndarray:
-    """Undo `logit_of_score`, from the nearer tail so that it stays finite."""
-    return -np.sign(logits) * special.ndtri_exp(special.log_expit(-np.abs(logits)))
 
 
 class Conditional(NamedTuple):
@@ -40,7 +29,7 @@ class Conditional(NamedTuple):
             return self._shared_quantiles(logits[:, 0])
         passed = np.searchsorted(self.fitted_logits, logits, "right")[..., None]
         e_start, y_start, slope = self._segments(passed)
-        e = self.noises.unwarp(self.noises.invert(logits[..., None]), self.k)
+        e = unwarp(self.noises.invert(logits[..., None]), self.k)
         return y_start + slope * (e - e_start)
 
     def logits(self, y: np.ndarray) -> np.ndarray:
@@ -51,7 +40,7 @@ class Conditional(NamedTuple):
 
     def _shared_quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Do as `quantiles` does, several times faster, for levels that all rows share."""
-        e = cache(lambda logit: self.noises.unwarp(self.noises.invert(logit), self.k))
+        e = cache(lambda logit: unwarp(self.noises.invert(logit), self.k))
         values, knots = np.empty((len(logits), *self.s.shape)), self.fitted_logits
         for value, logit, passed in zip(
             values, logits, knots.searchsorted(logits, "right"), strict=True
@@ -71,7 +60,7 @@ class Conditional(NamedTuple):
         rows, draws = np.ogrid[: len(self.s), : self.s.shape[1]]
         ends = np.maximum(passed - 1, 0), np.minimum(passed, len(self.fitted) - 1)
         warped = self.noises.invert(self.fitted_logits[:, None])
-        e_low, e_high = (self.noises.unwarp(warped[end, draws], self.k) for end in ends)
+        e_low, e_high = (unwarp(warped[end, draws], self.k) for end in ends)
         y_low, y_high = (self.fitted[end, rows, draws] for end in ends)
         inner = (y_high - y_low) / np.maximum(e_high - e_low, _LEAST_GAP)
         return e_low, y_low, np.where(ends[0] == ends[1], self.s, inner)

@@ -7,7 +7,8 @@ from bqr._data.rows import Rows
 from bqr._data.variables import Variable
 from bqr._maths.linalg import chunks
 from bqr._posterior.record import Digest, Record
-from bqr._terms.design import Design, take
+from bqr._terms.design import Design
+from bqr._terms.terms import take
 
 
 def inputs(design: Design) -> list[Variable]:
@@ -28,13 +29,13 @@ def digest_of(design: Design, record: Record) -> Digest:
     """Return the digest that was saved with a fit, or compute it from the rows."""
     if record.digest is not None:
         return record.digest
-    rows, scales = record.rows, record.row_scales
-    assert rows is not None and scales is not None
+    rows, problems = record.rows, record.problems
+    assert rows is not None and problems is not None
     return Digest(
         _feature_means(design, rows),
         np.reshape([_range(variable, rows) for variable in inputs(design)], (-1, 3)),
         np.array(rows.total),
-        np.array([rows.counts @ scale / rows.total for scale in scales]),
+        np.array([np.average(p.rows.row_scale, weights=p.rows.counts) for p in problems.on_sample]),
     )
 
 

@@ -8,65 +8,59 @@ import numpy as np
 from scipy.special import logit
 
 from bqr._data.variables import Frame
+from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, SKEW
+from bqr._likelihoods.noise import MOST_LOG_SCALE, MOST_SKEW
 from bqr._maths.linalg import chunks
 from bqr._posterior.conditional import Conditional
-from bqr._posterior.law import LOCATION, LOG_SCALE, SKEW
+from bqr._posterior.draws import Draws
 from bqr._posterior.population import CELLS_PER_ROW, Population
-from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, RowMap
-from bqr._posterior.weights import DrawnWeights, Draws, bridge_normals
-from bqr._terms.design import take
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.row_map import RowMap
+from bqr._posterior.weights import DrawnWeights, bridge_normals
+from bqr._terms.terms import take
 
 _CELLS = 2**20
 _MOST_DRAWN_WEIGHTS = 2**24
-_MOST_LOG_SCALE, _MOST_SKEW = 30, 5
-"""These keep the arithmetic finite far outside the data."""
 
 
 class Sample(NamedTuple):
     """Draws of all the unknowns. Rows share them, so that a row alone is as in a batch.
 
-    `weights` are (draw, τ, weights), and `normals` are stage 1's. The rest are standard normals:
-    `remainders` for each τ's remainder, and `spare` for those of log s and k, and for log ω.
+    Beside the `weights` are standard normals: `remainders` for each τ's remainder, and `spare` for
+    those of log s and k, and for log ω.
     """
 
-    weights: np.ndarray
-    normals: np.ndarray | None
+    weights: Draws
     remainders: np.ndarray
     spare: np.ndarray
 
     @classmethod
     def around(cls, posterior: Posterior, drawn: Draws, rng: np.random.Generator) -> "Sample":
         """Complete some draws of the weights."""
-        weights, normals = drawn.weights.reshape(-1, *drawn.weights.shape[2:]), drawn.normals
-        return cls(
-            weights,
-            None if normals is None else normals.reshape(len(weights), -1),
-            bridge_normals(posterior.remainder_taus, rng, (len(weights),)),
-            rng.standard_normal((3, len(weights))),
-        )
+        remainders = bridge_normals(posterior.remainder_taus, rng, (len(drawn),))
+        return cls(drawn, remainders, rng.standard_normal((3, len(drawn))))
 
     @classmethod
     def of(cls, posterior: Posterior, most: int) -> "Sample":
         """Draw under the fit's own seed, as often as `affordable` says."""
         rng = np.random.default_rng(posterior.seed)
-        return cls.around(posterior, posterior.draw_jointly(rng, affordable(posterior, most)), rng)
+        return cls.around(posterior, posterior.draw_weights(rng, affordable(posterior, most)), rng)
 
     @classmethod
     def at_mean(cls, posterior: Posterior) -> "Sample":
         """Return the estimates, as one draw."""
-        normals = (
-            None if posterior.law is None else np.zeros((1, posterior.law.gamma.root.shape[1]))
+        law, means = posterior.law, posterior.weights.means[None, None]
+        normals = None if law is None else np.zeros((1, 1, law.gamma.root.shape[1]))
+        return cls(
+            Draws.of(means, posterior.design.shape, normals), np.zeros((1, 1)), np.zeros((3, 1))
         )
-        return cls(posterior.weights.means[None], normals, np.zeros((1, 1)), np.zeros((3, 1)))
 
 
 def affordable(posterior: Posterior, most: int) -> int | None:
     """Ask for `most` draws, or fewer of a very large model. A sampler gives all that it has."""
     if isinstance(posterior.weights, DrawnWeights):
         return None
-    design = posterior.design
-    size = design.dense_size if posterior.weights.is_lazy else design.size
-    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * size)
+    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * posterior.design.dense_size)
     return min(most, max(room, DEFAULT_DRAWS // 2))
 
 
@@ -86,8 +80,7 @@ def simulate(
     assert posterior.law is not None
     values, effects = rng.logistic(size=(rows, count)).T, []
     if posterior.averaged and rows:
-        features = posterior.design.features(frame, rows, training=False)
-        maps = posterior.maps_of(frame, features, posterior.law.covariances[:SKEW])
+        maps = posterior.new_rows(frame, rows).maps(posterior.law.covariances[:SKEW])
         effects = [_group_effects(posterior, frame, row_map, count, rng) for row_map in maps]
     for part, forecast in forecasts(posterior, frame, rows, 8 * count):
         values[:, part] = forecast.simulate(values[:, part], *(e[:, part] for e in effects))
@@ -97,7 +90,7 @@ def simulate(
 def _group_effects(
     posterior: Posterior, frame: Frame, row_map: RowMap, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    effects = np.zeros((count, len(row_map.features)))
+    effects = np.zeros((count, len(row_map)))
     for j in sorted(set(posterior.averaged) & set(row_map.beyond)):
         rows = row_map.beyond[j].rows
         normals = posterior.design.terms[j].draw_remainder(
@@ -112,7 +105,8 @@ class Forecast:
 
     def __init__(self, posterior: Posterior, frame: Frame, rows: int) -> None:
         self.posterior, self.frame, self.rows = posterior, frame, rows
-        self._maps = list(posterior.row_maps(frame, rows))
+        self._rows = posterior.new_rows(frame, rows)
+        self._maps = list(self._rows.maps(posterior.covariances))
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Return the estimates, with shape (levels, rows)."""
@@ -178,8 +172,7 @@ class Forecast:
     @cached_property
     def _law_maps(self) -> list[RowMap]:
         assert self.posterior.law is not None
-        features = self._maps[0].features
-        return list(self.posterior.maps_of(self.frame, features, self.posterior.law.covariances))
+        return list(self._rows.maps(self.posterior.law.covariances))
 
     @cached_property
     def _central(self) -> Conditional:
@@ -205,25 +198,26 @@ class Forecast:
 
     def _fitted(self, sample: Sample, rng: np.random.Generator | None = None) -> np.ndarray:
         if rng is not None:
-            joint = self.posterior.raw_draws(self.frame, self.rows, sample.weights[None], rng)
-            values = np.moveaxis(joint[0], 0, -1)
+            joint = self.posterior.raw_draws(self.frame, self.rows, sample.weights, rng)
+            values = np.moveaxis(joint.reshape(-1, *joint.shape[2:]), 0, -1)
         else:
             values = np.empty((len(self._maps), self.rows, len(sample.weights)))
             for k, row_map in enumerate(self._maps):
                 normals = sample.remainders[k % len(sample.remainders)]
-                values[k] = row_map.apply_draws(sample.weights[:, k])
+                values[k] = row_map.apply_draws(sample.weights, k)
                 values[k] += np.outer(np.sqrt(row_map.remainder()), normals)
         return _sorted(values) if self.posterior.noncrossing else values
 
     def _conditional(self, sample: Sample, fitted: np.ndarray) -> Conditional:
         law, curves = self.posterior.law, []
-        assert law is not None and sample.normals is not None
-        for j, most in ((LOG_SCALE, _MOST_LOG_SCALE), (SKEW, _MOST_SKEW)):
+        assert law is not None and sample.weights.normals is not None
+        normals = sample.weights.normals.reshape(len(sample.weights), -1)
+        for j, most in ((LOG_SCALE, MOST_LOG_SCALE), (SKEW, MOST_SKEW)):
             row_map, curve = self._law_maps[j], law.curves[j]
-            rest = row_map.variance(curve._replace(root=curve.root[:, :0]))
-            values = row_map.apply_normals(curve, sample.normals)
+            rest = row_map.variance(curve.given_shared())
+            values = row_map.apply_normals(curve, normals)
             curves.append(np.clip(values + np.outer(np.sqrt(rest), sample.spare[j]), -most, most))
-        logits, noises = logit(self.posterior.taus), law.noises(sample.normals)
+        logits, noises = logit(self.posterior.taus), law.noises(normals)
         return Conditional(logits, _sorted(fitted), np.exp(curves[0]), curves[1], noises)
 
     def _standardised(self, y: np.ndarray) -> np.ndarray:

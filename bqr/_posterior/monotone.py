@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from bqr._errors import listing
-from bqr._posterior.law import SKEW, Law
-from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._likelihoods.distribution import SKEW
+from bqr._likelihoods.law import Law
+from bqr._posterior.draws import check_drawn_values
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.weights import DrawnWeights, GaussianWeights
 from bqr._terms.design import Design
 from bqr._terms.monotone import mode, projected
@@ -29,24 +31,27 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
     if is_gaussian:
         count = min(max(_AMPLE_VALUES // (len(taus) * design.size), DEFAULT_DRAWS), _DRAWS)
         check_drawn_values(count * len(taus) * design.size)
-    drawn, normals = posterior.draw_jointly(rng, count)
-    drawn, draws = np.asarray(drawn), np.empty(drawn.shape)
+    drawn = posterior.draw_weights(rng, count)
+    weights, draws = (
+        drawn.with_groups(np.arange(design.shape[1])),
+        np.empty((*drawn.shape, len(taus), design.size)),
+    )
     against: dict[str, list[float]] = {}
     for k, tau in enumerate(taus.round(9).tolist()):
-        own = drawn[:, :, k].reshape(-1, design.size)
+        own = weights[:, k]
         if is_gaussian:
             # The mean is known, so it need not have the error of the draws.
             own = own - own.mean(axis=0) + posterior.weights.means[k]
         # Projection makes noisy draws steeper on average, so take out that bias at the mode.
         likeliest, distances = mode(design, own)
         own = own + likeliest - projected(design, own).mean(axis=0)
-        draws[:, :, k] = projected(design, own).reshape(*drawn.shape[:2], -1)
+        draws[:, :, k] = projected(design, own).reshape(*drawn.shape, -1)
         for name, distance in distances.items():
             if distance > _CONTRADICTED:
                 against.setdefault(name, []).append(tau)
     return replace(
         posterior,
-        weights=DrawnWeights(draws, normals),
+        weights=DrawnWeights(draws, drawn.normals),
         law=_with_even_skew(posterior.law, design)
         if posterior.law and taus[1:].size
         else posterior.law,
@@ -66,9 +71,11 @@ def _with_even_skew(law: Law, design: Design) -> Law:
     A level between two fitted ones is then a fixed blend of their curves, and so is monotone.
     """
     skew = law.curves[SKEW]
-    mean, root = skew.mean.copy(), skew.root.copy()
+    mean, root = skew.mean.copy(), skew.shared_root()
     for term, columns in zip(design.terms, design.columns, strict=True):
         if term.direction:
             shares = law.typical[columns] / law.typical[columns].sum()
             mean[columns], root[columns] = shares @ mean[columns], shares @ root[columns]
-    return replace(law, curves=[*law.curves[:SKEW], skew._replace(mean=mean, root=root)])
+    return replace(
+        law, curves=[*law.curves[:SKEW], replace(skew, mean=mean).with_shared_root(root)]
+    )

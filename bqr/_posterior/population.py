@@ -8,7 +8,8 @@ where y₀ is y in the central group, and m is its median.
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from bqr._posterior.conditional import Conditional, logit_of_score, score_of_logit
+from bqr._likelihoods.noise import logit_of_score, normal_score
+from bqr._posterior.conditional import Conditional
 
 _SCORES = 2 * np.sinh(np.linspace(-2.1, 2.1, 49))
 """The normal scores of y₀ between which its distribution function is taken as straight."""
@@ -43,7 +44,7 @@ class Population:
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Return (levels, rows), for levels of shape (levels, rows or 1)."""
-        return _interpolate(score_of_logit(logits), self.scores, self.values)
+        return _interpolate(normal_score(logits), self.scores, self.values)
 
     def logits(self, y: np.ndarray) -> np.ndarray:
         """Return logit P(Y ≤ y), for y of shape (values, rows)."""
@@ -54,7 +55,7 @@ class Population:
     ) -> np.ndarray:
         """Move each quantile as its entry in the table moves, under draws of y₀'s law and of ω."""
         nodes = np.broadcast_to(_TABULATED[:, None], self.scores.shape)
-        z, sd = _interpolate(score_of_logit(logits), self.scores, nodes), self.sd[:, None]
+        z, sd = _interpolate(normal_score(logits), self.scores, nodes), self.sd[:, None]
         moves = _widened(drawn, z, sd * sd_ratios) - _widened(self.central, z, sd)
         return self.quantiles(logits)[..., None] + moves
 

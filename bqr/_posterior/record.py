@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bqr._data.rows import Rows
-from bqr._engines.problem import Estimate, Problem
+from bqr._engines.problem import Estimate, Problems
 from bqr._terms.prior import Hyperparameter
 
 
@@ -51,7 +51,7 @@ class Record:
     with them: "optimised", "integrated" or "held". `pilot_hyperparameters` are in the user's units.
     `rows` is None for a fit saved without its rows, and `problems` for any fit that was loaded.
     `digest` stands in for the rows in coefficients, effects and plots. A fit has one if it was
-    saved or its table is large. A large table's `problems` and `row_scales` are `Deferred`.
+    saved or its table is large. `row_scales` may be `Deferred`.
     `sample` is an even sample of a table on Dask, for plots and checks.
     `patterned` names the terms along which the residuals hold a pattern.
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
@@ -70,7 +70,7 @@ class Record:
     user_priors: dict[str, str]
     rows: Rows | None
     row_scales: Sequence[np.ndarray] | None
-    problems: Sequence[Problem] | None
+    problems: Problems | None
     digest: Digest | None = None
     patterned: Sequence[str] = ()
     sampling: dict[str, str] = field(default_factory=dict)

@@ -20,10 +20,10 @@ class Support(NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "Support":
         """Ask for one row beyond a level, and find the last limits of the censored rows."""
-        if rows.bounds is None:
+        if rows.ends is None:
             return cls(1 / rows.total)
-        finite = np.isfinite(rows.bounds)
-        ends = rows.bounds[finite]
+        finite = np.isfinite(rows.ends)
+        ends = rows.ends[finite]
         return cls(
             1 / rows.total,
             -np.inf if finite[0].all() else float(ends.min()),

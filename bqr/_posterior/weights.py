@@ -1,27 +1,16 @@
 """The posterior of the weights at every τ, as Gaussians or as draws. Units are standardised."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from bqr._maths.gaussian import Gaussian, Ties, root_rows
-from bqr._posterior.lazy_draws import LazyDraws, group_normals
+from bqr._maths.gaussian import Gaussian
+from bqr._maths.precision import flatten
+from bqr._posterior.draws import Draws, group_normals
 
 _MOST_TRIANGULAR = 500
 """A triangular root is narrower, but with more weights it costs more to find than it saves."""
-_MOST_EAGER_GROUPS = 1000
-
-
-class Draws(NamedTuple):
-    """Weights with shape (chain, draw, τ, weights), and stage 1's normals z for each draw.
-
-    The weights of very many groups are `LazyDraws`.
-    """
-
-    weights: Any
-    normals: np.ndarray | None = None
 
 
 def bridge_normals(
@@ -48,12 +37,11 @@ def _chained(taus: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 def draw_inherited(
     inherited: list[Gaussian], rng: np.random.Generator, shape: tuple[int, ...]
-) -> Draws:
-    """Draw stage 1's error at each τ, from normals that all τ share."""
-    first = inherited[0]
-    normals = rng.standard_normal((*shape, first.root.shape[1]))
-    pooled = rng.standard_normal((*shape, len(first.pooled_sd)))
-    return Draws(np.stack([part.at(normals, pooled) for part in inherited], axis=-2), normals)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw stage 1's error at each τ. Also returns the shared normals, from which all τ are made."""
+    normals = rng.standard_normal((*shape, inherited[0].root.shape[1]))
+    in_groups = rng.standard_normal((*shape, *inherited[0].own.shape[::2]))
+    return np.stack([part.at(normals, in_groups) for part in inherited], axis=-2), normals
 
 
 @dataclass(frozen=True)
@@ -74,81 +62,64 @@ class GaussianWeights:
         """The posterior means, with shape (τ, weights)."""
         return np.array([own.mean for own in self.own])
 
-    @property
-    def is_lazy(self) -> bool:
-        """Whether it has so many groups that it draws only those that are read."""
-        own = self.own[0]
-        return own.pooled_sd.size > _MOST_EAGER_GROUPS or len(own.root) < len(own.mean)
-
     @cached_property
     def marginals(self) -> list[Gaussian]:
         """The whole posterior at each τ."""
         if self.inherited is None:
             return self.own
-        found = []
-        for own, more in zip(self.own, self.inherited, strict=True):
-            root = np.hstack([own.root, more.root])
-            if self.bridged or len(root) <= _MOST_TRIANGULAR:
-                root = np.transpose(np.linalg.qr(root.T, mode="r"))
-            found.append(Gaussian(own.mean, root, np.hypot(own.pooled_sd, more.pooled_sd)))
-        return found
+        sums = list(map(Gaussian.plus, self.own, self.inherited))
+        if self.bridged or (len(sums[0].root) <= _MOST_TRIANGULAR and not sums[0].own.size):
+            return [q.triangular() for q in sums]
+        return sums
 
-    def draw(self, rng: np.random.Generator, count: int, ties: Ties | None = None) -> Draws:
+    def draw(self, rng: np.random.Generator, count: int) -> Draws:
         """Draw weights jointly across τ, as one chain."""
-        if self.is_lazy:
-            return self._draw_lazily(rng, count, ties)
-        p, size = self.own[0].dense_size, len(self.own[0].mean)
-        steps, shared = rng.standard_normal((len(self.taus), count, size)), None
+        parts, errors = self._aligned, None if self.bridged else self.inherited
+        levels, p = len(parts), len(parts[0].root)
+        steps, shared = rng.standard_normal((levels, count, parts[0].root.shape[1])), None
         if self.bridged:
             loadings, kept = self._loadings
-            shared = rng.standard_normal((1, count, len(kept)))
-            steps += (shared[0] - (steps @ loadings).sum(axis=0) @ kept) @ loadings.swapaxes(1, 2)
-        normals, draws = _chained(self.taus, steps), np.empty((1, count, len(self.taus), size))
-        for k, (own, root) in enumerate(zip(self.own, self._aligned_roots, strict=True)):
-            draws[0, :, k] = own.mean + normals[k, :, :p] @ root.T
-            draws[0, :, k, p:] += own.pooled_sd * normals[k, :, p:]
-        if self.inherited is not None and not self.bridged:
-            errors, shared = draw_inherited(self.inherited, rng, (1, count))
-            draws += errors
-        return Draws(draws, shared)
+            shared = rng.standard_normal((count, len(kept)))
+            steps += (shared - (steps @ loadings).sum(axis=0) @ kept) @ loadings.mT
+        elif errors:
+            shared = rng.standard_normal((count, errors[0].root.shape[1]))
+        normals, dense = _chained(self.taus, steps), np.empty((1, count, levels, p))
+        for k, q in enumerate(parts):
+            dense[0, :, k] = q.mean[:p] + normals[k] @ q.root.T
+            if errors:
+                dense[0, :, k] += shared @ errors[k].root.T
+        seed = int(rng.integers(2**63)) if parts[0].own.size else 0
 
-    def _draw_lazily(self, rng: np.random.Generator, count: int, ties: Ties | None) -> Draws:
-        levels, p, seed = len(self.taus), self.own[0].dense_size, int(rng.integers(2**63))
-        normals, shared = bridge_normals(self.taus, rng, (count, p)), None
-        if self.inherited is not None:
-            shared = rng.standard_normal((1, count, self.inherited[0].root.shape[1]))
+        def in_groups(groups: np.ndarray) -> np.ndarray:
+            width, more = parts[0].own.shape[2], errors[0].own.shape[2] if errors else 0
+            noise = group_normals(seed, groups, (levels * width + more) * count).reshape(
+                len(groups), -1, count
+            )
+            own = _chained(
+                self.taus, np.array(np.split(noise[:, : levels * width], levels, axis=1))
+            )
+            found = []
+            for k, q in enumerate(parts):
+                values = _in_groups(q, groups, normals[k], own[k])
+                if errors and shared is not None:
+                    values += _in_groups(errors[k], groups, shared, noise[:, levels * width :])
+                found.append(values)
+            return np.array(found).transpose(2, 0, 1)[None]
 
-        # Each τ asks for the same places in turn.
-        @lru_cache(maxsize=1)
-        def draw_at(key: bytes) -> np.ndarray:
-            places = np.frombuffer(key, dtype=np.int64)
-            pooled, draws = places >= p, np.empty((count, levels, len(places)))
-            groups = places[pooled] - p
-            noise = group_normals(seed, groups, (levels + 1) * count).reshape(levels + 1, count, -1)
-            _chained(self.taus, noise[:levels])
-            for k, (own, root) in enumerate(zip(self.own, self._aligned_roots, strict=True)):
-                draws[:, k] = own.mean[places] + normals[k] @ root_rows(root, places, ties).T
-                draws[:, k, pooled] += own.pooled_sd[groups] * noise[k]
-                if self.inherited is not None and shared is not None:
-                    error = self.inherited[k]
-                    draws[:, k] += shared[0] @ root_rows(error.root, places, ties).T
-                    draws[:, k, pooled] += error.pooled_sd[groups] * noise[-1]
-            return draws.reshape(-1, len(places))
-
-        rows = np.arange(count * levels).reshape(1, count, levels)
-        lazy = LazyDraws(
-            lambda places: draw_at(places.astype(np.int64).tobytes()), rows, self.means.shape[1]
-        )
-        return Draws(lazy, shared)
+        return Draws(dense, in_groups, None if shared is None else shared[None])
 
     def covariance_with(self, k: int, direction: np.ndarray) -> np.ndarray:
         """Return the covariance of one τ's weights with direction·z."""
         assert self.inherited is not None
-        return self.inherited[k].root @ direction
+        error = self.inherited[k]
+        return error.at(direction, np.zeros(error.own.shape[::2]))
 
     def covariance(self) -> np.ndarray:
         """Return the covariance of dense weights, with shape (τ, weights, τ, weights)."""
-        chain, roots = _chained(self.taus, np.eye(len(self.taus))), np.array(self._aligned_roots)
+        chain, roots = (
+            _chained(self.taus, np.eye(len(self.taus))),
+            np.array([q.root for q in self._aligned]),
+        )
         total = np.tensordot(roots, roots, (2, 2)) * (chain @ chain.T)[:, None, :, None]
         if self.inherited is not None and not self.bridged:
             roots = np.array([part.root for part in self.inherited])
@@ -156,22 +127,19 @@ class GaussianWeights:
         return total
 
     @cached_property
-    def _aligned_roots(self) -> list[np.ndarray]:
-        """Rotate each root so that one normal vector moves every τ's curve the same way.
+    def _aligned(self) -> list[Gaussian]:
+        """Rotate each τ's normals so that one vector of them moves every curve the same way.
 
         In coordinates that whiten the mean covariance, each root is made symmetric.
         """
         parts = self.marginals if self.bridged else self.own
         if len(parts) == 1:
-            return [parts[0].root]
-        p = parts[0].dense_size
-        common = np.transpose(np.linalg.qr(np.hstack([q.root[:p] for q in parts]).T, mode="r"))
-        common *= np.sign(common.diagonal())
-        roots = []
-        for q in parts:
-            left, _, right = np.linalg.svd(np.linalg.solve(common, q.root[:p]))
-            roots.append(q.root @ (left @ right).T)
-        return roots
+            return parts
+        shared = _rotations([q.root for q in parts])
+        own = (
+            _rotations([q.own for q in parts]) if parts[0].own.shape[1] > 1 else [None] * len(parts)
+        )
+        return list(map(Gaussian.mixed, parts, shared, own))
 
     @cached_property
     def _loadings(self) -> tuple[np.ndarray, np.ndarray]:
@@ -180,8 +148,8 @@ class GaussianWeights:
         For independent normals ξ, the steps Cz + (I − CMCᵀ)ξ are again standard normal.
         """
         assert self.inherited is not None
-        pairs = zip(self._aligned_roots, self.inherited, strict=True)
-        white = np.array([np.linalg.solve(root, part.root) for root, part in pairs])
+        pairs = zip(self._aligned, self.inherited, strict=True)
+        white = np.array([np.linalg.solve(q.root, error.root) for q, error in pairs])
         rho = _neighbour_correlations(self.taus)[:, None, None]
         white[1:] = (white[1:] - rho * white[:-1]) / np.sqrt(1 - rho**2)
         shares, axes = np.linalg.eigh(np.tensordot(white, white, ((0, 1), (0, 1))))
@@ -190,14 +158,31 @@ class GaussianWeights:
         return white, axes / (1 + np.sqrt(np.maximum(1 - shares, 0))) @ axes.T
 
 
+def _rotations(roots: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the rotation of each root, or each stack of roots, that aligns it with the others."""
+    common = np.linalg.qr(np.concatenate(roots, axis=-1).mT, mode="r").mT
+    common *= np.sign(common.diagonal(0, -2, -1))[..., None, :]
+    turns = []
+    for root in roots:
+        left, _, right = np.linalg.svd(np.linalg.solve(common, root), full_matrices=False)
+        turns.append((left @ right).mT)
+    return turns
+
+
+def _in_groups(q: Gaussian, groups: np.ndarray, shared: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Return (weights, draws) of some groups, for normals (draws, rank) and (groups, rank, draws)."""
+    values = flatten(q.group_means[groups, :, None] + q.own[groups] @ own)
+    return values + flatten(q.cross[groups]) @ shared[:, : q.cross.shape[2]].T
+
+
 @dataclass(frozen=True)
 class DrawnWeights:
-    """The two fields of `Draws`, from a sampler."""
+    """A sampler's draws, with shape (chain, draw, τ, weights), and stage 1's normals for each."""
 
     draws: np.ndarray
     normals: np.ndarray | None = None
 
-    @property
+    @cached_property
     def means(self) -> np.ndarray:
         """The posterior means, with shape (τ, weights)."""
         return self.draws.mean(axis=(0, 1))
@@ -207,18 +192,20 @@ class DrawnWeights:
         scores = self.normals @ direction
         return np.tensordot(scores - scores.mean(), self.draws[:, :, k], 2) / scores.size
 
-    def draw(self, rng: np.random.Generator, count: int | None) -> Draws:
-        """Return the draws, thinned evenly to about `count` in all if that is given."""
+    def thinned(self, count: int | None) -> "DrawnWeights":
+        """Thin the draws evenly to about `count` in all, if that is given."""
         chains, length = self.draws.shape[:2]
         if count is None:
-            return Draws(self.draws, self.normals)
+            return self
         if count > chains * length:
             raise ValueError(
                 f"The fit holds {chains * length} draws, and {count} were asked for. "
                 f"Fit again with a larger draws=."
             )
         kept = np.linspace(0, length - 1, -(-count // chains)).astype(int)
-        return Draws(self.draws[:, kept], None if self.normals is None else self.normals[:, kept])
+        return DrawnWeights(
+            self.draws[:, kept], None if self.normals is None else self.normals[:, kept]
+        )
 
 
 Weights = GaussianWeights | DrawnWeights

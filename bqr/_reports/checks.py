@@ -16,7 +16,8 @@ from bqr._reports.slices import describe_value
 from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 from bqr._terms.collinearity import collinear_terms
-from bqr._terms.design import Design, take
+from bqr._terms.design import Design
+from bqr._terms.terms import take
 
 _CLEARLY_NEGATIVE = 0.02
 """In sds of y. The curve must also be below zero by its own sd."""
@@ -78,7 +79,7 @@ def _flexible_places(design: Design) -> list[str]:
 
 def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
     rows, taus = record.rows or record.sample, posterior.taus
-    if rows is None or rows.bounds is None:
+    if rows is None or rows.ends is None:
         return []
     curves = _curves(posterior, rows, record, list(range(len(taus))))
     hidden = posterior.support._replace(least_tail=0.0).excludes(taus, curves)
@@ -129,7 +130,7 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
     for tau, curve in zip(
         posterior.taus[outer], _curves(posterior, rows, record, outer), strict=True
     ):
-        nearest = rows.y if rows.bounds is None else np.clip(curve, *rows.bounds)
+        nearest = rows.y if rows.ends is None else np.clip(curve, *rows.ends)
         if outliers := response.gross_outliers(nearest - curve, tau, rows):
             return found + outliers
     return found
@@ -137,8 +138,10 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
 
 def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int]) -> np.ndarray:
     """Return some curves at the training rows, from the fit's own features if it has them."""
-    if record.problems and record.digest is None:
-        means, features = posterior.weights.means, record.problems[0].features
+    if record.problems and len(features := record.problems.on_sample[0].rows.features) == len(
+        rows.y
+    ):
+        means = posterior.weights.means
         return posterior.centre + posterior.scale * features.dot(means[chosen].T).T
     return levels.means(posterior, rows.frame, len(rows.y), posterior.taus[chosen])
 
@@ -146,7 +149,7 @@ def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int])
 def _negative_quantiles(posterior: Posterior, rows: Rows, record: Record) -> list[str]:
     """Find a curve that is clearly below zero, for a y that never is."""
     response = rows.response.factor
-    if response.expression.operation or (rows.y if rows.bounds is None else rows.bounds).min() < 0:
+    if response.expression.operation or (rows.y if rows.ends is None else rows.ends).min() < 0:
         return []
     (curve,) = _curves(posterior, rows, record, [0])
     negative = np.flatnonzero(curve < -_CLEARLY_NEGATIVE * posterior.scale)

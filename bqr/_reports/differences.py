@@ -21,7 +21,7 @@ from bqr._reports.prediction import (
     restore_rows,
     summarise_draws,
 )
-from bqr._terms.design import take
+from bqr._terms.terms import take
 
 _CELLS = 2**22
 _MOST_PAIRS = 200
@@ -38,7 +38,9 @@ def spread(
     warn_if_not_joint(posterior, "The interval of a spread is too wide")
     flags = posterior.extrapolated(frame, int(complete.sum()))
     sample, figures = Sample.of(posterior, 4 * DEFAULT_DRAWS), np.empty((4, len(flags)))
-    for part, block in forecasts(posterior, frame, len(flags), sample.weights[..., 0].size):
+    for part, block in forecasts(
+        posterior, frame, len(flags), len(sample.weights) * len(posterior.taus)
+    ):
         low, high = transform.quantiles(block.quantile_draws(pair, sample))
         figures[:, part] = summarise_draws((high - low).T, probability)
         means = block.quantiles(pair)
@@ -64,10 +66,13 @@ def contrast(
     positions = (np.cumsum(found) - 1).reshape(2, pairs)[:, complete]
 
     rng = np.random.default_rng(posterior.seed)
-    drawn = posterior.draw_jointly(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
+    drawn = posterior.draw_weights(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
     sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
     figures = np.empty((4, len(taus), complete.sum()))
-    flags, cost = np.empty(figures.shape[1:], dtype=bool), 2 * sample.weights[..., 0].size
+    flags, cost = (
+        np.empty(figures.shape[1:], dtype=bool),
+        2 * len(sample.weights) * len(posterior.taus),
+    )
     cost *= -(-len(taus) // len(posterior.taus))
     for part in chunks(complete.sum(), cost, min(_CELLS, _MOST_PAIRS * cost)):
         piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start

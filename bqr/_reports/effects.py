@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import ndtri
 
 from bqr._data.tables import as_table, column
-from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import row_norms
-from bqr._posterior.posterior import Posterior, check_drawn_values
+from bqr._posterior.draws import check_drawn_values
+from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._reports.differences import warn_if_not_joint
@@ -23,7 +24,7 @@ from bqr._reports.prediction import (
     predict,
     summarise_draws,
 )
-from bqr._terms.effects import LinearMap, coefficient_map, effect_names, isolated
+from bqr._terms.effects import coefficient_map, effect_names, isolated
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -31,16 +32,12 @@ if TYPE_CHECKING:
 
 def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
     """Return one term's effect, as curves that read only the inputs of that term."""
-    design = posterior.design
-    kept, isolate = isolated(design, means, name)
-    pooled = design.columns[kept[-1]].stop > design.dense_size
-    terms = tuple(design.terms[j] for j in kept)
-    variables = {f: design.variables[f] for term in terms for f in term.factors}
+    kept, design, matrix = isolated(posterior.design, means, name)
     return replace(
         posterior,
-        design=replace(design, terms=terms, variables=variables),
+        design=design,
         centre=posterior.centre if kept == [0] else 0.0,
-        weights=_mapped(posterior.weights, isolate, pooled=pooled),
+        weights=_mapped(posterior.weights, matrix, design.shape[2]),
         covariances=[[covariances[j] for j in kept] for covariances in posterior.covariances],
         noncrossing=False,
         law=None,
@@ -95,26 +92,29 @@ def coefficient_draws(
         check_drawn_values(draws * len(posterior.taus) * posterior.design.dense_size)
     warn_if_not_joint(posterior, "Differences between levels in these draws vary too much")
     labels, to_raw = coefficient_map(posterior.design, means)
-    weights = posterior.draw_unbent(np.random.default_rng(seed), draws).weights
-    values = posterior.scale * _mapped_draws(weights[..., : posterior.design.dense_size], to_raw)
+    drawn, (p, groups, _) = (
+        posterior.draw_linear(np.random.default_rng(seed), draws),
+        posterior.design.shape,
+    )
+    weights = drawn.with_groups(np.arange(groups if to_raw[:, p:].nnz else 0))
+    values = posterior.scale * _mapped_draws(
+        weights.reshape(*drawn.shape, *weights.shape[1:]), to_raw
+    )
     values[..., 0] += posterior.centre
     last = {"tau": posterior.taus, "term": labels}
     return labelled(values, ["chain", "draw"], last, "coefficient")
 
 
-def _mapped_draws(draws: np.ndarray, linear: LinearMap) -> np.ndarray:
-    return linear(draws.reshape(-1, draws.shape[3]).T).T.reshape(*draws.shape[:3], -1)
+def _mapped_draws(draws: np.ndarray, matrix: sparse.csr_array) -> np.ndarray:
+    """Map draws, which may leave out groups that the matrix does not read."""
+    flat = draws.reshape(-1, draws.shape[3])
+    return (matrix[:, : draws.shape[3]] @ flat.T).T.reshape(*draws.shape[:3], -1)
 
 
-def _mapped(weights: Weights, linear: LinearMap, *, pooled: bool = False) -> Weights:
-    """Apply a linear map to each τ's posterior.
-
-    `pooled` says that the pooled weights pass through it unchanged. Otherwise it ignores them.
-    """
+def _mapped(weights: Weights, matrix: sparse.csr_array, block_size: int = 0) -> Weights:
+    """Apply a linear map to each τ's posterior, as in `Gaussian.mapped`."""
     if isinstance(weights, DrawnWeights):
-        return DrawnWeights(_mapped_draws(weights.draws, linear))
-    mapped = [
-        Gaussian(linear(q.mean), linear(q.root), q.pooled_sd if pooled else q.pooled_sd[:0])
-        for q in weights.marginals
-    ]
-    return GaussianWeights(weights.taus, mapped, None)
+        return DrawnWeights(_mapped_draws(weights.draws, matrix))
+    return GaussianWeights(
+        weights.taus, [q.mapped(matrix, block_size) for q in weights.marginals], None
+    )

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import chdtrc
 
 from bqr._errors import warn
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import GaussianWeights
-from bqr._terms.effects import LinearMap, coefficient_map
+from bqr._terms.effects import coefficient_map
 
 _MOST_COMPARED = 3000
 
@@ -32,8 +33,8 @@ def equal_slopes(posterior: Posterior, means: np.ndarray) -> pd.DataFrame:
             "The paper's model does not have calibrated bands, so these p-values are not to be "
             "trusted. Fit with calibrate=True."
         )
-    gaps = np.diff(to_raw(posterior.weights.means.T)[1:].T, axis=0)
-    covariance = _covariance(posterior, lambda u: to_raw(u)[1:])
+    gaps = np.diff((to_raw[1:] @ posterior.weights.means.T).T, axis=0)
+    covariance = _covariance(posterior, to_raw[1:])
     covariance = np.diff(np.diff(covariance, axis=0), axis=2)
     tests = [_wald(gaps[:, j], covariance[:, j, :, j]) for j in range(len(names))]
     tests.append(_wald(gaps.ravel(), covariance.reshape(gaps.size, gaps.size)))
@@ -41,7 +42,7 @@ def equal_slopes(posterior: Posterior, means: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(tests, index, ["statistic", "df", "p_value"])
 
 
-def _covariance(posterior: Posterior, linear: LinearMap) -> np.ndarray:
+def _covariance(posterior: Posterior, linear: sparse.csr_array) -> np.ndarray:
     """Return that of some coefficients, with shape (τ, coefficient, τ, coefficient).
 
     A sampler draws each level on its own, so its moments are coupled as those of VB are.
@@ -49,16 +50,16 @@ def _covariance(posterior: Posterior, linear: LinearMap) -> np.ndarray:
     weights, shared = posterior.weights, None
     is_bridged = not posterior.calibrated or posterior.design.is_linear
     if isinstance(weights, GaussianWeights):
-        roots = [linear(q.root) for q in (weights.marginals if is_bridged else weights.own)]
+        roots = [q.mapped(linear).root for q in (weights.marginals if is_bridged else weights.own)]
         if weights.inherited and not is_bridged:
-            shared = [q._replace(root=linear(q.root)) for q in weights.inherited]
+            shared = [q.mapped(linear) for q in weights.inherited]
     else:
         draws = (weights.draws - weights.means).reshape(-1, *weights.means.shape)
-        roots = [linear(each) / len(draws) ** 0.5 for each in draws.transpose(1, 2, 0)]
+        roots = [linear @ each / len(draws) ** 0.5 for each in draws.transpose(1, 2, 0)]
         if not is_bridged:
             # These draws share stage 1's error, which is most of it.
             return np.tensordot(roots, roots, (2, 2))
-    own = [Gaussian(np.zeros(len(root)), _square(root), np.empty(0)) for root in roots]
+    own = [Gaussian(np.zeros(len(root)), _square(root)) for root in roots]
     return GaussianWeights(posterior.taus, own, shared).covariance()
 
 

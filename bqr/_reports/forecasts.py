@@ -13,10 +13,11 @@ from bqr._data.tables import as_table
 from bqr._data.transform import Transform
 from bqr._data.variables import Frame
 from bqr._errors import warn
+from bqr._likelihoods.noise import normal_score
 from bqr._posterior import forecast, levels
-from bqr._posterior.conditional import score_of_logit
+from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Forecast, Sample, forecasts
-from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._reports.differences import centre_on, find_pair, warn_if_not_joint
 from bqr._reports.prediction import (
     AS_FITTED,
@@ -31,7 +32,7 @@ from bqr._reports.prediction import (
     restore_rows,
     summarise_draws,
 )
-from bqr._terms.design import take
+from bqr._terms.terms import take
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -194,7 +195,7 @@ def _probabilities(
         centre_on(figures[0], figures)
     else:
         logits = sign * part_way(logits_between(mixed, frame, bounds), 0.5)
-        z = score_of_logit(logits)
+        z = normal_score(logits)
         centre_on(expit(logits), figures)
     outer = levels.means(mixed, frame, rows, np.unique(posterior.taus[[0, -1]]))
     beyond = (bounds[1] < outer.min(axis=0)) | (bounds[0] > outer.max(axis=0))

@@ -9,13 +9,13 @@ from bqr import _arviz
 from bqr._data.rows import Rows
 from bqr._engines.naming import row_labels, variable_names
 from bqr._errors import warn
+from bqr._likelihoods.censored import log_probability
 from bqr._maths.distributions import HalfGIG, Known
-from bqr._maths.laplace_interval import log_probability
 from bqr._maths.pinball import laplace_log_density
 from bqr._posterior import forecast
-from bqr._posterior.lazy_draws import LazyDraws
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
+from bqr._posterior.weights import GaussianWeights
 from bqr._version import __version__
 
 MOST_VALUES = 30_000_000
@@ -42,20 +42,18 @@ def groups(
     `weights` stand in for all that has a value for each row. The posterior's `note` then says so.
     """
     rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
-    weights = posterior.draw_weights(rng)
-    if (
-        isinstance(weights, LazyDraws)
-        and not _thinning(rows, weights.shape[1], len(posterior.taus), most_values)[0]
-    ):
-        # Every group's weight is wanted, so there is room for only a few draws.
-        count = np.clip(most_values // posterior.weights.means.size, 1, weights.shape[1])
-        weights = np.asarray(posterior.draw_weights(rng, int(count)))
-    chains, length = weights.shape[:2]
-    step, note = _thinning(rows, chains * length, len(posterior.taus), most_values)
-    kept = np.s_[:, :: step or 1]
-    weights = weights[kept]
+    drawn, every_group = posterior.draw_weights(rng), np.arange(posterior.design.shape[1])
+    step, note = _thinning(rows, len(drawn), len(posterior.taus), most_values)
+    if not step and every_group.size and isinstance(posterior.weights, GaussianWeights):
+        # Every group's weights are wanted, so there may be room for only a few draws.
+        drawn = posterior.draw_weights(
+            rng, int(np.clip(most_values // posterior.weights.means.size, 1, len(drawn)))
+        )
+    (chains, length), kept = drawn.shape, np.s_[:, :: step or 1]
+    drawn = drawn.thinned(step or 1)
     # The curves come first, so that they use the same random numbers as `Fit.predict_draws`.
-    f = posterior.draws(rows.frame, len(rows.y), weights, rng) if rows and step else None
+    f = posterior.draws(rows.frame, len(rows.y), drawn, rng) if rows and step else None
+    weights = drawn.with_groups(every_group).reshape(*drawn.shape, len(posterior.taus), -1)
 
     def by_tau(values: list[Any]) -> np.ndarray:
         shape = weights.shape[:2]
@@ -101,8 +99,8 @@ def groups(
         coords["obs"], row_scales = row_labels(rows), np.stack(record.row_scales)
         variables["observed_data"] = {"y": ("obs", rows.y.copy())}
         variables["constant_data"] = {"count": ("obs", rows.counts.copy())}
-        if rows.bounds is not None:
-            ends = dict(zip(["low", "high"], rows.bounds, strict=True))
+        if rows.ends is not None:
+            ends = dict(zip(["low", "high"], rows.ends, strict=True))
             variables["constant_data"] |= {name: ("obs", end.copy()) for name, end in ends.items()}
         elif f is not None and posterior.law is not None:
             y = forecast.simulate(posterior, rows.frame, len(rows.y), f[..., 0, 0].size, rng)
@@ -116,12 +114,12 @@ def groups(
             for k, tau in enumerate(posterior.taus):
                 scales = sigma[:, :, k, None] * row_scales[k]
                 density[:, :, k] = laplace_log_density(rows.y - f[:, :, k], scales, tau)
-                if rows.bounds is not None:
-                    censored = rows.bounds[0] < rows.bounds[1]
-                    (low, high), scales = rows.bounds[:, censored], scales[..., censored]
+                if rows.ends is not None:
+                    censored = rows.ends[0] < rows.ends[1]
+                    (low, high), scales = rows.ends[:, censored], scales[..., censored]
                     curves = f[:, :, k][..., censored]
                     density[:, :, k][..., censored] = log_probability(
-                        low, high, curves, scales, tau
+                        low, high, curves, 1 / scales, tau
                     )
             density *= rows.counts
             variables["log_likelihood"] = {"y": (_ROWS, density)}
@@ -142,9 +140,10 @@ def _normals(
     posterior: Posterior, record: Record, weights: np.ndarray, thetas: list[np.ndarray], kept: Any
 ) -> np.ndarray:
     """Return z = L(θ)⁻¹u. A calibrated fit's u is the departure, before the stages are joined."""
+    assert record.problems is not None
     rng, normals = np.random.default_rng([posterior.seed, 3]), np.empty_like(weights)
     for k, (problem, estimate) in enumerate(
-        zip(record.problems or [], record.estimates, strict=True)
+        zip(record.problems.on_sample, record.estimates, strict=True)
     ):
         u, theta = estimate.weights, thetas[k]
         if isinstance(u, np.ndarray):

@@ -26,15 +26,15 @@ def mean_coefficients(
 
     A GP enters by its basis, with no penalty. Terms of a grouping are left in the noise.
     """
-    if rows.bounds is not None:
+    if rows.ends is not None:
         raise ValueError(
             "Least squares needs every y, and some are censored. Leave least_squares= out."
         )
     kept = [j for j, term in enumerate(design.terms) if not term.takes_new_levels]
-    fixed = replace(design, terms=tuple(design.terms[j] for j in kept))
+    fixed = replace(design, terms=tuple(design.terms[j] for j in kept), blocked=0)
     labels, to_raw = coefficient_map(fixed, np.hstack([means[design.columns[j]] for j in kept]))
     features = fixed.features(rows.frame, len(rows.y), training=True)
-    gram = features.gram(rows.counts).columns
+    gram = features.gram(rows.counts).dense
     norms = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
     values, axes = np.linalg.eigh(gram / np.outer(norms, norms))
     seen, axes = values > _LEAST_EIGENVALUE * values[-1], axes / norms[:, None]
@@ -49,13 +49,13 @@ def mean_coefficients(
     weights = root @ (features.collect(rows.counts * y) @ root)
     residuals = y - features.dot(weights)
     # A row moves the coefficients Lβ by L(XᵀWX)⁻¹x·w·e.
-    influence = features.dot(root @ to_raw(root).T) * (rows.counts * residuals)[:, None]
+    influence = features.dot(root @ (to_raw @ root).T) * (rows.counts * residuals)[:, None]
     variance, df = _sandwich(influence, _clusters(design, rows), rows.sampling.time, frequencies)
-    sd, mean = np.sqrt(variance * (total - 1) / (total - rank)), to_raw(weights)
+    sd, mean = np.sqrt(variance * (total - 1) / (total - rank)), to_raw @ weights
     mean[0] += rows.centre
     half_width = stdtrit(min(df, total - rank), 0.5 + ci_prob / 2) * sd
     figures = np.array([mean, sd, mean - half_width, mean + half_width])
-    lengths = to_raw(axes) ** 2
+    lengths = (to_raw @ axes) ** 2
     if (aliased := lengths[:, ~seen].sum(axis=1) > _ALIASED**2 * lengths.sum(axis=1)).any():
         figures[:, aliased] = np.nan
         warn(

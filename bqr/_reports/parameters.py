@@ -31,11 +31,8 @@ def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
 
 def sigma(posterior: Posterior, record: Record, ci_prob: float = 0.95) -> pd.DataFrame:
     """Tabulate the likelihood's scale, averaged over the rows where it varies."""
-    probability, rows, figures = check_probability(ci_prob), record.rows, []
-    if rows and record.row_scales and record.digest is None:
-        means = np.array([rows.counts @ scale for scale in record.row_scales]) / rows.total
-    else:
-        means = digest_of(posterior.design, record).row_scale_means
+    probability, figures = check_probability(ci_prob), []
+    means = digest_of(posterior.design, record).row_scale_means
     for unit, estimate in zip(posterior.scale * means, record.estimates, strict=True):
         q = estimate.sigma
         if isinstance(q, InverseGamma):

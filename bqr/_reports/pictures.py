@@ -392,10 +392,10 @@ class Painter:
         """Return y on the scale that is drawn. If any is censored, each has its two ends."""
         assert self.rows is not None
         transform = self.slicer.transform
-        if self.rows.bounds is None:
+        if self.rows.ends is None:
             return transform.undo(self.rows.y)
         # An open end stays open, though the column has a least value.
-        ends, sign = self.rows.bounds.T, -1 if transform.falls else 1
+        ends, sign = self.rows.ends.T, -1 if transform.falls else 1
         return np.where(np.isinf(ends), sign * ends, transform.undo(ends))[:, ::sign]
 
     def _points(self, along: Variable | None, held: Held) -> tuple[Any, ...] | None:

@@ -15,8 +15,9 @@ from bqr._data.variables import Frame, numbers
 from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels
+from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Forecast, Sample
-from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior, check_drawn_values
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.weights import DrawnWeights
 from bqr._terms.design import Design
 
@@ -261,13 +262,13 @@ def predict_draws(
         rows * (taus + 8 * len(levels) * (not is_fitted)), taus * posterior.design.dense_size
     )
     check_drawn_values(_draw_count(posterior, draws) * values_a_draw)
-    drawn = posterior.draw_jointly(rng, draws)
+    drawn = posterior.draw_weights(rng, draws)
     if is_fitted:
-        values = np.moveaxis(posterior.draws(frame, rows, drawn.weights, rng), 2, 0)
+        values = np.moveaxis(posterior.draws(frame, rows, drawn, rng), 2, 0)
     else:
         sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
         values = Forecast(posterior, frame, rows).quantile_draws(levels, sample, rng)
-        values = values.swapaxes(1, 2).reshape(len(levels), *drawn.weights.shape[:2], rows)
+        values = values.swapaxes(1, 2).reshape(len(levels), *drawn.shape, rows)
     values = restore_rows(np.moveaxis(transform.quantiles(values), 0, 2), complete)
     last = {"tau": transform.levels(levels), "obs": labels_of(table)}
     return labelled(values, ["chain", "draw"], last, "f")

@@ -9,23 +9,26 @@ from bqr._data.tables import as_table
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import DrawnWeights
 from bqr._reports.prediction import predict_draws
-from bqr._stages.preparation import Preparation
 from bqr._terms.bases import TermCovariance
+from bqr._terms.design import Design
 from bqr._terms.monotone import projected
+from bqr._terms.prior import Prior
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int) -> "xr.DataArray":
-    """Draw θ and u from the prior of the first problem, and put them in place of the template's."""
+def prior_draws(template: Posterior, prior: Prior, new: Any, draws: int) -> "xr.DataArray":
+    """Draw θ and u from a prior, and put them in place of the template's."""
     import xarray as xr
 
     rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)
     curves = []
     for _ in range(draws):
         # Calibrated quantiles are all built on one curve; the paper's each have their own.
-        drawn = [_draw(prepared, rng) for _ in range(1 if template.calibrated else taus)]
+        drawn = [
+            _draw(template.design, prior, rng) for _ in range(1 if template.calibrated else taus)
+        ]
         weights, covariances = zip(*drawn * (taus // len(drawn)), strict=True)
         held = DrawnWeights(projected(template.design, np.array(weights))[None, None])
         one = replace(template, weights=held, covariances=list(covariances), law=None)
@@ -35,9 +38,8 @@ def prior_draws(template: Posterior, prepared: Preparation, new: Any, draws: int
 
 
 def _draw(
-    prepared: Preparation, rng: np.random.Generator
+    design: Design, prior: Prior, rng: np.random.Generator
 ) -> tuple[np.ndarray, list[TermCovariance]]:
-    prior = prepared.problems[0].prior
     theta = np.array(
         [h.prior.draw(rng, 1)[0] if h.free else h.start for h in prior.hyperparameters]
     )
@@ -46,7 +48,4 @@ def _draw(
             "A prior on an amplitude or lengthscale is so vague that its draws overflow. Use a "
             "tighter one, such as bqr.priors.LogNormal."
         )
-    (lower, pooled_sd, _), weights = prior.root(theta), rng.standard_normal(prepared.design.size)
-    weights[: len(lower)] = lower @ weights[: len(lower)]
-    weights[len(lower) :] *= pooled_sd
-    return weights, prepared.covariances(0, theta)
+    return prior.root(theta).as_gaussian().draw(rng), design.covariances([(prior, theta, 1.0)])

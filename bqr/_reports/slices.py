@@ -17,7 +17,8 @@ from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
 from bqr._reports.prediction import AS_FITTED, Curves, curves
 from bqr._reports.slopes import Slopes
-from bqr._terms.design import Design, take
+from bqr._terms.design import Design
+from bqr._terms.terms import take
 
 Values = Mapping[Variable, Any]
 """The values of some inputs, as `Variable.read` gives them."""

@@ -18,8 +18,8 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
 from bqr._reports import prediction
 from bqr._reports.prediction import Curves
-from bqr._terms.design import take
 from bqr._terms.slopes import differentiated
+from bqr._terms.terms import take
 
 _FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
 """A difference spans this share of an input's range, or less where the curve has finer detail."""

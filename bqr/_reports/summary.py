@@ -97,15 +97,15 @@ def _scores(rows: Observed, sigmas: np.ndarray) -> dict[str, np.ndarray]:
         rows.posterior.taus[:, None],
         rows.counts / rows.counts.sum(),
     )
-    marks, censored = rows.marks(curves, None), rows.bounds[0] < rows.bounds[1]
+    marks, censored = rows.marks(curves, None), rows.ends[0] < rows.ends[1]
     below = marks.below @ shares
     if rows.posterior.law is None and censored.any():
         # The paper's model has the chances τ and 1 − τ on the two sides, each exponential.
-        ends = (rows.bounds[:, None, censored] - curves[:, censored]) / sigmas[:, None]
+        ends = (rows.ends[:, None, censored] - curves[:, censored]) / sigmas[:, None]
         under, over = np.array([tau, 1 - tau]) * -np.expm1(-pinball(ends, tau))
         chances = under / np.maximum(under + over, 1e-300)
         below += (marks.tied[:, censored] * chances) @ shares[censored]
-    loss = pinball(np.clip(curves, *rows.bounds) - curves, tau) @ shares
+    loss = pinball(np.clip(curves, *rows.ends) - curves, tau) @ shares
     return {"share_below": below, "pinball_loss": loss}
 
 

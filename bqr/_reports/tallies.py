@@ -20,8 +20,8 @@ from bqr._reports import shares
 from bqr._reports.forecasts import logits_between
 from bqr._reports.prediction import check_count, check_probability, has_column, read
 from bqr._reports.slices import describe_value, find_input
-from bqr._terms.design import take
 from bqr._terms.gp_binding import MOST_CURVES
+from bqr._terms.terms import take
 
 _FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)
 _MOST_CHECKED_LEVELS, _MOST_PAIRED_LEVELS, _MOST_PAIRED_INPUTS = 100, 10, 15
@@ -32,19 +32,19 @@ _NEGLIGIBLE_MISS = 2e-3
 
 
 class Observed(NamedTuple):
-    """Complete rows to check a posterior against. `bounds` has each y as (low, high]."""
+    """Complete rows to check a posterior against. `ends` has each y as (low, high]."""
 
     posterior: Posterior
     frame: Frame
-    bounds: np.ndarray
+    ends: np.ndarray
     counts: np.ndarray
     sampling: Sampling
 
     @classmethod
     def training(cls, posterior: Posterior, rows: Rows) -> "Observed":
         """Take the rows that were fitted."""
-        bounds = np.array([rows.y, rows.y]) if rows.bounds is None else rows.bounds
-        return cls(posterior, rows.frame, bounds, rows.counts, rows.sampling)
+        ends = np.array([rows.y, rows.y]) if rows.ends is None else rows.ends
+        return cls(posterior, rows.frame, ends, rows.counts, rows.sampling)
 
     def curves(self) -> np.ndarray:
         """Return the curves, with shape (τ, rows)."""
@@ -63,7 +63,7 @@ class Observed(NamedTuple):
         as in groups of two. Under a right model a draw of the curve is exchangeable with the true
         one, so a share τ of the rows lies below it.
         """
-        (low, high), posterior = self.bounds, self.posterior
+        (low, high), posterior = self.ends, self.posterior
         exact, widths = low == high, np.zeros(len(low))
         if slack is not None and exact.any():
             widths[exact] = shares.tie_widths(low[exact], posterior.scale, slack)
@@ -74,9 +74,7 @@ class Observed(NamedTuple):
         below = below.astype(np.float32)
         tied = not_above.astype(np.float32) - below
         if posterior.law is not None and not exact.all():
-            ends = expit(
-                logits_between(posterior, take(self.frame, ~exact), self.bounds[:, ~exact])
-            )
+            ends = expit(logits_between(posterior, take(self.frame, ~exact), self.ends[:, ~exact]))
             chances = (posterior.taus[:, None] - ends[0]) / np.maximum(ends[1] - ends[0], 1e-12)
             below[:, ~exact] += tied[:, ~exact] * np.clip(chances, 0, 1)
             tied[:, ~exact] = 0
@@ -108,17 +106,17 @@ class Binned(NamedTuple):
         check_count(bins, "bins")
         table, design = as_table(new), posterior.design
         counts, sampling = (own.counts, own.sampling) if own else _sampling_of(table, names)
-        variable, bounds = find_input(design, x, table), design.read_response(table)
+        variable, ends = find_input(design, x, table), design.read_response(table)
         posterior, frame, complete = read(posterior, table)
         along = (
             variable.read(table, new_levels=True) if variable else np.zeros(len(table), dtype=int)
         )
-        gaps = [np.isnan(bounds[0]), is_missing(along), counts == 0, *sampling.gaps().values()]
+        gaps = [np.isnan(ends[0]), is_missing(along), counts == 0, *sampling.gaps().values()]
         usable = complete & ~np.any(gaps, axis=0)
         if not usable.any():
             raise ValueError("No row is complete. Pass rows that hold the inputs and the response.")
         frame, counts = take(frame, usable[complete]), counts[usable]
-        rows = Observed(posterior, frame, bounds[:, usable], counts, sampling.take(usable))
+        rows = Observed(posterior, frame, ends[:, usable], counts, sampling.take(usable))
         return cls(rows, variable, *bin_rows(variable, along[usable], counts, bins))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtr, ndtri
 
-from bqr._posterior.conditional import score_of_logit
+from bqr._likelihoods.noise import normal_score
 from bqr._reports.forecasts import logits_between, of_y, part_way
 from bqr._reports.prediction import check_probability, require_law
 from bqr._reports.shares import Marks
@@ -29,7 +29,7 @@ def draw(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
         )
     # A censored row gets a random level within its interval, as in Dunn and Smyth's residuals.
     shares = np.random.default_rng([posterior.seed, 3]).uniform(1e-12, 1, len(counts))
-    z = score_of_logit(part_way(logits_between(of_y(posterior, frame), frame, bounds), shares))
+    z = normal_score(part_way(logits_between(of_y(posterior, frame), frame, bounds), shares))
     p, below = ndtr(_SCORES), z < _SCORES[:, None]
     tally = Marks(p, below, np.zeros_like(below), counts, sampling).tally(codes)
     density, worms = np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi), {}

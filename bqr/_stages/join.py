@@ -10,168 +10,96 @@ An engine's deviations from its mean are mapped to the bracket, and R·z is adde
 all quantiles. docs/model.md has the derivation.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from bqr._maths.blocks import Blocks, as_blocks, diagonal, times
-from bqr._maths.gaussian import Gaussian, Gram, PriorRoot, Sites, update
+from bqr._maths.gaussian import Gaussian, PriorRoot, Sites, times_root, update
+from bqr._maths.linalg import with_eigenvalues
+from bqr._maths.precision import flatten
+from bqr._stages.pinball_score import ScoreMoments
 
 _MOST_EXPLAINED = 0.95
 """Stage 1's error can explain no more of U's variance than there is. Under a wrong formula its V
 may claim to, and the claim is then cut to this share."""
+_UNSEEN_FOR_NO_CUT = 0.1
+"""A quantile beyond censored rows rests on stage 1 alone. So the cut fades as censoring hides this
+share of the information."""
 
 
 class Join(NamedTuple):
-    """One quantile's rule. A deviation v becomes `dense`·v[:p], plus `pooled`·v[p:] in the groups.
+    """One quantile's rule, which takes the default fit's covariance, the `guide`, to the `bracket`.
 
     `error` is stage 1's, with mean zero.
     """
 
-    dense: np.ndarray
-    pooled: Any
+    guide: Gaussian
+    bracket: Gaussian
     error: Gaussian
 
     @classmethod
-    def of(
-        cls,
-        guide: Gaussian,
-        prior: PriorRoot,
-        curvature: Gram,
-        variance: Gram,
-        error: Gaussian,
-        *,
-        may_cut: bool,
-        expected: Gram | None = None,
-    ) -> "Join":
-        """Find the map that takes the default fit's covariance, the `guide`'s, to the bracket.
+    def of(cls, guide: Gaussian, prior: PriorRoot, score: ScoreMoments, error: Gaussian) -> "Join":
+        """Find the bracket in the normals of Σ = AAᵀ, where it is I + Aᵀ(J − H)A − MMᵀ for M = AᵀHR.
 
-        V stays whole unless `may_cut`: a quantile beyond censored rows rests on stage 1 alone.
-        If the `curvature` is estimated too roughly for one group, `expected` gives its shape.
+        That matrix is kept among the shared normals, and among each group's own.
         """
-        p, (_, root, own) = guide.dense_size, update(prior, Sites(curvature, error.mean)).posterior
-        excess = None
-        if variance is not curvature:
-            excess = Gram(variance.columns - curvature.columns, variance.pooled - curvature.pooled)
-        if own.size:
-            smooth = curvature
-            if expected is not None:
-                smooth = expected.scaled(curvature.columns[0, 0] / expected.columns[0, 0])
-            root, own, cut_error = _with_groups(
-                Gaussian(error.mean, root, own), curvature, smooth, excess, error
+        q = update(prior, Sites(score.curvature, error.mean)).posterior
+        (excess, own_excess), moved = score.excess(q), error.cross.shape[2]
+        # M has four parts: from the shared or the own normals of R, to the shared or the own of A.
+        dense, in_groups = times_root(score.curvature, error)
+        shared, beside = q.root.T @ dense, q.own.mT @ in_groups
+        explained, own_kept, own_cut, within = 0.0, *[np.empty((0, 0, 0))] * 3
+        if q.own.size:
+            shared += flatten(q.cross).T @ flatten(in_groups)
+            # These are squared group by group, where noise in the curvature would not cancel.
+            across = flatten(error.own.mT @ times_root(score.smooth_curvature, q)[1])
+            within = q.own.mT @ score.smooth_curvature.blocks @ error.own
+            explained = across.T @ across
+            own_kept, own_cut = _bracket(own_excess, beside @ beside.mT + within @ within.mT)
+        kept, cut = _bracket(excess, explained + shared @ shared.T)
+        share = max(1 - (1 - score.seen) / _UNSEEN_FOR_NO_CUT, 0)
+        if cut.any():
+            more = q.mixed(share * cut @ shared)
+            error = replace(
+                error, root=error.root + more.root, cross=error.cross + more.cross[..., :moved]
             )
-            ratio = own @ as_blocks(guide.pooled_sd).inverse
-            pooled = ratio if isinstance(guide.pooled_sd, Blocks) else diagonal(ratio)
-            root[p:] -= times(pooled, guide.root[p:])
-        else:
-            shared = root.T @ curvature.dot(error.root)
-            kept, cut = _bracket(excess and root.T @ excess.dot(root), shared @ shared.T)
-            cut_error = (
-                error._replace(root=error.root + root @ (cut @ shared)) if cut.any() else error
+        if own_cut.any():
+            by = share * q.own @ own_cut
+            error = replace(
+                error, cross=error.cross + by @ beside[..., :moved], own=error.own + by @ within
             )
-            root, pooled = root @ kept, own
-        dense = np.linalg.solve(guide.root[:p].T, root.T).T
-        return cls(dense, pooled, cut_error if may_cut else error)
-
-    def extended(
-        self,
-        sd: np.ndarray,
-        curvature: np.ndarray,
-        variance: np.ndarray,
-        error: np.ndarray,
-        *,
-        may_cut: bool,
-    ) -> "Join":
-        """Apply the rule to the own parts of more groups, given each one's Σ^½, H, J and V^½."""
-        within = sd * curvature * error
-        excess = (sd**2 * (variance - curvature))[:, None, None]
-        kept, cut = (part.ravel() for part in _bracket(excess, within[:, None, None] ** 2))
-        error = error + may_cut * sd * cut * within
-        zeros = np.zeros(self.dense.shape[1] + len(sd))
-        return Join(self.dense, kept, Gaussian(zeros, self.error.root, error))
-
-    def map(self, deviations: np.ndarray) -> np.ndarray:
-        """Map deviations that run along the last axis."""
-        p = self.dense.shape[1]
-        mapped = deviations[..., :p] @ self.dense.T
-        mapped[..., p:] += self.pooled[: len(self.dense) - p] * deviations[..., p:]
-        return mapped
+        bracket = q.mixed(kept, own_kept if q.own.size else None)
+        return cls(guide, replace(bracket, mean=guide.mean), error)
 
     def own_part(self, weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:
         """Map an engine's Gaussian, or its draws with axes (chain, draw, weight)."""
+        if weights is self.guide:
+            return self.bracket
         if isinstance(weights, Gaussian):
-            (mean, root, own), p = weights, self.dense.shape[1]
-            if not isinstance(own, Blocks):
-                return Gaussian(mean, self.map(root.T).T, self.pooled * own)
-            mapped = self.dense @ root[:p]
-            mapped[p:] += times(self.pooled, root[p:])
-            return Gaussian(mean, mapped, self.pooled @ own)
+            root = self.map(weights.shared_root().T).T
+            own = self.bracket.own @ np.linalg.solve(self.guide.own, weights.own)
+            return replace(weights, own=own).with_shared_root(root)
         mean = weights.mean(axis=(0, 1))
         return mean + self.map(weights - mean)
 
-    def to_dense(self) -> "Join":
-        """Return the same rule with no pooled part."""
-        return Join(as_blocks(self.pooled).beside(self.dense), np.empty(0), self.error.to_dense())
+    def map(self, deviations: np.ndarray) -> np.ndarray:
+        """Map deviations that run along the last axis."""
+        return self.bracket.centred().at(*self.guide.centred().normals(deviations))
 
 
-def _with_groups(
-    posterior: Gaussian, curvature: Gram, smooth: Gram, excess: Gram | None, error: Gaussian
-) -> tuple[np.ndarray, Blocks, Gaussian]:
-    """Return the bracket's shared root and its groups' own, and the error once it is cut.
+def _bracket(excess: np.ndarray, explained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a root of I + `excess` − `explained`, and the map from M to what the cut adds to R.
 
-    In the normals of Σ, the bracket is factored by Cholesky's rule: the shared normals first, and
-    then each group's own, given those. Only what it would still tie between groups is dropped.
+    Both may be stacks of matrices.
     """
-    p, root = posterior.dense_size, posterior.root
-    own, slack = as_blocks(posterior.pooled_sd), as_blocks(error.pooled_sd)
-    normals, pushed = own.columns, curvature.dot(error.root)
-    # SR has four parts: from R's shared or own normals, to the shared or the own normals of Σ.
-    # Those from R's own are squared group by group, where noise in the curvature would not cancel.
-    shared, across = root.T @ pushed, times(slack.T, smooth.dot(root)[p:])
-    beside, within = times(own.T, pushed[p:]), own.T @ as_blocks(smooth.pooled) @ slack
-    stack = np.concatenate([normals.gather(beside), within.values], axis=2)
-    extra = excess and excess.dot(root)
-    kept, cut = _bracket(excess and root.T @ extra, shared @ shared.T + across.T @ across)
-    own_kept, own_cut = _bracket(
-        excess and (own.T @ as_blocks(excess.pooled) @ own).values, stack @ stack.mT
-    )
-
-    tie = normals.gather(beside @ shared.T + times(within, across)) @ (np.eye(p) + cut).T
-    tie = -tie - own_cut @ tie
-    if extra is not None:
-        tie += normals.gather(times(own.T, extra[p:]))
-    tie = np.linalg.solve(own_kept, tie @ np.linalg.inv(kept).T)
-    left, tie_cut = _bracket(None, tie @ tie.mT)
-
-    def after_own(values: np.ndarray) -> Blocks:
-        return own.holding(own.values @ values)
-
-    cut_root, cut_own = error.root + root @ (cut @ shared), slack + after_own(own_cut) @ within
-    cut_root[p:] += times(after_own(own_cut), beside)
-    root = root @ kept
-    root[p:] += times(after_own(own_kept), normals.scatter(tie + tie_cut @ tie))
-    is_wide = isinstance(error.pooled_sd, Blocks)
-    cut_error = Gaussian(error.mean, cut_root, cut_own if is_wide else diagonal(cut_own))
-    return root, after_own(own_kept @ left), cut_error
-
-
-def _bracket(excess: np.ndarray | None, explained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a root of the bracket, and the map from SR to what the cut adds to R.
-
-    All are in coordinates that whiten Σ, where `excess` is J − H and `explained` is SVSᵀ. They may
-    be stacks.
-    """
-    if excess is not None:
-        ratios, axes = np.linalg.eigh(np.eye(excess.shape[-1]) + excess)
-        sds = np.sqrt(np.maximum(ratios, 1 - _MOST_EXPLAINED))
-        widen, narrow = _with_eigenvalues(axes, sds), _with_eigenvalues(axes, 1 / sds)
-        kept, cut = _bracket(None, narrow @ explained @ narrow)
+    if excess.any():
+        ratios, axes = np.linalg.eigh(excess)
+        sds = np.sqrt(np.maximum(1 + ratios, 1 - _MOST_EXPLAINED))
+        widen, narrow = with_eigenvalues(axes, sds), with_eigenvalues(axes, 1 / sds)
+        kept, cut = _bracket(0 * excess, narrow @ explained @ narrow)
         return widen @ kept, widen @ cut @ narrow
     shares, axes = np.linalg.eigh(explained)
     kept = np.sqrt(1 - np.minimum(shares, _MOST_EXPLAINED))
     cut = np.sqrt(_MOST_EXPLAINED / np.maximum(shares, _MOST_EXPLAINED)) - 1
-    return _with_eigenvalues(axes, kept), _with_eigenvalues(axes, cut) if cut.any() else 0 * axes
-
-
-def _with_eigenvalues(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return axes * values[..., None, :] @ axes.mT
+    return with_eigenvalues(axes, kept), with_eigenvalues(axes, cut) if cut.any() else 0 * axes

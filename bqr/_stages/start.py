@@ -1,72 +1,79 @@
-"""Where stage 1's climb starts: g by reweighted least squares, with one scale and no skew."""
+"""Where the ascent of stage 1 starts: g by reweighted least squares, with one scale and no skew."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
-from bqr._data.rows import Rows
 from bqr._engines.evidence import improve
-from bqr._engines.laplace import Point
+from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
+from bqr._likelihoods.expected_distribution import LEAST_SD, DistributionLikelihood
 from bqr._maths.gaussian import update
 from bqr._maths.quantiles import SampleQuantiles
-from bqr._models.distribution import LEAST_SCALE, DistributionModel
-from bqr._models.observations import Block
-from bqr._terms.refinement import Pattern, short_start
+from bqr._terms.prior import Prior
 
 _FIRST_NOISE = 0.05
 """The first curve takes the noise to have this share of y's variance, so it is a flexible one."""
-_ATOM_BLUR = 0.3
-"""An atom has no density. It is spread over this share of the noise, times its share squared."""
-_REPEATED, _FEW_A_WEIGHT, _REPEAT_BLUR = 1.2, 4, 0.1
-_SAME = 1e-7
-"""Squared residuals that differ by a smaller share are those of copies."""
-_NEARLY_EXACT = (100 * LEAST_SCALE) ** 2
 _ABSOLUTE_STEPS, _STUDENT_STEPS = 4, 2
 
 
-def start(
-    model: DistributionModel,
-    block: Block,
-    tamed: np.ndarray,
-    patterns: dict[str, Pattern],
-    rows: Rows,
-) -> tuple[Point, float]:
-    """Fit `tamed`, which has no far outliers, and then y under a Student-t loss.
+def least_squares_start(
+    likelihood: DistributionLikelihood, known: Mapping[str, float], *, keep_outliers: bool
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Return g, log s and k at the sampled rows, and g's entries of θ, of which some are `known`.
 
-    Far rows may be a small group of their own, which that loss would give up on. So if there are
-    any, steps under an absolute loss come first. Also returns the variance that rounding of y
-    hides, which is no more than the noise.
+    The first fit is to a winsorised y, unless far rows are to be kept because they may be a narrow
+    peak. Later ones are under a Student-t loss. Far rows may be a small group of their own, which
+    that loss would give up on, so if there are any, steps under an absolute loss come first.
     """
-    (features, y, counts, _), (location, scale, _) = block, model.curves
-    prior, total = location.prior, counts.sum()
-    theta, precision = short_start(prior, patterns), counts / _FIRST_NOISE
-    fitted = update(prior.root(theta), features.sites(precision, precision * tamed))
-    step_variance, tied = (rows.resolution / rows.scale) ** 2 / 12, rows.atoms[1].max(initial=0)
-    for step in range(-_ABSOLUTE_STEPS * bool((y != tamed).any()), _STUDENT_STEPS):
+    (features, ends, counts, _), rows = likelihood.sample, likelihood.data.drawn.rows
+    y, total = likelihood.data.response.standardise(rows.y), counts.sum()
+    winsorised = (
+        y
+        if keep_outliers
+        else np.clip(y, *likelihood.data.response.standardise(np.array(rows.fences)))
+    )
+    # A row that is known only to within an interval does not show that the noise is smaller.
+    variances = np.minimum((ends[1] - ends[0]) ** 2 / 12, 1)
+    least_noise = counts @ variances / total + LEAST_SD**2
+
+    prior, features = likelihood.model.curves[LOCATION].prior, features.multiplied_out()
+    theta = np.array(
+        [
+            known.get(h.label, t)
+            for h, t in zip(prior.hyperparameters, _flexible(prior), strict=True)
+        ]
+    )
+    precision = counts / _FIRST_NOISE
+    fitted = update(prior.root(theta), features.sites(precision, precision * winsorised))
+    for step in range(-_ABSOLUTE_STEPS * bool((y != winsorised).any()), _STUDENT_STEPS):
         squares = (y - features.dot(fitted.posterior.mean)) ** 2
-        misfit = counts @ np.minimum(squares, 1) / total
-        rounding = min(max(step_variance, _ATOM_BLUR * tied**2 * misfit), misfit)
-        rounding += LEAST_SCALE**2 * (misfit < _NEARLY_EXACT)
-        ordered = np.sort(squares)
-        distinct = 1 + np.count_nonzero(ordered[1:] > (1 + _SAME) * ordered[:-1])
-        if total > _REPEATED * distinct and distinct < _FEW_A_WEIGHT * features.size:
-            # Copies of a row would reward a g that passes through it without end.
-            rounding = max(rounding, _REPEAT_BLUR * misfit)
-        noise = float(SampleQuantiles(squares, counts)(np.array([0.68]))[0])
-        # The rows of an atom would hide the others' spread.
-        noise = max(noise, tied * misfit) + rounding + LEAST_SCALE**2
+        noise = float(SampleQuantiles(squares, counts)(np.array([0.68]))[0]) + least_noise
         noise /= max(1 - fitted.degrees_of_freedom() / total, 0.2)
         if step < 0:
             precision = counts / np.sqrt(noise * np.maximum(squares, noise))
         else:
             precision = 5 * counts / (4 * noise + squares)
-        sites, root = features.sites(precision, precision * y), fitted.prior
-        if prior.groups:
-            prior = prior.reweighted(theta, fitted.posterior.mean**2 + fitted.posterior.variances())
-            root = prior.root(theta)
-        fitted = update(root, sites)
+        sites, prior = (
+            features.sites(precision, precision * y),
+            prior.reweighted(theta, fitted.posterior),
+        )
+        fitted = update(prior.root(theta) if prior.student else fitted.prior, sites)
         if step >= 0:
             theta, fitted, _ = improve(prior, theta, fitted, sites, 0.1)
-    weights, every_theta = np.zeros(model.size), model.prior.start.copy()
-    weights[location.positions], every_theta[location.entries] = fitted.posterior.mean, theta
-    weights[scale.columns.start] = 0.5 * np.log(noise)
-    variance = np.minimum(features.variance(fitted.posterior), noise)
-    return Point(weights, every_theta, variance), rounding
+    curves = np.zeros((3, len(y)))
+    curves[LOCATION], curves[LOG_SCALE] = features.dot(fitted.posterior.mean), 0.5 * np.log(noise)
+    return curves, {h.label: t for h, t in zip(prior.hyperparameters, theta, strict=True)}
+
+
+def _flexible(prior: Prior) -> np.ndarray:
+    """Return a θ with ample amplitudes and short lengthscales.
+
+    From any other start the fit can settle on a flat curve that calls the signal noise.
+    """
+    theta = prior.start.copy()
+    for position, entry in enumerate(prior.hyperparameters):
+        if entry.kind == "amplitude" and entry.free:
+            theta[position] = max(theta[position], -0.5)
+        if entry.kind == "lengthscale" and entry.free:
+            theta[position] -= 1.2
+    return theta

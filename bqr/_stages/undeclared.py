@@ -12,11 +12,11 @@ import numpy as np
 from scipy.special import chdtrc, ndtr
 
 from bqr._data.candidates import FEWEST_LEVELS, Candidate
-from bqr._data.large import LargeTable
-from bqr._data.rows import Rows
+from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
+from bqr._likelihoods.expected_distribution import LEAST_SD
+from bqr._likelihoods.observations import Block
+from bqr._likelihoods.residuals import levels, normal_scores
 from bqr._maths.linalg import thin
-from bqr._models.distribution import LEAST_SCALE
-from bqr._models.observations import Block
 from bqr._stages.first import FirstStage
 
 _FALSE_ALARMS = 0.004
@@ -24,7 +24,7 @@ _FALSE_ALARMS = 0.004
 _TIME = re.compile(r"(\b|_)(t|time|date|year|month|week|day)s?(\b|_)", re.IGNORECASE)
 _MOST_INPUTS = 6
 _MOST_SCORE = 2.5
-_NO_NOISE = 10 * LEAST_SCALE
+_NO_NOISE = 10 * LEAST_SD
 """Residuals this small are the error of the basis, which is smooth."""
 _FEWEST_TIMES = 24
 _LEAST_EXCESS = 0.2
@@ -38,12 +38,11 @@ _LEAST_ROUGHNESS = 0.25
 """The share of the variance between an integer's levels that neighbouring levels must not share."""
 
 
-def undeclared(first: FirstStage, rows: Rows, large: LargeTable | None) -> dict[str, str]:
+def undeclared(first: FirstStage) -> dict[str, str]:
     """Return the columns in which the noise is correlated, each with the argument to declare it."""
-    units, rows = (rows.centre, rows.scale), large.run if large else rows
+    data, law, design, rows = first.data, first.law, first.data.design, first.data.source.contiguous
     if rows.sampling.is_dependent:
         return {}
-    design, block = first.model.design, first.data.whole
     smooth = {factor for term in design.terms for factor in term.smooth_inputs}
     numbers = [f for f, variable in rows.variables.items() if not variable.levels]
     inputs = [
@@ -55,12 +54,15 @@ def undeclared(first: FirstStage, rows: Rows, large: LargeTable | None) -> dict[
     candidates += rows.candidates
     if not candidates:
         return {}
-    scores = first.scores
-    if large:
+    block = data.sample
+    if rows is not data.drawn.rows:
         used = np.unique(np.concatenate([candidate.rows for candidate in candidates]))
         candidates = [c._replace(rows=np.searchsorted(used, c.rows)) for c in candidates]
-        block = Block.of(design, *units, rows := rows.take(used))
-        scores = first.model.normal_scores(first.summit.point.weights, block)[0]
+        block = Block.of(design, data.response, rows := rows.take(used))
+    curves = law.at(block.features)
+    scores = normal_scores(levels(law.noise, data.response.widen_heaps(block.ends), curves)).mean(
+        axis=0
+    )
     # A survey's scores have mean zero only with their weights.
     weights, scores = rows.counts / rows.total, np.clip(scores, -_MOST_SCORE, _MOST_SCORE)
     scores = len(scores) * weights * (scores - scores @ weights)
@@ -73,19 +75,16 @@ def undeclared(first: FirstStage, rows: Rows, large: LargeTable | None) -> dict[
                 rest = reduce(_detrended, [rows.frame[f] for f in numbers[:_MOST_INPUTS]], scores)
             if _test(candidate, rest, variance)[0] < 10 * level:
                 found[candidate.name] = result
-    if first.summit.update.degrees_of_freedom() > _FLEXIBLE * len(scores):
-        fitted = first.model.lifted(first.summit.point.weights)[0]
+    if first.best.fitted.update.degrees_of_freedom() > _FLEXIBLE * len(scores):
+        fitted = law.curves[LOCATION].mean
         for factor, candidate in zip(inputs, candidates, strict=False):
             others = fitted.copy()
             for term, columns in zip(design.terms, design.columns, strict=True):
                 others[columns] *= factor not in term.smooth_inputs
-            own = block.y - block.features.dot(others)
+            own = data.response.standardise(rows.y) - block.features.dot(others)
             if (p := _redness(candidate, rows.frame[factor], own)) < _FALSE_REDNESS / len(inputs):
                 found[candidate.name] = p, "serial"
-    if (
-        found
-        and np.median(first.model.at(first.summit.point.weights, block.features)[1]) < _NO_NOISE
-    ):
+    if found and np.median(curves[LOG_SCALE]) < np.log(_NO_NOISE):
         return {}
     # Each argument takes one column, so name the clearest.
     best = {found[name][1]: name for name in sorted(found, key=found.__getitem__, reverse=True)}

@@ -12,7 +12,7 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import inference_data
 from bqr._storage import container, rows
-from bqr._storage.migration import upgrade_version_1
+from bqr._storage.migration import upgrade
 from bqr._storage.posterior import read_posterior, read_record, write_posterior, write_record
 from bqr._terms.design import Design
 from bqr._version import __version__
@@ -55,12 +55,11 @@ def load(path: str | os.PathLike[str]) -> tuple[Posterior, Record]:
     file = _as_path(path)
     description, version = container.read(file)
     try:
-        if version == 1:
-            upgrade_version_1(description)
+        upgrade(description, version)
         design = Design.from_json(description["design"])
         posterior = read_posterior(description["curves"], design)
         record = read_record(description["record"], *rows.read(description["rows"], design))
-        record = replace(record, sample=rows.read(description.get("sample"), design)[0])
+        record = replace(record, sample=rows.read(description["sample"], design)[0])
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(file, error) from error
     return posterior, record

@@ -14,7 +14,7 @@ import xarray as xr
 from bqr._errors import MissingFileError
 from bqr._runtime import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION_KEY = "bqr_format_version"
 
 Node = dict[str, Any]

@@ -7,10 +7,9 @@ import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
-from bqr._maths.blocks import Blocks
+from bqr._likelihoods.law import Law
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
-from bqr._posterior.law import Law
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Digest, Record
 from bqr._posterior.support import Support
@@ -20,9 +19,9 @@ from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
 from bqr._terms.prior import Hyperparameter
 
-# A distribution's name in the file, its class, and the file's names for its parameters in order.
+# A distribution's name in the file, its class, and its parameters in order.
 _DISTRIBUTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "gaussian": (Gaussian, ("mean", "root", "pooled_sd")),
+    "gaussian": (Gaussian, ("mean", "root", "cross", "own")),
     "inverse_gamma": (InverseGamma, ("shape", "scale")),
     "known": (Known, ("value",)),
     "half_gig": (HalfGIG, ("a", "b")),
@@ -135,7 +134,7 @@ def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | No
         estimates=_read_estimates(node["estimates"]),
         hyperparameters=[Hyperparameter(**entry) for entry in entries],
         user_priors=node["priors"],
-        undeclared=node.get("undeclared", {}),
+        undeclared=node["undeclared"],
         rows=rows,
         row_scales=row_scales,
         problems=None,
@@ -152,7 +151,7 @@ def _write_estimates(estimates: list[Estimate]) -> Node:
     traces = [e.trace for e in estimates if e.trace is not None]
     return {
         "converged": [e.converged for e in estimates],
-        "weights": _write_each([_unblocked(e.weights) for e in estimates]),
+        "weights": _write_each([e.weights for e in estimates]),
         "theta": np.stack([e.theta for e in estimates]),
         "sigma": _write_each([e.sigma for e in estimates]),
         "w": None if estimates[0].w is None else _write_each([e.w for e in estimates]),
@@ -160,12 +159,6 @@ def _write_estimates(estimates: list[Estimate]) -> Node:
         "trace_lengths": [len(trace) for trace in traces],
         "stats": {key: np.stack([e.stats[key] for e in estimates]) for key in estimates[0].stats},
     }
-
-
-def _unblocked(weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:
-    if isinstance(weights, Gaussian) and isinstance(weights.pooled_sd, Blocks):
-        return weights.to_dense()
-    return weights
 
 
 def _read_estimates(node: Node) -> list[Estimate]:
@@ -192,8 +185,9 @@ def _write_each(posteriors: list[Any]) -> Node:
     """Stack one unknown's posterior at each τ: a distribution's parameters, or draws."""
     for name, (kind, parameters) in _DISTRIBUTIONS.items():
         if isinstance(posteriors[0], kind):
-            stacks = map(np.stack, zip(*posteriors, strict=True))
-            return {"type": name} | dict(zip(parameters, stacks, strict=True))
+            return {"type": name} | {
+                key: np.stack([getattr(q, key) for q in posteriors]) for key in parameters
+            }
     return {"type": "draws", "values": np.stack(posteriors)}
 
 

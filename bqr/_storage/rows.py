@@ -25,7 +25,7 @@ def write(design: Design, rows: Rows | None, scales: Sequence[np.ndarray] | None
         "y": rows.y,
         "counts": rows.counts,
         "kept": rows.kept,
-        "bounds": rows.bounds,
+        "ends": rows.ends,
         "sampling": asdict(rows.sampling),
         "values": [rows.frame[factor] for factor in design.variables],
         "scales": None if scales is None else np.stack(scales),
@@ -45,7 +45,7 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
         frame=dict(zip(design.variables, node["values"], strict=True)),
         y=node["y"],
         counts=node["counts"],
-        bounds=node["bounds"],
+        ends=node["ends"],
         sampling=Sampling(**node["sampling"]),
     )
     return rows, None if node["scales"] is None else list(node["scales"])

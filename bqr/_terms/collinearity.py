@@ -30,7 +30,7 @@ def collinear_terms(design: Design, frame: Frame, rows: int) -> list[str]:
         return []
     linear = Design(design.formula, design.response, design.variables, tuple(terms))
     labels, to_coefficients = coefficient_map(linear, np.zeros(linear.size))
-    c = to_coefficients(np.diag(1 / lengths))
+    c = to_coefficients.toarray() / lengths
     is_aliased = linalg.norm(c @ null_space, axis=1) > _ZERO_COSINE * linalg.norm(c, axis=1)
     aliased = [label for label, found in zip(labels, is_aliased, strict=True) if found]
     if not aliased:

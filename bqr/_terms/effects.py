@@ -1,12 +1,12 @@
 """Maps from a design's weights to one term's centred effect, and to the raw coefficients.
 
-Both are linear in the weights. A GP's features are not centred, so its mean over its training rows
+Both are sparse matrices. A GP's features are not centred, so its mean over its training rows
 is first moved into the intercept or, with ``by=``, into its level's coefficient. The effect of
 ``z:gp(x)`` is z times its coefficient, and is left as it is.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +17,6 @@ from bqr._terms.design import Design
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.terms import LinearTerm
 
-LinearMap = Callable[[np.ndarray], np.ndarray]
-"""It acts on a vector of weights, or on a matrix with one in each column. Like a root, that may
-leave out the last pooled weights."""
 Monomial = frozenset[tuple[str, str | None]]
 """A product of raw inputs: (name, None) is a number, and (name, level) is a level's indicator."""
 
@@ -29,30 +26,36 @@ def effect_names(design: Design) -> list[str]:
     return list(dict.fromkeys(term.effect_name for term in design.terms))
 
 
-def isolated(design: Design, means: np.ndarray, name: str) -> tuple[list[int], LinearMap]:
-    """Return the terms that an effect needs, and the map to their weights in that effect."""
+def isolated(
+    design: Design, means: np.ndarray, name: str
+) -> tuple[list[int], Design, sparse.csr_array]:
+    """Return the terms that an effect needs, their design, and the map to its weights."""
     if name not in effect_names(design):
         raise unknown("term", name, effect_names(design))
     own = [j for j, term in enumerate(design.terms) if term.effect_name == name]
     first = design.terms[own[0]]
-    heights = [_height_term(design, first)] if isinstance(first, GPTerm) else []
-    kept = list(dict.fromkeys([0, *heights, *own]))
-    columns = np.concatenate([np.arange(design.size)[design.columns[j]] for j in kept])
-    linear = [j for j, term in enumerate(design.terms) if isinstance(term, LinearTerm)]
-
-    def isolate(u: np.ndarray) -> np.ndarray:
-        alone = np.zeros_like(u)
-        if isinstance(first, LinearTerm):
-            u = u + _gp_means(design, means, u, range(len(design.terms)))
-        for j in own:
-            alone[design.columns[j]] = u[design.columns[j]]
-        if own == [0]:
-            alone[0] = sum(means[design.columns[j]] @ u[design.columns[j]] for j in linear)
-        elif isinstance(first, LinearTerm):
-            alone[0] = -means[: len(u)] @ alone
-        return (alone - _gp_means(design, means, u, own))[columns[columns < len(u)]]
-
-    return kept, isolate
+    kept = sorted({0, *own, *([_height_term(design, first)] if isinstance(first, GPTerm) else [])})
+    matrix = _selection(design, own)
+    if isinstance(first, LinearTerm):
+        # The intercept's effect is the mean of all the linear terms, and each of those loses its own.
+        linear = [j for j, term in enumerate(design.terms) if isinstance(term, LinearTerm)]
+        mean = means @ _selection(design, linear) if own == [0] else -means @ matrix
+        matrix = sparse.vstack([sparse.csr_array(mean[None]), matrix[1:]], "csr")
+        matrix = matrix + matrix @ _gp_means(design, means, range(len(design.terms)))
+    else:
+        matrix = matrix - _gp_means(design, means, own)
+    part = design.with_terms([term if j in kept else None for j, term in enumerate(design.terms)])
+    part = replace(
+        part, variables={f: design.variables[f] for term in part.terms for f in term.factors}
+    )
+    matrix = matrix[_positions(design, kept)]
+    if matrix[: part.dense_size, design.dense_size :].nnz:
+        return kept, replace(part, blocked=0), matrix
+    return (
+        kept,
+        part,
+        _selection(part, range(len(kept)))[:, _positions(part, range(len(kept)))] @ matrix,
+    )
 
 
 def per_unit(design: Design) -> tuple[Design, float, str | None]:
@@ -68,17 +71,19 @@ def per_unit(design: Design) -> tuple[Design, float, str | None]:
     return replace(design, terms=(*others, curve), variables=variables), 1 / z.spread, z.factor.name
 
 
-def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], LinearMap]:
+def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], sparse.csr_array]:
     """Name the coefficients of the raw inputs, and map the weights to them.
 
     Each feature Π (x − centre)/spread is multiplied out. A formula that leaves out a lower-order
     term can so gain a coefficient for it, which is listed last.
     """
     features = [
-        (start + i, term, label, cell)
-        for term, start in zip(design.terms, (c.start for c in design.columns), strict=True)
+        (column, term, label, cell)
+        for j, term in enumerate(design.terms)
         if isinstance(term, LinearTerm)
-        for i, (label, cell) in enumerate(zip(term.labels(), _cells(term), strict=True))
+        for column, label, cell in zip(
+            _positions(design, [j]), term.labels(), _cells(term), strict=True
+        )
     ]
     labels: dict[Monomial, str] = {
         cell | {(number.factor.name, None) for number in term.numbers}: label
@@ -107,10 +112,9 @@ def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], Linea
     parts, columns, values = zip(*entries, strict=True)
     rows = [position[part] for part in parts]
     matrix = sparse.csr_array((values, (rows, columns)), shape=(len(labels), design.size))
-    every = range(len(design.terms))
-    return list(
-        labels.values()
-    ), lambda u: matrix[:, : len(u)] @ (u + _gp_means(design, means, u, every))
+    return list(labels.values()), matrix + matrix @ _gp_means(
+        design, means, range(len(design.terms))
+    )
 
 
 def _cells(term: LinearTerm) -> Iterator[Monomial]:
@@ -145,20 +149,30 @@ def _height_term(design: Design, gp: GPTerm) -> int:
     )
 
 
-def _gp_means(design: Design, means: np.ndarray, u: np.ndarray, among: Iterable[int]) -> np.ndarray:
-    """Return the linear terms' weights that stand for the training means of some GP terms."""
-    moved = np.zeros_like(u)
+def _gp_means(design: Design, means: np.ndarray, among: Iterable[int]) -> sparse.csr_array:
+    """Map the weights to those of linear terms that stand for the training means of some GP terms."""
+    rows, columns, values = [np.empty(0, int)], [np.empty(0, int)], [np.empty(0)]
     for j in among:
-        term, columns = design.terms[j], design.columns[j]
+        term = design.terms[j]
         if not isinstance(term, GPTerm) or term.multipliers:
             continue
-        offset, levels = means[columns] @ u[columns], design.columns[_height_term(design, term)]
-        first = len(design.variables[term.by].levels) - len(moved[levels]) if term.by else 1
-        if term.level >= first:
-            moved[levels.start + term.level - first] += offset
-            continue
-        moved[0] += offset
-        if term.by:
-            # The other levels are differences from the first.
-            moved[levels] -= offset
-    return moved
+        own, levels = _positions(design, [j]), _positions(design, [_height_term(design, term)])
+        first = len(design.variables[term.by].levels) - len(levels) if term.by else 0
+        # If the first level has no weight, the others are differences from it.
+        targets = levels[[term.level - first]] if term.level >= first else np.append(0, levels)
+        signs = np.append(1, -np.ones(len(targets) - 1))
+        rows.append(targets.repeat(len(own)))
+        columns.append(np.tile(own, len(targets)))
+        values.append(np.outer(signs, means[own]).ravel())
+    entries = np.concatenate(values), (np.concatenate(rows), np.concatenate(columns))
+    return sparse.csr_array(entries, (design.size, design.size))
+
+
+def _positions(design: Design, terms: Iterable[int]) -> np.ndarray:
+    return np.concatenate([np.r_[design.columns[j]] for j in terms])
+
+
+def _selection(design: Design, terms: Iterable[int]) -> sparse.csr_array:
+    """Return the diagonal matrix that keeps the weights of some terms, and puts zero for the rest."""
+    kept = _positions(design, terms)
+    return sparse.csr_array((np.ones(len(kept)), (kept, kept)), (design.size, design.size))

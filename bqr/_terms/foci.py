@@ -2,7 +2,7 @@
 
 A focus with centre c and width w adds (Δ asinh((x − c)/w) / ℓ)² to the kernel's r², so the local
 lengthscale grows in proportion to the distance from it. Each curve learns its own ℓ, as an entry
-of θ. The centres and widths are found here, by the evidence of g's sites.
+of θ. The centres and widths are found here, by the evidence of one curve's sites.
 """
 
 from collections.abc import Callable
@@ -13,19 +13,22 @@ from scipy.spatial.distance import cdist
 
 from bqr._maths.distributions import LogDensity
 from bqr._maths.gaussian import Update
-from bqr._maths.linalg import cholesky, invert_lower, solve_positive, thin
+from bqr._maths.linalg import cholesky, invert_lower, solve_lower, solve_positive, thin
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.kernels import FOCUS_SPAN, JITTER, KERNELS, Focus, distance
-from bqr._terms.prior import Hyperparameter
+from bqr._terms.prior import Place, Prior
 
 MOST_FOCI = 8
 _PRICE = 4.0
 """The log prior odds against one more focus, wherever it is, which its evidence must repay."""
+CLOSE = 2.5
+"""Designs whose log posterior odds differ by less than this are both fitted, and averaged."""
 _WORTH_MOVING = 1.5
 """The gain in log evidence for which the foci are moved, and the model is fitted again."""
 _LEAST_SCORE = 3.5
 """In sds. Below this score a search seldom repays the price, so a smooth curve is spared it."""
 _CANDIDATES = 12
+_KINDS = "amplitude", "lengthscale"
 _MOST_STEPS, _SMALL_GAIN, _LONGEST_STEP, _FLOOR = 30, 0.1, 1.5, 0.2
 """Of `_optimised`. The floor under the curvature keeps a flat direction from promising much."""
 _HOPE = 4.0
@@ -34,22 +37,36 @@ _NARROWEST = 0.5
 """A width, in gaps between the inputs there. The rows cannot show a narrower focus."""
 
 
-class Likelihood(NamedTuple):
+def log_prior(foci: tuple[Focus, ...]) -> float:
+    """Return the log prior odds of some foci. One of width w has about 1/w places to choose from."""
+    return sum(float(np.log(focus.width)) - _PRICE for focus in foci)
+
+
+class TermLikelihood(NamedTuple):
     """What the rows say of one term's weights u, the others integrated out: z ~ N(Bu, I)."""
 
     matrix: np.ndarray
     values: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Update, columns: slice) -> "Likelihood":
-        """Divide the term's posterior by its prior, in whitened coordinates."""
-        root = fitted.white_root[:, columns]
-        variances, axes = np.linalg.eigh(root.T @ root)
-        seen = variances < 1 - 1e-12
+    def of(cls, fitted: Update, place: Place) -> "tuple[TermLikelihood, np.ndarray]":
+        """Divide the term's posterior by its prior. Also returns that prior's Cholesky factor."""
+        q, (columns, groups) = fitted.posterior, place
+        if groups is None:
+            lower, mean = fitted.prior.lower[columns, columns], fitted.white_mean[columns]
+            root = fitted.white_root[:, columns].T
+        else:
+            own = groups.start, columns
+            lower = fitted.prior.blocks[(*own, columns)]
+            mean = solve_lower(lower, q.group_means[own])
+            root = solve_lower(lower, np.hstack([q.cross[own], q.own[own]]))
+        variances, axes = np.linalg.eigh(root @ root.T)
+        seen = variances < 1 - 1e-9
         variances, axes = np.maximum(variances[seen], 1e-14), axes[:, seen].T
         sd = np.sqrt(1 / variances - 1)
-        matrix = (sd[:, None] * axes) @ invert_lower(fitted.prior.lower[columns, columns])
-        return cls(matrix, axes @ fitted.white_mean[columns] / (variances * sd))
+        return cls(
+            (sd[:, None] * axes) @ invert_lower(lower), axes @ mean / (variances * sd)
+        ), lower
 
     def whitened(self, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """Return B and z whitened by the covariance of z under a prior, and the log evidence."""
@@ -69,43 +86,48 @@ class Focused(NamedTuple):
 
 
 class FocusSearch:
-    """Moves, drops and adds a term's foci, to raise the log evidence plus log p(θ).
+    """Moves, drops and adds foci of one curve's term, to raise the log evidence plus log p(θ).
 
-    `entries` are the term's amplitude and last lengthscale, and `theta` its fitted amplitude and
-    lengthscales. The rest of its prior is held.
+    The term's other foci, and the rest of its prior, are held.
     """
 
     def __init__(
         self,
         term: GPTerm,
+        of_spread: bool,
         inputs: np.ndarray,
-        entries: list[Hyperparameter],
+        prior: Prior,
         theta: np.ndarray,
-        fitted: Update,
-        columns: slice,
+        likelihood: tuple[TermLikelihood, np.ndarray],
     ) -> None:
         self.x, self.kernel = term.basis.points[:, 0], KERNELS[term.basis.geometry.kernel]
-        self.entries, self.likelihood = entries, Likelihood.of(fitted, columns)
-        self.now = Focused(term.basis.geometry.foci, theta)
-        self.gaps, self.inputs = np.gradient(self.x), inputs
-        lower = fitted.prior.lower[columns, columns]
-        self.rest = lower @ lower.T - self._kernel(self._coordinates(self.now), theta[0])[0]
-        self.span = term.span
+        self.gaps, self.inputs, self.span = np.gradient(self.x), inputs, term.span
+        (amplitude,), (first, *at_foci) = (prior.entries[term.name, kind] for kind in _KINDS)
+        foci = list(zip(term.basis.geometry.foci, at_foci, strict=True))
+        own = {j: focus for focus, j in foci if focus.of_spread == of_spread}
+        self.now = Focused(tuple(own.values()), theta[[amplitude, first, *own]])
+        self.held = [focus(self.x) * np.exp(-theta[j]) for focus, j in foci if j not in own]
+        self.entries = [prior.hyperparameters[j] for j in (amplitude, [first, *at_foci][-1])]
+        self.likelihood, lower = likelihood
+        kernel = self._kernel(self._coordinates(self.now), theta[amplitude])[0]
+        self.rest = lower @ lower.T - kernel
         self._hyperpriors: dict[int, LogDensity] = {}
 
-    def run(self) -> Focused | None:
-        """Return better foci, if there are any that are worth another fit."""
+    def run(self) -> list[Focused]:
+        """Return the foci that are worth a fit: better ones, and then any that are `CLOSE`."""
         best = now = self.now
+        close: list[Focused] = []
         if now.foci:
             now = now._replace(objective=self.objective(now)[0])
             best = self._optimised(now)
-        is_worth_a_fit = best.objective > now.objective + _WORTH_MOVING
+        is_better = best.objective > now.objective + _WORTH_MOVING
         for j in reversed(range(len(now.foci))):
             fewer = Focused(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
-            # A focus is dropped on less than it took to add it, so that the search cannot cycle.
-            goal = best.objective - _PRICE / 2
-            if (fewer := self._optimised(fewer, goal)).objective > goal:
-                best, is_worth_a_fit = fewer, True
+            fewer = self._optimised(fewer, best.objective - _PRICE - CLOSE)
+            if fewer.objective + _PRICE > best.objective:
+                best, is_better = fewer, True
+            elif fewer.objective + _PRICE > best.objective - CLOSE:
+                close.append(fewer)
         while len(best.foci) < MOST_FOCI:
             score, focus = self._most_promising(best)
             if score < _LEAST_SCORE:
@@ -115,10 +137,12 @@ class FocusSearch:
             theta = np.append(best.theta, np.log(0.4))
             theta[1] += 0.5
             more = self._optimised(Focused((*best.foci, focus), theta))
-            if more.objective < best.objective + _PRICE:
+            if more.objective - _PRICE < best.objective:
+                if more.objective - _PRICE > best.objective - CLOSE:
+                    close.append(more)
                 break
-            best, is_worth_a_fit = more, True
-        return best if is_worth_a_fit else None
+            best, is_better = more, True
+        return [best] if is_better else close
 
     def _coordinates(self, at: Focused) -> np.ndarray:
         """Return the points' coordinates over their lengthscales, with one row for each."""
@@ -126,7 +150,8 @@ class FocusSearch:
 
     def _kernel(self, coordinates: np.ndarray, log_amplitude: float) -> tuple[np.ndarray, ...]:
         """Return K, and −2·∂K/∂r²."""
-        r = distance(cdist(coordinates.T, coordinates.T, "sqeuclidean"))
+        points = np.vstack([coordinates, *self.held]).T
+        r = distance(cdist(points, points, "sqeuclidean"))
         value, decay, diagonal = self.kernel.value(r), self.kernel.decay(r), len(r) + 1
         value.flat[::diagonal], decay.flat[::diagonal] = 1 + JITTER, 0
         variance = np.exp(2 * log_amplitude)
@@ -142,7 +167,7 @@ class FocusSearch:
         coordinates, count = self._coordinates(at), len(at.foci)
         kernel, decay = self._kernel(coordinates, at.theta[0])
         matrix, z, value = self.likelihood.whitened(kernel + self.rest)
-        prior, (centres, widths) = self._hyperprior(count), np.reshape(at.foci, (-1, 2)).T
+        prior, (centres, widths) = self._hyperprior(count), _places(at.foci)
 
         def slopes() -> tuple[np.ndarray, np.ndarray]:
             # Each entry but the amplitude changes one coordinate c, by d: dK = −decay·Δc·Δd.
@@ -150,21 +175,21 @@ class FocusSearch:
             rates = np.exp(-at.theta[2:, None]) / (FOCUS_SPAN * np.hypot(1, offsets))
             c = np.concatenate([coordinates, coordinates[1:], coordinates[1:]])
             d = -np.concatenate([coordinates, rates, rates * offsets])
-            pull = z @ matrix
-            excess, pulled = pull[:, None] * pull - matrix.T @ matrix, pull[:, None] * decay
-            bonds = excess * decay
+            alpha = z @ matrix
+            excess, weighted = alpha[:, None] * alpha - matrix.T @ matrix, alpha[:, None] * decay
+            products = excess * decay
             gradient = np.append(
-                np.vdot(excess, kernel), ((c @ bonds - c * bonds.sum(axis=0)) * d).sum(axis=1)
+                np.vdot(excess, kernel), ((c @ products - c * products.sum(axis=0)) * d).sum(axis=1)
             )
-            moves = c * (d @ pulled) + d * (c @ pulled) - c * d * pulled.sum(axis=0)
-            moves = np.vstack([2 * kernel @ pull, moves - (c * d) @ pulled]) @ matrix.T
+            moves = c * (d @ weighted) + d * (c @ weighted) - c * d * weighted.sum(axis=0)
+            moves = np.vstack([2 * kernel @ alpha, moves - (c * d) @ weighted]) @ matrix.T
             prior_slope, prior_curvature = prior.slope_and_curvature(at.theta)
             gradient[: count + 2] += prior_slope
             gradient[2 * count + 2 :] += 1
             curvature = np.diag(np.append(prior_curvature, np.zeros(2 * count)))
             return gradient, curvature + 0.5 * moves @ moves.T
 
-        # A focus has about 1/width places to choose from, so each has a prior chance of width.
+        # The widths' part of `log_prior`. The rest depends only on the number of foci.
         return value + prior.kernel(at.theta).sum() + np.log(widths).sum(), slopes
 
     def _hyperprior(self, foci: int) -> LogDensity:
@@ -176,7 +201,7 @@ class FocusSearch:
 
     def _limits(self, start: Focused) -> tuple[np.ndarray, np.ndarray]:
         """Return the least and the greatest θ, centres and log widths."""
-        count, (centres, widths) = len(start.foci), np.reshape(start.foci, (-1, 2)).T
+        count, (centres, widths) = len(start.foci), _places(start.foci)
         margin, ones = 0.1 * (self.x[-1] - self.x[0]), np.ones(count)
         place = np.clip(np.searchsorted(self.inputs, centres), 3, len(self.inputs) - 4)
         gaps = (self.inputs[place + 3] - self.inputs[place - 3]) / 6
@@ -190,25 +215,25 @@ class FocusSearch:
         """Take Levenberg–Marquardt steps within the limits, while the `goal` is within reach."""
         count, (low, high) = len(start.foci), self._limits(start)
         of_centres, of_widths = slice(count + 2, 2 * count + 2), slice(2 * count + 2, None)
-        centres, widths = np.reshape(start.foci, (-1, 2)).T
+        centres, widths = _places(start.foci)
         here, units = np.concatenate([start.theta, centres, np.log(widths)]), np.ones(len(low))
         (value, slopes), best, ridge = self.objective(start), start, 1.0
         gradient, curvature = slopes()
         for _ in range(_MOST_STEPS):
             # An entry that presses on its limit is held.
             free = np.where(gradient > 0, here < high, here > low)
-            pull, bend = gradient * free, curvature * free * free[:, None]
-            promised = 0.5 * pull @ solve_positive(bend + _FLOOR * np.eye(len(here)), pull)
+            slope, hessian = gradient * free, curvature * free * free[:, None]
+            promised = 0.5 * slope @ solve_positive(hessian + _FLOOR * np.eye(len(here)), slope)
             if promised < _SMALL_GAIN or value + _HOPE * promised + 1 < goal:
                 break
-            move = solve_positive(bend + ridge * np.eye(len(here)), pull)
+            move = solve_positive(hessian + ridge * np.eye(len(here)), slope)
             move /= max(np.abs(move).max() / _LONGEST_STEP, 1)
             units[of_centres] = np.exp(here[of_widths])
             there = np.minimum(np.maximum(here + move * units, low), high)
             foci = map(Focus, there[of_centres].tolist(), np.exp(there[of_widths]).tolist())
             trial = Focused(tuple(foci), there[: count + 2])
             reached, slopes = self.objective(trial)
-            expected = move @ (pull - 0.5 * bend @ move)
+            expected = move @ (slope - 0.5 * hessian @ move)
             if reached - value < 0.25 * expected:
                 ridge = 3 * ridge + (expected - reached + value) / (move @ move)
             elif reached - value > 0.75 * expected:
@@ -233,10 +258,10 @@ class FocusSearch:
         widths = np.minimum(widths, 1)
         trials = np.arcsinh((self.x - centres[:, None]) / widths[:, None])
         # zᵀDz and tr D cost little, so they pick the few trials whose variance is worked out.
-        pull = z @ matrix
+        alpha = z @ matrix
         seen, expected = (
-            ((trials @ bonds - trials * bonds.sum(axis=0)) * trials).sum(axis=1)
-            for bonds in (np.outer(pull, pull) * decay, matrix.T @ matrix * decay)
+            ((trials @ products - trials * products.sum(axis=0)) * trials).sum(axis=1)
+            for products in (np.outer(alpha, alpha) * decay, matrix.T @ matrix * decay)
         )
         ratios = (seen - expected) / np.sqrt(np.abs(expected) + 1e-300)
         kept = np.argsort(-ratios)[:_CANDIDATES]
@@ -251,3 +276,8 @@ class FocusSearch:
         tests = (scores[k:] - scores[:k] @ explained) / np.sqrt(np.maximum(variances, 1e-300))
         best = kept[tests.argmax()]
         return tests.max(), Focus(float(centres[best]), float(widths[best]))
+
+
+def _places(foci: tuple[Focus, ...]) -> np.ndarray:
+    """Return the centres and the widths."""
+    return np.reshape([focus[:2] for focus in foci], (-1, 2)).T

@@ -19,9 +19,10 @@ from bqr._terms.bases import (
     TermCovariance,
     UnbrokenBasis,
 )
+from bqr._terms.components import Scaled, Stationary
 from bqr._terms.formula import DIRECTIONS
 from bqr._terms.kernels import FOCUS_SPAN, Focus, Geometry
-from bqr._terms.prior import Prior, Scaled, Stationary
+from bqr._terms.prior import Place, Prior
 from bqr._terms.terms import (
     Beyond,
     Hyperpriors,
@@ -39,8 +40,8 @@ FAR_SHARE = 0.5
 """A row is far when the data leave this share of the prior variance unexplained."""
 _LINE_LENGTHSCALE = 2.0
 """Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
-_HEIGHT_LENGTHSCALE = 1e3
-"""So long that the height of a coefficient stays as it is past the data."""
+ENDLESS = 1e3
+"""A lengthscale so long that a curve does not change along its coordinate."""
 _CONSTANT = LogDensity.log_normal(1.0, 1.5)
 
 
@@ -104,7 +105,7 @@ class GPTerm(Term):
     def foci(self) -> list[tuple[float, float]]:
         """Two widths to each side of each focus, within the data and in the input's units."""
         x = self.numbers[0]
-        ends = [[c - 2 * w, c + 2 * w] for c, w in sorted(self.basis.geometry.foci)]
+        ends = [[c - 2 * w, c + 2 * w] for c, w, _ in sorted(self.basis.geometry.foci)]
         ends = np.clip(x.centre + x.spread * SPAN_IN_SDS * np.array(ends), x.low, x.high).tolist()
         return [(low, high) for low, high in ends]
 
@@ -144,9 +145,9 @@ class GPTerm(Term):
         return (self.by,) if self.by else ()
 
     @property
-    def owners(self) -> np.ndarray:
+    def owners(self) -> range:
         """Its level."""
-        return np.full(self.size, self.level)
+        return range(self.level, self.level + 1)
 
     def inputs(self, frame: Frame) -> np.ndarray:
         """Return the standardised inputs of this curve's rows."""
@@ -224,7 +225,7 @@ class GPTerm(Term):
             outside[rows] |= number.outside(frame)[rows]
         return outside
 
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Add a²·k(r), and a straight line of its own amplitude if that has a prior."""
         unit = hyperpriors.response_scale / math.prod(n.spread for n in self.multipliers)
         amplitude = hyperpriors.hyperparameter(
@@ -244,6 +245,9 @@ class GPTerm(Term):
             # The foci serve the bulk of a skewed input, which leaves this one its whole range.
             wide = default.times(self.span)
             lengthscales[0] = lengthscales[0]._replace(prior=wide, start=wide.mode())
+        for j, focus in enumerate(self.basis.geometry.foci, 1):
+            if focus.of_spread and hyperpriors.main:
+                lengthscales[j] = lengthscales[j]._replace(start=np.log(ENDLESS), free=False)
         if self.lengthscale is not None:
             fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
             lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]
@@ -252,25 +256,20 @@ class GPTerm(Term):
 
         geometry, points = self.basis.geometry, self.basis.points
         first = prior.declare(amplitude, *lengthscales)
-        component = Stationary(
-            columns, first, geometry.kernel, geometry.squared_gaps(points, points)
-        )
+        component = Stationary(geometry.kernel, geometry.squared_gaps(points, points))
         if any(entry.free for entry in lengthscales):
-            prior.components.append(component)
+            prior.add(place, first, component)
         else:
-            theta = np.array([0.0] * (first + 1) + [entry.start for entry in lengthscales])
-            prior.components.append(Scaled(columns, first, component.matrix(theta)))
-
+            theta = np.array([0.0] + [entry.start for entry in lengthscales])
+            prior.add(place, first, Scaled(component.matrix(theta)))
         if hyperpriors.trend is not None and self.period is None and self.amplitude is None:
             trend = hyperpriors.hyperparameter(self.name, "trend", hyperpriors.trend, unit=unit)
-            prior.components.append(Scaled(columns, prior.declare(trend), points @ points.T))
+            prior.add(place, prior.declare(trend), Scaled(points @ points.T))
         if self.multipliers:
             # The intercept carries the height of a curve, but not that of a coefficient.
             default = hyperpriors.coefficient or _CONSTANT
-            first = prior.declare(
-                hyperpriors.hyperparameter(self.name, "height", default, "", unit)
-            )
-            prior.components.append(Scaled(columns, first, np.ones((self.size, self.size))))
+            height = hyperpriors.hyperparameter(self.name, "height", default, "", unit)
+            prior.add(place, prior.declare(height), Scaled(np.ones((self.size, self.size))))
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
         """Return its covariance in a sum of curves, each a prior, its θ and a factor."""
@@ -278,16 +277,30 @@ class GPTerm(Term):
         for prior, theta, factor in curves:
             own = prior.values(theta, self.name, "lengthscale")
             foci = len(self.basis.geometry.foci)
-            line = [_LINE_LENGTHSCALE] * (len(own) - foci) + [_HEIGHT_LENGTHSCALE] * foci
+            line = [_LINE_LENGTHSCALE] * (len(own) - foci) + [ENDLESS] * foci
             for kind, multiple, lengthscale in [
                 ("amplitude", 1.0, own),
                 ("trend", _LINE_LENGTHSCALE, line),
-                ("height", 1.0, [_HEIGHT_LENGTHSCALE] * len(own)),
+                ("height", 1.0, [ENDLESS] * len(own)),
             ]:
                 for amplitude in prior.values(theta, self.name, kind):
                     amplitudes.append(factor * amplitude * multiple)
                     lengthscales.append(lengthscale)
         return TermCovariance(np.array(amplitudes), np.array(lengthscales))
+
+    def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
+        """Add the fits' covariances. A fit that lacks a focus does not vary along its coordinate."""
+        count, amplitudes, lengthscales = len(self.lengthscale_units()), [], []
+        for part, share in zip(parts, shares, strict=True):
+            for amplitude, own in zip(part.amplitudes, part.lengthscales, strict=True):
+                amplitudes.append(share**0.5 * amplitude)
+                lengthscales.append([*own, *[ENDLESS] * count][:count])
+        return TermCovariance(np.array(amplitudes), np.array(lengthscales))
+
+    def interpolation(self, other: Term) -> np.ndarray | None:
+        """Read the other basis at this one's points."""
+        assert isinstance(other, GPTerm)
+        return None if other.basis is self.basis else other.basis.features(self.basis.points)
 
     def lengthscale_units(self) -> list[tuple[str, float]]:
         """Name each lengthscale's input, and give the size of its standardised unit."""

@@ -15,17 +15,15 @@ import numpy as np
 from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
-from bqr._maths.gaussian import Ties
 from bqr._maths.linalg import row_norms
 from bqr._terms.bases import TermCovariance, distinct_rows
+from bqr._terms.components import Correlated, Scaled
 from bqr._terms.formula import GroupSpec
 from bqr._terms.gp_binding import bind_gp
 from bqr._terms.gp_term import FAR_SHARE, GPTerm
-from bqr._terms.prior import Correlated, Prior, Repeated, Scaled
+from bqr._terms.prior import Place, Prior
 from bqr._terms.terms import Beyond, Hyperpriors, Number, Rates, Term, check_levels_are_groups, take
 
-MOST_GROUP_WEIGHTS = 1800
-"""For the lines and curves of one grouping. The time of a fit goes as the cube of their number."""
 _AMPLE_WEIGHTS = 1200
 """Past this many, the groups' curves get no more than the fewest points."""
 _FEWEST_POINTS = 4
@@ -125,9 +123,9 @@ class Grouped(Term):
         return self.grouping.factors
 
     @property
-    def owners(self) -> np.ndarray:
-        """The group of each weight."""
-        return np.arange(self.groups).repeat(self.size // self.groups)
+    def owners(self) -> range:
+        """The known groups."""
+        return range(self.groups)
 
     def placed(
         self, frame: Frame, columns: np.ndarray, values: np.ndarray
@@ -144,9 +142,8 @@ class Grouped(Term):
 
 @dataclass(frozen=True)
 class GroupTerm(Grouped):
-    """``(1 | g)``: heights. With `ties`, the posterior's roots leave out the last groups."""
+    """``(1 | g)``: a height for each group."""
 
-    ties: Ties | None = None
     kind = "group"
 
     @property
@@ -163,15 +160,12 @@ class GroupTerm(Grouped):
         """Put a 1 in the column of the row's group."""
         return self.placed(frame, np.zeros(1, np.int32), np.full(1, float(self.rates is None)))
 
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Make the weights independent, with a learnt sd."""
         default = hyperpriors.coefficient or hyperpriors.amplitude
         first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
-        prior.groups.append((columns, first))
-        if columns.start >= len(prior.fixed):
-            prior.pooled = first
-        else:
-            prior.components.append(Scaled(columns, first, np.eye(self.size)))
+        part = prior.add(place, first, Scaled(np.ones((1, 1))), self.groups)
+        prior.student += [part] * hyperpriors.student_groups
 
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Leave all of a new group's variance unexplained."""
@@ -188,13 +182,12 @@ class GroupTerm(Grouped):
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe its grouping."""
-        return self.grouping.to_json(positions) | {"ties": self.ties and self.ties._asdict()}
+        return self.grouping.to_json(positions)
 
     @classmethod
     def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "GroupTerm":
         """Undo `to_json`."""
-        ties = node.get("ties") and Ties(**node["ties"])
-        return cls(node["name"], Grouping.from_json(node, variables), ties)
+        return cls(node["name"], Grouping.from_json(node, variables))
 
 
 @dataclass(frozen=True)
@@ -229,7 +222,7 @@ class GroupLines(Grouped):
         """Put 1 and the numbers in the columns of the row's group."""
         return self.placed(frame, np.arange(self.width), self._features(frame))
 
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Give all groups one covariance. A curve that learns no lengthscale has no correlation."""
         default, learn = (
             hyperpriors.coefficient or hyperpriors.amplitude,
@@ -244,8 +237,7 @@ class GroupLines(Grouped):
             label = ", ".join(pair) if len(names) > 2 else ""
             odds = hyperpriors.hyperparameter(self.name, _ODDS, _CORRELATION_ODDS, label, 1.0)
             entries.append(odds._replace(free=learn))
-        part = Correlated(self.width)
-        prior.components.append(Repeated(columns, prior.declare(*entries), part, self.groups))
+        prior.add(place, prior.declare(*entries), Correlated(self.width), self.groups)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
         """Return the sum of the curves' covariances of one group's weights."""
@@ -259,7 +251,7 @@ class GroupLines(Grouped):
 
     def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[Term, np.ndarray]:
         """Keep the heights. A group has too few rows to show a slope in its spread."""
-        return replace(self, numbers=()), np.eye(self.size)[:, :: self.width]
+        return replace(self, numbers=()), np.eye(self.width, 1)
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say where a number is outside its range."""
@@ -322,8 +314,8 @@ class GroupCurves(Grouped):
 
     @property
     def mixing(self) -> np.ndarray:
-        """The mixing of the curve, for each group."""
-        return np.kron(np.eye(self.groups), self.curve.mixing)
+        """The mixing of the curve."""
+        return self.curve.mixing
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -358,20 +350,26 @@ class GroupCurves(Grouped):
         """Put the curve's features in the columns of the row's group."""
         return self.placed(frame, *self.curve.local(frame, rows, training=training))
 
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Give all groups the curve's prior."""
         one = Prior(np.empty((0, 0)))
-        self.curve.add_prior(one, slice(0, self.curve.size), replace(hyperpriors, trend=None))
-        (part,), first = one.components, prior.declare(*one.hyperparameters)
-        prior.components.append(Repeated(columns, first, part, self.groups))
+        whole = Place(slice(0, self.curve.size))
+        self.curve.add_prior(one, whole, replace(hyperpriors, trend=None))
+        (part,) = one.parts
+        prior.add(place, prior.declare(*one.hyperparameters), part.component, self.groups)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
         """Return that of one group's curve."""
         return self.curve.covariance(curves)
 
+    def interpolation(self, other: Term) -> np.ndarray | None:
+        """Return that of one group's curve."""
+        assert isinstance(other, GroupCurves)
+        return self.curve.interpolation(other.curve)
+
     def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[None, np.ndarray]:
         """Leave it out. A group has too few rows to show a curve in its spread."""
-        return None, np.empty((self.size, 0))
+        return None, np.empty((self.curve.size, 0))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say where the input is outside its range."""
@@ -388,11 +386,10 @@ class GroupCurves(Grouped):
         kriging, features = self.curve.basis.kriging(covariance), None
         share, far = np.maximum(kriging.prior_share(stencil), 0), codes >= self.groups
         if known.size:
-            blocks = np.zeros((len(rows), self.groups, self.curve.size))
-            blocks[known, codes[known]], left = kriging(stencil.take(known))
-            features, far[known] = blocks.reshape(len(rows), -1), left > FAR_SHARE * share[known]
-            share[known] = left
-        return Beyond(rows, features, share, far)
+            features = np.zeros((len(rows), self.curve.size))
+            features[known], left = kriging(stencil.take(known))
+            far[known], share[known] = left > FAR_SHARE * share[known], left
+        return Beyond(rows, features, share, far, np.minimum(codes, self.groups - 1))
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -442,10 +439,4 @@ def bind_groups(
             size = min(int(size), curves.largest_basis)
             one = one.resized(distinct_rows(one.inputs(frame)), size, np.ones(1))
         terms.append(replace(curves, curve=one))
-    if (weights := sum(term.size for term in terms)) > MOST_GROUP_WEIGHTS:
-        raise ValueError(
-            f"{family} needs {weights:,} weights for its {groups:,} groups, and the limit is "
-            f"{MOST_GROUP_WEIGHTS:,}. Use (1 | {grouping.name}), which pools any number, or "
-            f"cluster= for the quantiles of the population."
-        )
     yield from terms

@@ -43,10 +43,14 @@ FOCUS_SPAN = 6.0
 
 
 class Focus(NamedTuple):
-    """A place near which one input is stretched, by a coordinate with a lengthscale of its own."""
+    """A place near which one input is stretched, by a coordinate with a lengthscale of its own.
+
+    A focus that was found in the spread of y is `of_spread`, and does not stretch the median curve.
+    """
 
     centre: float
     width: float
+    of_spread: bool = False
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Return the coordinate, which is straight within the width and logarithmic outside it."""

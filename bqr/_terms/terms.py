@@ -13,8 +13,9 @@ from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
 from bqr._terms.bases import TermCovariance
+from bqr._terms.components import Scaled
 from bqr._terms.formula import LinearSpec
-from bqr._terms.prior import Hyperparameter, Prior, Repeated, Scaled
+from bqr._terms.prior import Hyperparameter, Place, Prior
 
 MOST_LEVELS = 1000
 WIDE_SD = 10.0
@@ -27,7 +28,8 @@ class Hyperpriors:
 
     They are in standardised units. `main` marks the curve that the formula describes:
     fixed amplitudes and the user's priors (in the user's units) apply to it alone.
-    `adaptive` says that its GPs may be given foci.
+    `adaptive` says that its GPs may be given foci, and `student_groups` that the heights of groups
+    are Student t.
     """
 
     amplitude: LogDensity
@@ -38,6 +40,7 @@ class Hyperpriors:
     learn_lengthscales: bool = True
     main: bool = False
     adaptive: bool = False
+    student_groups: bool = False
     response_scale: float = 1.0
     user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
 
@@ -73,13 +76,15 @@ class Beyond:
     """New rows that a term's `local` features do not serve, and what stands in for them.
 
     `share` is the variance that its weights leave unexplained, as a multiple of its
-    `TermCovariance.variance`. `far` marks the rows of which the data say little.
+    `TermCovariance.variance`. `far` marks the rows of which the data say little. If the term has a
+    run of weights for each group, `features` are for the run of each row's entry in `groups`.
     """
 
     rows: np.ndarray
     features: np.ndarray | None
     share: np.ndarray
     far: np.ndarray
+    groups: np.ndarray | int = 0
 
 
 Rates = Mapping[Factor, Factor | float]
@@ -113,7 +118,7 @@ class Term(ABC):
         """Return the columns and values of its features, each of shape (rows, width)."""
 
     @abstractmethod
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Add the prior of its weights."""
 
     @abstractmethod
@@ -173,9 +178,9 @@ class Term(ABC):
         return ()
 
     @property
-    def owners(self) -> np.ndarray:
-        """The block of each weight, if it is `split_by` any."""
-        raise NotImplementedError
+    def owners(self) -> range:
+        """The cells of `split_by` in which it has weights. Each has a run of the same length."""
+        return range(1)
 
     def in_blocks(self) -> "Term":
         """Return it with blocks that are independent under the prior."""
@@ -187,14 +192,20 @@ class Term(ABC):
         return 1
 
     @property
-    def mixing(self) -> np.ndarray:
-        """The matrix that turns weights into coefficients of the `local` features."""
-        return np.eye(self.size)
+    def mixing(self) -> np.ndarray | None:
+        """The matrix that turns one run of weights into coefficients of the `local` features.
+
+        None stands for the identity.
+        """
+        return None
 
     def coarsened(
         self, basis_size: Callable[[int, int], int]
     ) -> "tuple[Term | None, np.ndarray | None]":
-        """Return what a smoother curve keeps of it, and the map from those weights to these."""
+        """Return what a smoother curve keeps of it, and the map from one run of those weights.
+
+        None stands for the identity.
+        """
         return self, None
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
@@ -205,6 +216,17 @@ class Term(ABC):
             for amplitude in prior.values(theta, self.name, "amplitude")
         ]
         return TermCovariance(np.array(amplitudes), np.empty((len(amplitudes), 0)))
+
+    def interpolation(self, other: "Term") -> np.ndarray | None:
+        """Return the map to one run of its weights, from those of the same term on another basis.
+
+        None stands for the identity.
+        """
+        return None
+
+    def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
+        """Return its covariance in a mixture of fits, of which the first has the largest share."""
+        return parts[0]
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Say which rows lie outside the range of the training data."""
@@ -353,9 +375,9 @@ class LinearTerm(Term):
         return (self.categories[0].factor,) if len(self.categories) == 1 else ()
 
     @property
-    def owners(self) -> np.ndarray:
-        """The level of each weight."""
-        return np.arange(self.categories[0].first, len(self.categories[0].levels))
+    def owners(self) -> range:
+        """The levels that have a weight."""
+        return range(self.categories[0].first, len(self.categories[0].levels))
 
     def in_blocks(self) -> "LinearTerm":
         """Give the first level a weight too, since differences from it would all share its part."""
@@ -377,23 +399,17 @@ class LinearTerm(Term):
             cell = cell * (len(levels) - first) + np.maximum(frame[factor] - first, 0)
         return cell[:, None], value[:, None]
 
-    def add_prior(self, prior: Prior, columns: slice, hyperpriors: Hyperpriors) -> None:
+    def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Give the weights a wide prior, or one whose sd is learnt if there is a prior for it."""
-        dense = len(prior.fixed)
+        shape = self._even_shape() if place.groups is None else np.ones((1, 1))
         if self.factors and hyperpriors.coefficient is not None:
-            first = prior.declare(
-                hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.coefficient)
-            )
-            prior.components.append(
-                Scaled(columns, first, self._even_shape())
-                if columns.start < dense
-                else Repeated(columns, first, Scaled(slice(0, 1), 0, np.ones((1, 1))), self.size)
-            )
-        elif columns.start < dense:
+            amplitude = hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.coefficient)
+            prior.add(place, prior.declare(amplitude), Scaled(shape))
+        elif place.groups is None:
             sd = WIDE_SD if self.factors else hyperpriors.intercept_sd
-            prior.fixed[columns, columns] += sd**2 * self._even_shape()
+            prior.fixed[place.columns, place.columns] += sd**2 * shape
         else:
-            prior.pooled_fixed[columns.start - dense : columns.stop - dense] = WIDE_SD**2
+            prior.fixed_in_groups[:, place.columns] = WIDE_SD**2
 
     def _even_shape(self) -> np.ndarray:
         """Return the covariance of differences from a first level that is as free as the rest."""

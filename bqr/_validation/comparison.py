@@ -150,7 +150,7 @@ def compare_posteriors(
         record, rng = fit._record, np.random.default_rng(fit._posterior.seed)
         for k, tau in enumerate(fit.quantiles):
             pareto = k_hat(
-                record.problems[k] if record.problems else None, record.estimates[k], rng
+                record.problems.whole[k] if record.problems else None, record.estimates[k], rng
             )
             for quantity, own in summaries[name][k].items():
                 if quantity in summaries[base][k]:

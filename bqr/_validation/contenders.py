@@ -77,7 +77,7 @@ def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
 
 def _alike(a: Rows, b: Rows) -> bool:
     """Compare responses and weights. Sampling weights count only up to a factor."""
-    ends = [np.array([rows.y, rows.y]) if rows.bounds is None else rows.bounds for rows in (a, b)]
+    ends = [np.array([rows.y, rows.y]) if rows.ends is None else rows.ends for rows in (a, b)]
     weights = [[r.sampling.frequencies(r.counts), r.counts / r.counts.sum()] for r in (a, b)]
     return np.array_equal(ends[0], ends[1]) and np.allclose(weights[0], weights[1], 1e-12, 0)
 
@@ -116,7 +116,7 @@ def _model_curves(
 
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
-    if rows.bounds is not None:
+    if rows.ends is not None:
         raise ValueError(
             f"{name!r} is a scikit-learn estimator, which would take each censored y for an exact "
             f"one. Compare only bqr Models on a censored response."

@@ -44,8 +44,8 @@ class CrossValidation:
         self._fold = np.repeat(list(folds), [len(fold.test) for fold in folds.values()])
         self._index, self._counts = rows.table.index[held], rows.counts[held]
         self._scorer, self._response = Scorer(rows, held), {"observed": rows.y[held]}
-        if rows.bounds is not None:
-            low, high = rows.bounds[:, held]
+        if rows.ends is not None:
+            low, high = rows.ends[:, held]
             self._response = {
                 "observed": np.where(low == high, low, np.nan),
                 "low": low,

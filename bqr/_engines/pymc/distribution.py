@@ -18,7 +18,7 @@ from bqr._engines.pymc.whitening import StandIn, Whitening
 from bqr._maths.distributions import LogDensity
 from bqr._maths.linalg import block_diagonal
 from bqr._models import noise
-from bqr._models.distribution import LEAST_SCALE
+from bqr._likelihoods.distribution import LEAST_SCALE
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from bqr._engines.pymc.calls import compiled
-from bqr._models.noise import MOST_LOGIT, PIECES, SPACING, WILD_SHARE
+from bqr._likelihoods.noise import MOST_LOGIT, PIECES, SPACING, WILD_SHARE
 
 
 class Seen(NamedTuple):

@@ -1,0 +1,1 @@
+"""Allowing for rows that are dependent or have sampling weights."""

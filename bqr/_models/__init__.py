@@ -1,1 +1,0 @@
-"""The distribution model and the quantile model, each a log posterior."""

@@ -1,0 +1,146 @@
+"""The designs that are worth trying after a fit: other foci, larger bases, and finer detail."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, scale_basis_size
+from bqr._likelihoods.expected_distribution import LEAST_SD
+from bqr._likelihoods.noise import Noise
+from bqr._likelihoods.residuals import levels, normal_scores, spread_scores
+from bqr._stages.candidate import Candidate, Proposal
+from bqr._terms.foci import MOST_FOCI, Focused, FocusSearch, TermLikelihood
+from bqr._terms.gp_term import ENDLESS, GPTerm
+from bqr._terms.kernels import Focus
+from bqr._terms.patterns import Pattern, find_pattern
+from bqr._terms.refinement import Refiner
+
+_FEWEST_TO_ADAPT = 8
+_FOCUS_LENGTHSCALE, _AMPLE = 0.4, 0.5
+"""Where a new focus's lengthscale starts, and the amplitude of a curve in which detail is sought."""
+_POINTS_A_HALF_CYCLE = 2.5
+
+
+def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
+    """Yield them one by one, since a better fit makes the rest needless."""
+    for curve in (LOCATION, LOG_SCALE):
+        yield from _other_foci(candidate, refiner, curve)
+    for curve, found in enumerate(patterns(candidate, refiner)):
+        if waves := {name: p.half_cycles for name, p in found.items() if p.half_cycles}:
+            yield _with_waves(candidate, refiner, curve, waves)
+        if peaks := {name: p.peak for name, p in found.items() if p.peak}:
+            yield from _with_peaks(candidate, refiner, curve, peaks)
+    design = candidate.model.design
+    if (larger := refiner.enlarged(design, candidate.for_basis_check())) is not design:
+        yield Proposal(larger, {}, candidate.proposal.waves)
+
+
+def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]:
+    """Find the one-input terms along which the scores of g, and of log s, hold a pattern."""
+    rows, data, design = refiner.rows, candidate.likelihood.data, candidate.model.design
+    terms = [term for term in design.terms if isinstance(term, GPTerm) and len(term.numbers) == 1]
+    # Dependent noise and uneven weights make waves and peaks of their own.
+    if not terms or not rows.sampling.is_simple:
+        return [{}, {}]
+    block = data.at_hand()
+    curves = candidate.curves_at(block.features)
+    if np.median(curves[LOG_SCALE]) < np.log(10 * LEAST_SD):
+        # Residuals this small are the error of the basis.
+        return [{}, {}]
+    found = levels(Noise(candidate.gamma), data.response.widen_heaps(block.ends), curves)
+    inputs = [(t, t.inputs(rows.frame)[:, 0], t.rows(rows.frame)) for t in terms]
+    return [
+        {
+            term.name: pattern
+            for term, x, own in inputs
+            if (pattern := find_pattern(x, refiner.distinct(term)[:, 0], rows.counts[own], z[own]))
+        }
+        for z in (normal_scores(found).mean(axis=0), spread_scores(found).mean(axis=0))
+    ]
+
+
+def _is_adaptive(candidate: Candidate, term: object) -> bool:
+    main = candidate.model.location_hyperpriors
+    return (
+        main.adaptive
+        and isinstance(term, GPTerm)
+        and term.adaptive
+        and term.size >= _FEWEST_TO_ADAPT
+        and not {"lengthscale", f"{term.name} lengthscale"} & set(main.user_priors)
+    )
+
+
+def _other_foci(candidate: Candidate, refiner: Refiner, j: int) -> Iterator[Proposal]:
+    """Search each term of a curve. Every term's first finding makes one proposal, and so on."""
+    curve, fitted = candidate.model.curves[j], candidate.fitted
+    findings = {}
+    for term, place in zip(curve.design.terms, curve.design.places, strict=True):
+        if isinstance(term, GPTerm) and _is_adaptive(candidate, term):
+            place = place.moved(curve.columns.start, curve.slots.start)
+            inputs, theta = refiner.distinct(term)[:, 0], fitted.theta[curve.entries]
+            likelihood = TermLikelihood.of(fitted.update, place)
+            search = FocusSearch(term, j != LOCATION, inputs, curve.prior, theta, likelihood)
+            findings[term.name] = search.run()
+    for k in range(max(map(len, findings.values()), default=0)):
+        chosen = {name: found[k] for name, found in findings.items() if k < len(found)}
+        yield from _refocused(candidate, refiner, j, chosen)
+
+
+def _with_peaks(
+    candidate: Candidate, refiner: Refiner, j: int, peaks: dict[str, Focus]
+) -> Iterator[Proposal]:
+    """Add a focus at each peak. A peak in g must not be taken for outliers, so it starts afresh."""
+    chosen = {}
+    for term in candidate.model.design.terms:
+        if term.name in peaks and isinstance(term, GPTerm) and _is_adaptive(candidate, term):
+            own = [f for f in term.basis.geometry.foci if f.of_spread == (j != LOCATION)]
+            if len(term.basis.geometry.foci) < MOST_FOCI:
+                theta = np.log([_AMPLE, 1.0, *[_FOCUS_LENGTHSCALE] * (1 + len(own))])
+                chosen[term.name] = Focused((*own, peaks[term.name]), theta)
+    for proposal in _refocused(candidate, refiner, j, chosen):
+        yield proposal._replace(fresh=j == LOCATION)
+
+
+def _refocused(
+    candidate: Candidate, refiner: Refiner, j: int, chosen: dict[str, Focused]
+) -> Iterator[Proposal]:
+    """Give terms the foci that were chosen for a curve, beside those of the other curve."""
+    design = changed = candidate.model.design
+    fit, name, theta = candidate.for_basis_check()[j], candidate.model.curves[j].name, {}
+    for term in design.terms:
+        if term.name not in chosen or not isinstance(term, GPTerm):
+            continue
+        found, of_spread = chosen[term.name], j != LOCATION
+        at_foci = {
+            focus: length if of_spread else ENDLESS
+            for focus, length in zip(
+                term.basis.geometry.foci, fit.kernels[term.name][2:], strict=True
+            )
+            if focus.of_spread != of_spread
+        }
+        own = [focus._replace(of_spread=of_spread) for focus in found.foci]
+        at_foci |= zip(own, np.exp(found.theta[2:]), strict=True)
+        foci = tuple(sorted(at_foci, key=lambda focus: focus.of_spread))
+        kernel = np.array([*np.exp(found.theta[:2]), *map(at_foci.get, foci)])
+        new = refiner.focused(term, foci, fit._replace(kernels={term.name: kernel}))
+        changed = refiner.swapped(changed, term, new)
+        kinds = ["amplitude", *(f"lengthscale {at}".strip() for at, _ in new.lengthscale_units())]
+        theta |= {f"{term.name} {name}{k}": t for k, t in zip(kinds, np.log(kernel), strict=True)}
+    if changed is not design:
+        yield Proposal(changed, theta, candidate.proposal.waves)
+
+
+def _with_waves(candidate: Candidate, refiner: Refiner, j: int, waves: dict[str, int]) -> Proposal:
+    """Give each wave a basis that can hold it, and start from a lengthscale of half a cycle."""
+    design = changed = candidate.model.design
+    theta, name = {}, candidate.model.curves[j].name
+    for term in design.terms:
+        if term.name in waves and isinstance(term, GPTerm):
+            size = int(_POINTS_A_HALF_CYCLE * waves[term.name])
+            if j == LOG_SCALE:
+                size = size**2 // scale_basis_size(size, 1)
+            changed = refiner.swapped(changed, term, refiner.at_least(term, size))
+            theta[f"{term.name} {name}lengthscale"] = -np.log(max(waves[term.name], 10))
+            theta[f"{term.name} {name}amplitude"] = np.log(_AMPLE)
+    found = candidate.proposal.waves | {(j, name) for name in waves}
+    return Proposal(changed, theta, found, fresh=j == LOCATION)

@@ -1,0 +1,40 @@
+"""The one loop over designs: propose, fit, and keep those of which the evidence is close."""
+
+from collections.abc import Callable, Iterator
+
+from bqr._stages.candidate import Candidate, CandidateFitter, Proposal
+from bqr._stages.proposals import proposals
+from bqr._terms.foci import CLOSE
+from bqr._terms.refinement import Refiner
+
+MOST_FITS = 16
+_NEGLIGIBLE = 4.0
+"""A design whose log odds are so far below the best's, under 2% of its weight, is dropped."""
+
+
+def select_designs(
+    fitter: CandidateFitter, refiner: Refiner, first: list[Candidate], tick: Callable[[], None]
+) -> list[Candidate]:
+    """Fit what the candidates propose, the best one's first. Returns those to average, best first.
+
+    Candidates with one key are one model, so a later one replaces an earlier one if its ELBO is
+    higher, or if it only has larger bases.
+    """
+    pool = {c.proposal.key: c for c in first}
+    pending: dict[tuple, Iterator[Proposal]] = {k: proposals(c, refiner) for k, c in pool.items()}
+    tried, fits = set(pool), 0
+    while fits < MOST_FITS:
+        best = max(candidate.log_odds for candidate in pool.values())
+        if not (open_keys := [key for key in pending if pool[key].log_odds > best - CLOSE]):
+            break
+        key = max(open_keys, key=lambda key: pool[key].log_odds)
+        if (proposal := next(pending[key], None)) is None:
+            del pending[key]
+        elif proposal.key == key or proposal.key not in tried:
+            tick()
+            found, rival, fits = fitter.fit(proposal, pool[key]), pool.get(proposal.key), fits + 1
+            tried.add(proposal.key)
+            if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
+                pool[proposal.key], pending[proposal.key] = found, proposals(found, refiner)
+    ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
+    return [c for c in ranked if c.log_odds >= ranked[0].log_odds - _NEGLIGIBLE] or ranked[:1]
