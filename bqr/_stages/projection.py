@@ -93,10 +93,9 @@ def _prior(model: DistributionModel, theta: np.ndarray, scale: float) -> PriorRo
     for j, curve in enumerate(model.curves):
         own, own_blocks = curve.prior.covariance(theta[curve.entries])
         if lift := curve.lift:
-            own, own_blocks = (
-                lift.dense @ (lift.dense @ own).T,
-                lift.blocks @ own_blocks @ lift.blocks.mT,
-            )
+            own = lift.dense @ (lift.dense @ own).T
+            own_blocks = own_blocks if own_blocks.size else np.empty((groups, 0, 0))
+            own_blocks = lift.blocks @ own_blocks @ lift.blocks.mT
         dense, blocks = dense + _SHARES[j] * own, blocks + _SHARES[j] * own_blocks
     lower = scale * cholesky(dense * (1 + JITTER * np.eye(p)))
     blocks = scale * np.linalg.cholesky(blocks * (1 + JITTER * np.eye(block)))
