@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import bqr
 from bqr._data.transform import Transform
-from bqr._models.noise import CENTRES, Noise
+from bqr._likelihoods.noise import CENTRES, Noise
 from bqr._terms.formula import parse
 
 TAUS = [0.1, 0.5, 0.9]

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import bqr
-from bqr._models.noise import CENTRES, Noise
+from bqr._likelihoods.noise import CENTRES, Noise
 from bqr._posterior.conditional import Conditional
 from bqr._posterior.population import Population
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-_NORMALS_A_STREAM = 2**14
+_NORMALS_A_STREAM = 2048
 """Groups share a stream of normals until it has this many, which repays starting it."""
 MOST_DRAWN_VALUES = 250_000_000
 
 
 @dataclass(frozen=True)
 class Draws:
-    """The `dense` weights, with shape (chain, draw, τ, weights), and stage 1's `normals` for each draw.
+    """The `dense` weights, of shape (chain, draw, τ, weights), and each draw's stage 1 `normals`.
 
     `in_groups` gives the weights of some groups on the same axes, one group after another.
     """

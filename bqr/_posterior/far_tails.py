@@ -1,4 +1,4 @@
-"""The part of a far quantile's error that is not linear in the weights, and which skews its band."""
+"""The part of a far quantile's error that is not linear in the weights, and skews its band."""
 
 from typing import NamedTuple
 

@@ -60,7 +60,7 @@ def affordable(posterior: Posterior, most: int) -> int | None:
     """Ask for `most` draws, or fewer of a very large model. A sampler gives all that it has."""
     if isinstance(posterior.weights, DrawnWeights):
         return None
-    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * posterior.design.dense_size)
+    room = _MOST_DRAWN_WEIGHTS // (len(posterior.taus) * posterior.weights.drawn_at_once)
     return min(most, max(room, DEFAULT_DRAWS // 2))
 
 

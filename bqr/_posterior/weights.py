@@ -11,6 +11,8 @@ from bqr._posterior.draws import Draws, group_normals
 
 _MOST_TRIANGULAR = 500
 """A triangular root is narrower, but with more weights it costs more to find than it saves."""
+_MOST_DRAWN_AT_ONCE = 1000
+"""With more weights than this in the groups, a group's are drawn only when they are asked for."""
 
 
 def bridge_normals(
@@ -38,7 +40,7 @@ def _chained(taus: np.ndarray, steps: np.ndarray) -> np.ndarray:
 def draw_inherited(
     inherited: list[Gaussian], rng: np.random.Generator, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draw stage 1's error at each τ. Also returns the shared normals, from which all τ are made."""
+    """Draw stage 1's error at each τ, and return it with the normals that all τ share."""
     normals = rng.standard_normal((*shape, inherited[0].root.shape[1]))
     in_groups = rng.standard_normal((*shape, *inherited[0].own.shape[::2]))
     return np.stack([part.at(normals, in_groups) for part in inherited], axis=-2), normals
@@ -72,37 +74,53 @@ class GaussianWeights:
             return [q.triangular() for q in sums]
         return sums
 
+    @property
+    def drawn_at_once(self) -> int:
+        """The number of weights at each τ that `draw` holds in memory."""
+        return len(self.own[0].root if self._draws_groups_on_demand else self.own[0].mean)
+
+    @property
+    def _draws_groups_on_demand(self) -> bool:
+        return self.own[0].group_means.size > _MOST_DRAWN_AT_ONCE
+
     def draw(self, rng: np.random.Generator, count: int) -> Draws:
         """Draw weights jointly across τ, as one chain."""
         parts, errors = self._aligned, None if self.bridged else self.inherited
-        levels, p = len(parts), len(parts[0].root)
-        steps, shared = rng.standard_normal((levels, count, parts[0].root.shape[1])), None
+        levels, (p, rank), (total, _, width) = len(parts), parts[0].root.shape, parts[0].own.shape
+        more = errors[0].own.shape[2] if errors else 0
+        # The order in which normals are drawn decides the bands that a saved fit's seed gives.
+        on_demand = self._draws_groups_on_demand
+        seed, at_once = (int(rng.integers(2**63)), 0) if on_demand else (0, total)
+        steps, shared = rng.standard_normal((levels, count, rank + at_once * width)), None
         if self.bridged:
             loadings, kept = self._loadings
             shared = rng.standard_normal((count, len(kept)))
             steps += (shared - (steps @ loadings).sum(axis=0) @ kept) @ loadings.mT
         elif errors:
             shared = rng.standard_normal((count, errors[0].root.shape[1]))
-        normals, dense = _chained(self.taus, steps), np.empty((1, count, levels, p))
+        normals, own_normals = np.split(_chained(self.taus, steps), [rank], axis=2)
+        own_normals = own_normals.reshape(levels, count, at_once, width).transpose(0, 2, 3, 1)
+        error_normals = rng.standard_normal((count, at_once, more)).transpose(1, 2, 0)
+        dense = np.empty((1, count, levels, p))
         for k, q in enumerate(parts):
             dense[0, :, k] = q.mean[:p] + normals[k] @ q.root.T
-            if errors:
+            if errors and shared is not None:
                 dense[0, :, k] += shared @ errors[k].root.T
-        seed = int(rng.integers(2**63)) if parts[0].own.size else 0
+
+        def normals_of(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            if not on_demand:
+                return own_normals[:, groups], error_normals[groups]
+            each = levels * width + max(more, 1)
+            noise = group_normals(seed, groups, each * count).reshape(len(groups), each, count)
+            own = np.array(np.split(noise[:, : levels * width], levels, axis=1))
+            return _chained(self.taus, own), noise[:, levels * width :]
 
         def in_groups(groups: np.ndarray) -> np.ndarray:
-            width, more = parts[0].own.shape[2], errors[0].own.shape[2] if errors else 0
-            noise = group_normals(seed, groups, (levels * width + more) * count).reshape(
-                len(groups), -1, count
-            )
-            own = _chained(
-                self.taus, np.array(np.split(noise[:, : levels * width], levels, axis=1))
-            )
-            found = []
+            (own, inherited), found = normals_of(groups), []
             for k, q in enumerate(parts):
                 values = _in_groups(q, groups, normals[k], own[k])
                 if errors and shared is not None:
-                    values += _in_groups(errors[k], groups, shared, noise[:, levels * width :])
+                    values += _in_groups(errors[k], groups, shared, inherited)
                 found.append(values)
             return np.array(found).transpose(2, 0, 1)[None]
 
@@ -160,7 +178,7 @@ class GaussianWeights:
 
 def _rotations(roots: list[np.ndarray]) -> list[np.ndarray]:
     """Return the rotation of each root, or each stack of roots, that aligns it with the others."""
-    common = np.linalg.qr(np.concatenate(roots, axis=-1).mT, mode="r").mT
+    common = np.matrix_transpose(np.linalg.qr(np.concatenate(roots, axis=-1).mT, mode="r"))
     common *= np.sign(common.diagonal(0, -2, -1))[..., None, :]
     turns = []
     for root in roots:
@@ -170,7 +188,7 @@ def _rotations(roots: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _in_groups(q: Gaussian, groups: np.ndarray, shared: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """Return (weights, draws) of some groups, for normals (draws, rank) and (groups, rank, draws)."""
+    """Return some groups' (weights, draws), at normals (draws, rank) and (groups, rank, draws)."""
     values = flatten(q.group_means[groups, :, None] + q.own[groups] @ own)
     return values + flatten(q.cross[groups]) @ shared[:, : q.cross.shape[2]].T
 
