@@ -148,7 +148,8 @@ def test_a_row_alone_is_as_in_a_batch(fit, name):
 
 
 def test_draws_that_are_not_joint_say_so(fit):
-    weights = DrawnWeights(*fit._posterior.draw_unbent(np.random.default_rng(0)))
+    draws = fit._posterior.draw_linear(np.random.default_rng(0))
+    weights = DrawnWeights(draws.dense, draws.normals)
     drawn = bqr.Fit(replace(fit._posterior, weights=weights), fit._record)
     for name in ("spread", "centile", "exceedance"):
         with pytest.warns(bqr.BqrWarning, match="not jointly"):
