@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -140,7 +141,7 @@ class Fitter:
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self.priors.items()},
             rows=self.source.rows,
-            row_scales=Deferred(lambda: [p.rows.row_scale for p in problems.whole], len(estimates)),
+            row_scales=Deferred(partial(_row_scales, problems), len(estimates)),
             problems=problems,
             sampling=self.source.rows.sampling.names,
         )
@@ -194,3 +195,7 @@ class Fitter:
         else:
             raise unknown("value of hyperparameters", hyperparameters, ["learn", "hold"])
         return [estimate.theta for estimate in held]
+
+
+def _row_scales(problems: Problems) -> list[np.ndarray]:
+    return [problem.rows.row_scale for problem in problems.whole]

@@ -107,7 +107,8 @@ def test_an_effects_band_is_that_of_centred_draws(data):
 
 
 def test_drawn_weights_give_the_same_tables(data, fit):
-    weights = DrawnWeights(fit._posterior.draw_weights(np.random.default_rng(0), 3000))
+    draws = fit._posterior.draw_weights(np.random.default_rng(0), 3000)
+    weights = DrawnWeights(draws.with_groups(np.arange(fit._posterior.design.shape[1]))[None])
     drawn = bqr.Fit(replace(fit._posterior, weights=weights), fit._record)
     for tabulate in (bqr.Fit.coefficients, lambda fit: fit.effects(data.head(3))):
         exact, sampled = tabulate(fit), tabulate(drawn)

@@ -95,7 +95,8 @@ def test_coefficient_draws_have_the_joint_law_of_regression_quantiles(data, line
 
 def test_the_draws_of_lines_keep_their_covariance_with_stage_1(lines):
     weights = lines._posterior.weights
-    drawn, normals = weights.draw(np.random.default_rng(0), 40_000)
+    draws = weights.draw(np.random.default_rng(0), 40_000)
+    drawn, normals = draws.dense, draws.normals
     for k, (whole, part) in enumerate(zip(weights.marginals, weights.inherited, strict=True)):
         covariance = (drawn[0, :, k] - whole.mean).T @ normals[0] / 40_000
         assert (0.08 * np.sqrt(whole.variances()) > np.abs(covariance - part.root).T).all()

@@ -96,6 +96,14 @@ def test_a_loaded_fit_says_the_same(saved):
     assert (repr(loaded), str(loaded.diagnose())) == (repr(fit), str(fit.diagnose()))
 
 
+@pytest.mark.parametrize("options", [{}, {"calibrate": False}, {"cluster": "person"}], ids=str)
+def test_a_fit_and_its_model_can_be_pickled(options):
+    model = bqr.Model("y ~ gp(x)", TABLE, **options)
+    fit = model.fit(random_seed=0)
+    assert_same_predictions(pickle.loads(pickle.dumps(fit)), fit)
+    assert_same_predictions(pickle.loads(pickle.dumps(model)).fit(random_seed=0), fit)
+
+
 def test_arviz_opens_the_file_and_finds_the_fits_idata(saved):
     fit, path = saved
     opened, loaded = az.from_netcdf(path), bqr.load(path).idata

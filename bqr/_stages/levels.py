@@ -102,8 +102,9 @@ class LocatedRows:
     def problems(self, on_sample: list[Problem], levels: Sequence["Level"]) -> Problems:
         """Extend problems from the sample to all the rows."""
         if self.data.drawn.is_whole:
-            rows = [problem.rows for problem in on_sample].__getitem__
-            return Problems(on_sample, Partitions.of(rows, len(self.sample.y)), lambda: rows)
+            # A fit can be pickled, so these are no lambdas.
+            gather = partial(_rows_of, on_sample)
+            return Problems(on_sample, Partitions.of(gather(), len(self.sample.y)), gather)
         blocks = self.blocks.map(partial(_at_levels, levels))
         return Problems(on_sample, blocks, partial(self._gathered, levels))
 
@@ -201,3 +202,7 @@ def _located(locate: Locator, log_sd: np.ndarray, block: Block) -> Iterator[Loca
 
 def _at_levels(levels: Sequence[Level], rows: Located) -> Iterator[LevelRows]:
     yield lambda k: levels[k](rows)
+
+
+def _rows_of(problems: list[Problem]) -> LevelRows:
+    return [problem.rows for problem in problems].__getitem__
