@@ -80,7 +80,8 @@ class Cells(NamedTuple):
         The sum over a cell and those before it obeys Sᵢ = decayᵢ·Sᵢ₋₁ + Tᵢ, a bidiagonal system.
         """
         other = totals
-        if self.keys is not None:
+        # SciPy's dtbtrs writes out of bounds if it is given no columns.
+        if self.keys is not None and totals.size:
             band = np.empty((2, len(totals)), order="F")
             band[1, :-1] = np.where(
                 self.gaps[1:] > 0, -np.exp(np.maximum(-rate * self.gaps[1:], -50)), 0
