@@ -22,6 +22,7 @@ from bqr._terms.prior import Prior
 
 SHORTEST_STEP = 1e-4
 _LENGTHENING = 1.5
+_PATIENCE = 20
 _LEAST_SHARE = 0.5
 """A step leaves each group at least this share of its precision, in every direction."""
 
@@ -61,6 +62,7 @@ class Start(NamedTuple):
 class Stopping(NamedTuple):
     """Stop when a full step promises to gain less than `tolerance`, or after so many iterations.
 
+    It has also converged if 20 steps together have gained less than that.
     The weights are allowed a further `tolerance_per_weight` for each degree of freedom, which is
     half the mean square of the distance that they may have left to go, in posterior sds.
     """
@@ -139,9 +141,11 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
         allowed = stopping.tolerance_per_weight * here.update.degrees_of_freedom()
         tolerance = stopping.tolerance + here.expected.unresolved
         is_near = left < tolerance + allowed
+        # On a ridge that the rows cannot see along, a full step promises more than any step gains.
+        is_flat = len(here.trace) > _PATIENCE and here.elbo - here.trace[-_PATIENCE] < tolerance
         while True:
             prior, theta, sites, fitted, promised = _move(here, precision, step, stopping.tolerance)
-            converged = is_near and promised < tolerance
+            converged = (is_near and promised < tolerance) or is_flat
             if converged or step < SHORTEST_STEP or len(here.trace) > stopping.max_iterations:
                 return here._replace(converged=converged)
             expected = yield Query(fitted.posterior, here.expected, step)

@@ -19,7 +19,7 @@ from bqr._stages.averaging import averaged
 from bqr._stages.candidate import Candidate, CandidateFitter, Proposal
 from bqr._stages.proposals import patterns
 from bqr._stages.selection import select_designs
-from bqr._stages.tempering import adjust_for_sampling, tempered
+from bqr._stages.tempering import adjust_for_sampling, effect_of_copies, tempered
 from bqr._terms.design import Design
 from bqr._terms.refinement import Refiner
 from bqr._terms.terms import Hyperpriors
@@ -64,7 +64,7 @@ def fit_distribution(
     candidates: list[Candidate] = []
     for rows in _growing(source, design):
         tick()
-        fitter = CandidateFitter(rows, response, hyperpriors)
+        fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
         earlier, others = (candidates[0], candidates[1:]) if candidates else (None, [])
         proposal = earlier.unchanged() if earlier else Proposal(design)
         if rows.rows.sampling.is_dependent:

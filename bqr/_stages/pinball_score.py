@@ -14,7 +14,7 @@ from scipy.special import ndtri
 from bqr._dependence.measurement import pinball_by_kind
 from bqr._dependence.variance import Dependence
 from bqr._engines.problem import Problem
-from bqr._likelihoods.expected_loss import FAR_SDS, near_rows, row_terms
+from bqr._likelihoods.expected_loss import FAR_SDS, LEAST_VARIANCE, near_rows, row_terms
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.residuals import levels
 from bqr._likelihoods.scores import density
@@ -27,6 +27,8 @@ from bqr._terms.terms import LinearTerm
 _PRIOR_ROWS = 3.0
 """For each weight, stage 1's density counts as this many rows near a line."""
 _FEWEST_IN_A_TAIL = 20
+_NODES, _SHARES = 3**0.5 * np.array([[-1.0], [0.0], [1.0]]), np.array([1, 4, 1]) / 6
+"""The Gauss–Hermite rule of three points."""
 
 
 @dataclass(frozen=True)
@@ -101,23 +103,26 @@ class PinballScore:
         curvature = smooth = variance = problem.sites.precision
         # Each row enters J with the square of its weight, and of the likelihood's power.
         factors = level.power * rows.counts / (level.sigma * rows.row_scale) ** 2
-        squares = tau * (1 - tau) * seen
+        squares, kinds = tau * (1 - tau) * seen, pinball_by_kind(tau)
         if weights is not None:
             factors = factors * weights
             squares *= self._weight_effect(tau) / np.average(weights, weights=rows.counts)
         if kernel is not None:
+            # The fit minimises the loss averaged over its own error, which has this sd at a row.
             (g, s, k), line = sample.curves, rows.curve(fit.mean)
-            modelled = rows.features.gram(
-                rows.counts * seen * density(self.noise, (line - g) / s, k) / (s * level.sigma)
-            )
+            sd = np.sqrt(rows.features.variance(fit) + LEAST_VARIANCE)
+            smoothed = _SHARES @ density(self.noise, (line + _NODES * sd - g) / s, k) / s
+            modelled = rows.features.gram(rows.counts * seen * smoothed / level.sigma)
+            # The averaged score, τ − Φ((line − y)/sd), has p·sd/√π less variance, to first order.
+            squares = squares * np.exp(-smoothed * sd / (np.pi**0.5 * tau * (1 - tau)))
+            # The part of it that rows can share goes as the density at the line, against c/σ.
+            kinds *= (np.average(smoothed, weights=rows.counts) * level.sigma / kinds.sum()) ** 2
             share, smooth_share = self._kernel_shares(tau)
             curvature, smooth = (
                 modelled.towards(kernel, share),
                 modelled.towards(kernel, smooth_share),
             )
-            observed = row_terms(
-                rows, line, np.empty(0, int), np.empty(0), 1 / level.sigma
-            ).gradient
+            observed = row_terms(rows, line, slice(None), sd, 1 / level.sigma).gradient
             squares = share * (observed / rows.counts) ** 2 + (1 - share) * squares
         if kernel is not None or not sample.block.sampling.is_simple:
             variance = rows.features.gram(factors * squares)
@@ -127,7 +132,7 @@ class PinballScore:
             / level.sigma
             * np.mean((sample.curves[1] if is_scaled else 1) / rows.row_scale)
         )
-        kinds = rate**2 * mean_seen * pinball_by_kind(tau)
+        kinds *= rate**2 * mean_seen
         return ScoreMoments(
             curvature, smooth, variance, self.dependence, kinds, is_scaled, mean_seen
         )

@@ -101,7 +101,7 @@ class SecondStage:
         # Past the last few rows the loss knows nothing, and a wide prior would only hide stage 1.
         reach = min(level.power * total * min(tau, 1 - tau) / _ROWS_FOR_A_DEPARTURE, 1.0) ** _POWER
         if self.design.is_linear:
-            prior = _unit_information(curvature, total)
+            prior = _line_prior(curvature, total, min(tau, 1 - tau) * total / self.design.size)
         else:
             prior = self._departure_prior(reach * row_error)
             prior.include(reach * projected.by_logit / c**0.5)
@@ -136,7 +136,12 @@ class SecondStage:
         return prior
 
 
-def _unit_information(curvature: Precision, rows: float) -> Prior:
-    """Let stage 1 count for one of the rows, so that the fit is that of the pinball loss."""
+def _line_prior(curvature: Precision, rows: float, in_tail: float) -> Prior:
+    """Let stage 1 count for one row, so that the fit is that of the pinball loss, if rows suffice.
+
+    With r rows `in_tail` for each coefficient, the loss has a bias of about 1/r in the logit of the
+    level. If stage 1 may be off by 1, the best mixture of the two gives it the odds 1/r².
+    """
+    size = 1 / (1 / rows + 1 / in_tail**2)
     in_groups = generalised_inverse(curvature.blocks) if curvature.blocks.size else curvature.blocks
-    return Prior(rows * generalised_inverse(curvature.dense), rows * in_groups.diagonal(0, 1, 2))
+    return Prior(size * generalised_inverse(curvature.dense), size * in_groups.diagonal(0, 1, 2))

@@ -8,8 +8,6 @@ from bqr._terms.foci import CLOSE
 from bqr._terms.refinement import Refiner
 
 MOST_FITS = 16
-_NEGLIGIBLE = 4.0
-"""A design whose log odds are so far below the best's, under 2% of its weight, is dropped."""
 
 
 def select_designs(
@@ -37,4 +35,4 @@ def select_designs(
             if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
                 pool[proposal.key], pending[proposal.key] = found, proposals(found, refiner)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
-    return [c for c in ranked if c.log_odds >= ranked[0].log_odds - _NEGLIGIBLE] or ranked[:1]
+    return [c for c in ranked if c.log_odds >= ranked[0].log_odds - CLOSE] or ranked[:1]

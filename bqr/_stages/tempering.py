@@ -2,13 +2,16 @@
 
 The likelihood treats the rows as independent, and so overstates what they say. It is raised to the
 power 1/(design effect), which is held during a fit, so that the hyperparameters do not take runs
-of noise for detail. The covariance is then replaced by the sandwich of that estimator.
+of noise for detail. The covariance is then replaced by the sandwich of that estimator. Copies of a
+row are treated so too, since a curve through every distinct row would leave them no noise at all.
 """
 
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
+from bqr._data.source import RowSource
 from bqr._dependence.measurement import correlation_fitter, covariances_by_kind, measure
 from bqr._dependence.variance import Dependence, score_covariance
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
@@ -57,10 +60,32 @@ def tempered(
     return fitter, candidate
 
 
+def effect_of_copies(source: RowSource) -> float:
+    """Return the design effect 1 + ρ(m − 1) of rows that have the same inputs and the same y.
+
+    m is the mean number of a row's copies. ρ is the share of the pairs with the same inputs that
+    also have the same y: 1 if the table was copied, and near 0 if it only counts rounded values.
+    """
+    rows, ordered = source.rows, source.rows.y_quantiles.values
+    if not source.at_hand.is_whole or (rows.counts.max() <= 1 and np.diff(ordered).all()):
+        return 1.0
+    inputs = np.zeros(len(rows.y), dtype=np.uint64)
+    for values in rows.frame.values():
+        inputs = pd.util.hash_array(inputs) ^ pd.util.hash_array(values)
+    cells, copies = (
+        np.bincount(pd.factorize(keys)[0], rows.counts)
+        for keys in (inputs, pd.util.hash_array(inputs) ^ pd.util.hash_array(rows.y))
+    )
+    pairs, alike = (sizes @ np.maximum(sizes - 1, 0) for sizes in (cells, copies))
+    effect = 1 + alike**2 / (pairs * rows.total) if alike else 1.0
+    # Where other inputs have the same y too, it is rounding that makes rows alike.
+    return 1 + (effect - 1) * len(pd.unique(rows.y)) / len(copies)
+
+
 def adjust_for_sampling(candidate: Candidate) -> tuple[Gaussian, Dependence | None]:
     """Return the posterior with a sandwich covariance, and the dependence that it allows for."""
     sampling, dependence = candidate.likelihood.sample.sampling, None
-    if sampling.is_simple:
+    if sampling.is_simple and candidate.power == 1:
         return candidate.joint.posterior, None
     if sampling.is_dependent:
         pairs = correlation_fitter(candidate.model, candidate.likelihood.data)

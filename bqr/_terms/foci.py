@@ -21,11 +21,12 @@ from bqr._terms.prior import Place, Prior
 MOST_FOCI = 8
 _PRICE = 4.0
 """The log prior odds against one more focus, wherever it is, which its evidence must repay."""
-CLOSE = 2.5
-"""Designs whose log posterior odds differ by less than this are both fitted, and averaged."""
+CLOSE = 4.0
+"""Designs whose log posterior odds differ by less than this are both fitted, and averaged.
+The less likely has under 2% of the weight when it enters, so the fit moves little."""
 _WORTH_MOVING = 1.5
 """The gain in log evidence for which the foci are moved, and the model is fitted again."""
-_LEAST_SCORE = 3.5
+_LEAST_SCORE = 2.5
 """In sds. Below this score a search seldom repays the price, so a smooth curve is spared it."""
 _CANDIDATES = 12
 _KINDS = "amplitude", "lengthscale"
