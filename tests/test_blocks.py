@@ -11,12 +11,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._engines.evidence import hyperparameter_root, slope
-from bqr._engines.stopping import promised_gain
+from bqr._engines.elbo import promised_gain
+from bqr._engines.evidence import derivatives, hyperparameter_root
 from bqr._maths import features
-from bqr._maths.gaussian import Gaussian, update
-from bqr._models.hyperpriors import LOG_SCALE, main_hyperpriors
-from bqr._terms import design
+from bqr._maths.gaussian import update
+from bqr._terms import binding
+from bqr._terms.hyperpriors import LOG_SCALE, main_hyperpriors
 
 FORMULAS = [
     "gp(x, by=g) + z",
@@ -29,7 +29,7 @@ FORMULAS = [
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(design, "_FEWEST_BLOCK_WEIGHTS", 0)
+    monkeypatch.setattr(binding, "_FEWEST_BLOCKED_WEIGHTS", 0)
 
 
 @cache
@@ -47,66 +47,45 @@ def model(terms, **options):
 
 
 def covariance(gaussian):
-    root = gaussian.to_dense().root
-    return root @ root.T
+    return gaussian.dot(np.eye(len(gaussian.mean)))
 
 
 def assert_close(found, expected, tolerance=1e-7):
     assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("most_pairs", [features._MOST_PAIRS, 1000])
+@pytest.mark.parametrize("in_chunks", [False, True])
 @pytest.mark.parametrize("terms", FORMULAS)
-def test_every_step_is_that_of_dense_algebra(monkeypatch, terms, most_pairs):
-    monkeypatch.setattr(features, "_MOST_PAIRS", most_pairs)
+def test_every_step_is_that_of_dense_algebra(monkeypatch, terms, in_chunks):
+    """The two layouts order their weights differently, so they are compared at the rows."""
+    if in_chunks:
+        monkeypatch.setattr(features, "_VALUES_A_CHUNK", 1000)
     fitter, rng = model(terms)._fitter, np.random.default_rng(1)
     assert fitter.design.dense_size < fitter.design.size - 6
     precision, y = rng.exponential(9, len(table())), table()["y"].to_numpy()
     for hyperpriors in (main_hyperpriors(1.0, {}, True), LOG_SCALE):
         found, jolt = [], rng.normal(0, 0.3, 100)
-        for own in (fitter.design, fitter.design.to_dense()):
-            x, prior = (
-                own.features(fitter.rows.frame, len(y), training=True),
-                own.prior(hyperpriors),
-            )
+        for own in (fitter.design, replace(fitter.design, blocked=0)):
+            x = own.features(fitter.source.rows.frame, len(y), training=True)
+            prior, matrix = own.prior(hyperpriors), x.to_dense()
             theta, sites = prior.start + jolt[: len(prior.start)], x.sites(precision, precision * y)
+            assert_close(sites.precision.to_dense(), matrix.T * precision @ matrix, 1e-12)
             f = update(prior.root(theta), sites)
-            more = hyperparameter_root(prior, theta, f)
+            more = x.dot(hyperparameter_root(prior, theta, f))
             found.append(
                 [
-                    sites.gram.dot(np.eye(own.size)),
-                    f.posterior.mean,
-                    covariance(f.posterior),
+                    x.dot(f.posterior.mean),
+                    matrix @ covariance(f.posterior) @ matrix.T,
                     x.variance(f.posterior),
                     f.log_evidence,
                     f.divergence(),
-                    f.prior.solve(np.arange(own.size, dtype=float)),
                     promised_gain(f.posterior, sites, x.sites(y**2, y)),
-                    *(slope(prior, theta, f)[:2] if prior.free.size else ()),
+                    *(derivatives(prior, theta, f)[:2] if prior.free.size else ()),
                     more @ more.T + 1e-9,
                 ]
             )
         for fast, plain in zip(*found, strict=True):
             assert_close(fast, plain, 1e-6)
-
-
-@pytest.mark.parametrize("terms", [FORMULAS[0], FORMULAS[-1]])
-def test_samplers_get_the_same_first_stage_with_dense_weights(terms):
-    fast = model(terms)._fitter.prepared.first
-    plain = fast.to_dense()
-    (weights, theta, variance), summit = plain.summit.point, plain.summit
-    gram = plain.model.information(weights, plain.data.expanded, variance=variance)
-    assert_close(summit.sites.gram.columns, gram.columns)
-    again = update(summit.prior.root(theta), summit.sites)
-    assert_close(summit.update.posterior.mean, again.posterior.mean, 1e-6)
-    assert_close(covariance(summit.update.posterior), covariance(again.posterior), 1e-6)
-    assert_close(slope(summit.prior, theta, summit.update)[1], slope(summit.prior, theta, again)[1])
-    values = [
-        own.model.log_likelihood(own.summit.point.weights, own.data, variance)
-        for own in (fast, plain)
-    ]
-    assert values[0][0] == pytest.approx(values[1][0], abs=1e-8)
-    assert_close(np.sort(values[0][1]), np.sort(values[1][1]))
 
 
 def assert_agree(fast, plain, shift, width):
@@ -125,7 +104,7 @@ def assert_agree(fast, plain, shift, width):
 )
 def test_the_fit_is_that_of_dense_algebra(terms, calibrate, tolerance):
     fast, plain = model(terms, calibrate=calibrate), model(terms, calibrate=calibrate)
-    plain._fitter = replace(plain._fitter, design=plain._fitter.design.to_dense())
+    plain._fitter = replace(plain._fitter, design=replace(plain._fitter.design, blocked=0))
     new = pd.concat([table()[::5], table()[::50].assign(x=1.3)])
     assert_agree(fast.fit().predict(new), plain.fit().predict(new), tolerance, tolerance)
 
@@ -133,7 +112,7 @@ def test_the_fit_is_that_of_dense_algebra(terms, calibrate, tolerance):
 @pytest.mark.parametrize("terms", ["gp(x, by=g) + z", "z + x * g"])
 def test_the_first_level_is_still_the_reference(monkeypatch, terms):
     fast = model(terms).fit()
-    monkeypatch.setattr(design, "_FEWEST_BLOCK_WEIGHTS", 10**6)
+    monkeypatch.setattr(binding, "_FEWEST_BLOCKED_WEIGHTS", 10**6)
     plain = model(terms).fit()
     assert fast._posterior.design.size > plain._posterior.design.size
     ours, theirs = (fit.coefficients().set_index(["term", "tau"]) for fit in (fast, plain))
@@ -154,33 +133,17 @@ def test_a_fit_of_blocks_is_saved_whole(tmp_path):
     assert_close(np.cov(draws.T), covariance(theirs), 0.05)
 
 
-def test_crowded_rows_give_the_products_of_a_dense_matrix(monkeypatch):
-    rng = np.random.default_rng(2)
-    columns, values = rng.integers(200, size=(400, 40)), rng.normal(size=(400, 40))
-    monkeypatch.setattr(features, "_MOST_PAIRS", 30_000)
-    fast = features.SparseFeatures(columns, values, rng.normal(size=(200, 200)), 200)
-    assert fast._is_crowded
-    plain, precisions = fast.to_dense(), rng.normal(size=(2, 400))
-    for gram, precision in zip(fast.grams(precisions), precisions, strict=True):
-        assert_close(gram.columns, plain.T * precision @ plain, 1e-12)
-    root = rng.normal(size=(200, 30))
-    variance = fast.variance(Gaussian(root[:, 0], root, np.empty(0)))
-    assert_close(variance, ((plain @ root) ** 2).sum(axis=1), 1e-12)
-
-
 @pytest.mark.parametrize(
     ("terms", "words"),
     [
         ("C(a) * C(b)", "1,000,000 weights"),
-        ("C(c)", "2,000 levels"),
         ("gp(x, by=a)", "1,000 levels"),
-        ("(x | c)", "4,000 weights"),
-        ("gp(x, by=k, basis=100)", "weights, and the limit is 3,000"),
+        ("(x | c) + (x | d)", "weights beside those of its largest grouping"),
     ],
 )
 def test_a_refusal_comes_before_the_memory_is_taken(terms, words):
     row, rng = np.arange(6000), np.random.default_rng(0)
-    data = pd.DataFrame({"a": row % 1000, "b": row // 6, "c": row % 2000, "k": row % 50})
+    data = pd.DataFrame({"a": row % 1000, "b": row // 6, "c": row % 2000, "d": row // 3})
     data = data.assign(x=rng.uniform(size=6000), y=rng.normal(size=6000))
     tracemalloc.start()
     with pytest.raises(ValueError, match=words):
@@ -191,13 +154,13 @@ def test_a_refusal_comes_before_the_memory_is_taken(terms, words):
 
 
 def test_many_smooths_start_small_and_a_wiggly_one_grows(monkeypatch):
-    monkeypatch.setattr(design, "_AMPLE_POINTS", 0)
+    monkeypatch.setattr(binding, "_AMPLE_POINTS", 0)
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.uniform(size=(600, 2)), columns=["a", "b"])
     truth = np.sin(30 * data["a"]) + data["b"] ** 2
     fit = bqr.Model("y ~ gp(a) + gp(b)", data.assign(y=rng.normal(truth, 0.2))).fit()
     _, wiggly, smooth = (term.size for term in fit._posterior.design.terms)
-    assert smooth == design._FEWEST_POINTS < wiggly
+    assert smooth == binding._FEWEST_POINTS < wiggly
     assert np.std(fit.predict()["mean"] - truth) < 0.06
 
 

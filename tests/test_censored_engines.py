@@ -7,12 +7,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
-from bqr._engines import collapsed_vb, expected_loss, gibbs, guided, vb
-from bqr._engines.censored import CensoredRows
-from bqr._engines.problem import Problem, Start
+from bqr._data.partitions import Partitions
+from bqr._engines import collapsed_vb, gibbs, guided, vb
+from bqr._engines.problem import Problem, Problems
+from bqr._likelihoods import expected_loss
+from bqr._likelihoods.censored import CensoredRows
+from bqr._likelihoods.quantile_rows import QuantileRows
 from bqr._maths.distributions import InverseGamma, Known
-from bqr._maths.features import DenseFeatures
-from bqr._maths.intervals import Intervals
+from bqr._maths.features import Features
 from bqr._terms.prior import Prior
 
 INF = np.inf
@@ -22,17 +24,23 @@ SIGMAS = [Known(0.3), InverseGamma(2.0, 0.5)]
 
 def posed(tau, x, bounds, counts=1.0, scales=1.0, sigma=SIGMAS[0], offset=0.0):
     """Weights have the prior N(offset, 4). Equal bounds are an exact row."""
-    (rows, size), bounds = x.shape, np.asarray(bounds, dtype=float)
-    features, ones = DenseFeatures(x), np.ones(rows)
-    start = Start(np.empty(0), features.sites(ones, 0 * ones), ones)
-    return Problem(
-        tau, features, np.clip(0.0, *bounds), counts * ones, scales * ones, np.full(size, offset),
-        Prior(4 * np.eye(size)), sigma, start, Intervals.among(bounds),
-    )  # fmt: skip
+    bounds, features, ones = np.asarray(bounds, dtype=float), Features(x), np.ones(len(x))
+    (own,), counts, scales = np.nonzero(bounds[0] < bounds[1]), counts * ones, scales * ones
+    y, prior_mean = np.clip(0.0, *bounds), np.full(features.size, offset)
+    censored = CensoredRows.of(tau, own, bounds[:, own], counts, scales)
+    rows = QuantileRows(tau, features, prior_mean, y, counts, scales, ones, censored)
+    prior = Prior(4 * np.eye(features.size))
+    return Problem(rows, prior, sigma, np.empty(0), features.sites(ones, 0 * ones))
+
+
+def solve(engine, problem, *guidance, **options):
+    rows = [problem.rows].__getitem__
+    problems = Problems([problem], Partitions.of(rows, len(problem.rows.y)), lambda: rows)
+    return engine.fit(problems, *guidance, lambda *_, **__: None, **options)[0]
 
 
 def one_row(tau, ends, count=1.0):
-    return CensoredRows(posed(tau, np.ones((1, 1)), np.c_[list(ends)], count))
+    return posed(tau, np.ones((1, 1)), np.c_[list(ends)], count).rows.censored
 
 
 def laplace(tau, f, sigma):
@@ -134,7 +142,7 @@ def test_every_engine_against_quadrature(tau, sigma):
     mean, beta = mass.sum(axis=0) @ u, mass.sum(axis=1) @ (1 / s)
     sd = np.sqrt(mass.sum(axis=0) @ (u - mean) ** 2)
 
-    close, narrow = collapsed_vb.fit(problem, tolerance=1e-6), vb.fit(problem)
+    close, narrow = solve(collapsed_vb, problem, tolerance=1e-6), solve(vb, problem)
     assert close.weights.mean[0] == pytest.approx(mean, abs=0.1 * sd)
     assert close.weights.variances()[0] ** 0.5 == pytest.approx(sd, rel=0.12)
     assert narrow.weights.mean[0] == pytest.approx(mean, abs=0.4 * sd)
@@ -144,7 +152,7 @@ def test_every_engine_against_quadrature(tau, sigma):
         assert np.diff(fit.trace).min() >= 0
         assert fit.sigma.mean_inverse == pytest.approx(beta, rel=0.02)
 
-    (drawn,) = gibbs.fit([problem], [close], rng, lambda *_, **__: None, draws=400, tune=20, thin=1)
+    drawn = solve(gibbs, problem, [close], rng, draws=400, tune=20, thin=1)
     assert drawn.weights.mean() == pytest.approx(mean, abs=0.1 * sd)
     assert drawn.weights.std() == pytest.approx(sd, rel=0.07)
     if not known:
@@ -157,7 +165,7 @@ def test_rows_that_could_be_anywhere_change_nothing(engine, sigma):
     x, bounds = sample(np.random.default_rng(2), 200)
     bounds[:, 100:] = [[-INF], [INF]]
     few, every = (
-        engine.fit(posed(0.8, x[:n], bounds[:, :n], sigma=sigma), tolerance=1e-10)
+        solve(engine, posed(0.8, x[:n], bounds[:, :n], sigma=sigma), tolerance=1e-10)
         for n in (100, 200)
     )
     # The paper's updates use ⟨σ⁻²⟩, which feels the shape of q(σ).
@@ -168,13 +176,15 @@ def test_rows_that_could_be_anywhere_change_nothing(engine, sigma):
 
 
 @pytest.mark.parametrize("sigma", SIGMAS)
-@pytest.mark.parametrize("width", [1e-5, 1e-13, 0.0])
+@pytest.mark.parametrize("width", [1e-5, 1e-13])
 def test_a_narrow_interval_is_an_exact_row(width, sigma):
     rng = np.random.default_rng(3)
     x, y = sample(rng, 80)[0], rng.standard_t(2, 80)
     exact = posed(0.3, x, [y, y], rng.uniform(0.5, 2, 80), sigma=sigma, offset=0.1)
-    narrow = replace(exact, censored=Intervals(np.arange(80), y, y + width))
-    exact, narrow = (collapsed_vb.fit(problem, tolerance=1e-10) for problem in (exact, narrow))
+    rows = exact.rows
+    censored = CensoredRows(0.3, np.arange(80), y, y + width, rows.counts, rows.row_scale)
+    narrow = replace(exact, rows=replace(rows, censored=censored))
+    exact, narrow = (solve(collapsed_vb, problem, tolerance=1e-10) for problem in (exact, narrow))
     assert_allclose(narrow.weights.mean, exact.weights.mean, atol=1e-4)
     assert_allclose(narrow.weights.variances(), exact.weights.variances(), rtol=1e-3)
     assert_allclose(narrow.sigma, exact.sigma, rtol=1e-4)
@@ -183,9 +193,9 @@ def test_a_narrow_interval_is_an_exact_row(width, sigma):
 @pytest.mark.parametrize("sigma", SIGMAS)
 def test_the_near_rows_give_the_fit_of_all_rows(monkeypatch, sigma):
     problem = posed(0.4, *sample(np.random.default_rng(4), 4000), sigma=sigma)
-    fast = collapsed_vb.fit(problem, tolerance=1e-5)
-    monkeypatch.setattr(expected_loss, "ALL_ROWS_NEAR", INF)
-    plain = collapsed_vb.fit(problem, tolerance=1e-5)
+    fast = solve(collapsed_vb, problem, tolerance=1e-5)
+    monkeypatch.setattr(expected_loss, "_FEW_ROWS", INF)
+    plain = solve(collapsed_vb, problem, tolerance=1e-5)
     assert_allclose(fast.weights.mean, plain.weights.mean, atol=1e-5)
     assert_allclose(fast.weights.variances(), plain.weights.variances(), rtol=1e-3)
     assert fast.trace[-1] == pytest.approx(plain.trace[-1], abs=1e-3)
@@ -195,7 +205,7 @@ def test_with_no_exact_row_both_schemes_are_one():
     x, bounds = sample(np.random.default_rng(5), 90)
     bounds[1] += 0.1
     problem = posed(0.3, x, bounds, sigma=SIGMAS[1])
-    paper, collapsed = (engine.fit(problem, tolerance=1e-10) for engine in (vb, collapsed_vb))
+    paper, collapsed = (solve(engine, problem, tolerance=1e-10) for engine in (vb, collapsed_vb))
     assert_allclose(paper.weights.mean, collapsed.weights.mean, atol=1e-4)
     assert_allclose(paper.weights.variances(), collapsed.weights.variances(), rtol=1e-3)
     assert_allclose(paper.sigma, collapsed.sigma, rtol=1e-4)

@@ -1,20 +1,15 @@
 """Each shortcut for large tables, against the plain computation that it stands for."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._engines import collapsed_vb, expected_loss, vb
-from bqr._maths.features import DenseFeatures
-from bqr._maths.gaussian import update
-from bqr._maths.linalg import block_diagonal
-from bqr._stages import subsamples
-from bqr._terms import design
-from bqr._terms.prior import Prior, Scaled
+from bqr._likelihoods import expected_loss, observations
+from bqr._maths.gaussian import Sites, update
+from bqr._stages import first
+from bqr._terms import binding, design
 
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 25), 3), "g": np.repeat([*"abc"], 25)})
 
@@ -42,14 +37,11 @@ def assert_agree(fast, plain, shift, width):
 
 
 @pytest.mark.parametrize("calibrate", [False, True])
-def test_sparse_features_give_the_dense_fit(monkeypatch, calibrate):
+@pytest.mark.parametrize(("name", "value"), [("_SMALL_MATRIX", 0), ("_SPARSE_SHARE", 2)])
+def test_sparse_features_give_the_dense_fit(monkeypatch, name, value, calibrate):
     dense = predict("gp(x) + g", table(400), calibrate)
-    monkeypatch.setattr(design, "_DENSE_CELLS", 0)
+    monkeypatch.setattr(design, name, value)
     assert_agree(predict("gp(x) + g", table(400), calibrate), dense, 1e-7, 1e-7)
-
-
-def problem_of(terms, data, calibrate):
-    return bqr.Model(f"y ~ {terms}", data, 0.2, calibrate=calibrate)._fitter.prepared.problems[0]
 
 
 def groups(rows):
@@ -57,62 +49,48 @@ def groups(rows):
     return data.assign(y=data["y"] + 0.3 * np.sin(data["k"]))
 
 
-@pytest.mark.parametrize("engine", [collapsed_vb, vb])
-def test_eliminating_the_groups_gives_the_steps_of_dense_algebra(engine):
-    pooled = problem_of("x + g + (1 | k)", groups(400), False)
-    prior, features = pooled.prior, DenseFeatures(pooled.features.to_dense())
-    p, size = len(prior.fixed), features.size
-    assert size - p > 70
-    components = [*prior.components, Scaled(slice(p, size), prior.pooled, np.eye(size - p))]
-    whole = Prior(
-        block_diagonal([prior.fixed, np.zeros((size - p,) * 2)]), components, prior.hyperparameters
-    )
-    fits = []
-    for problem in (pooled, replace(pooled, features=features, prior=whole)):
-        sites = problem.features.sites(np.full(400, 9.0), 9 * problem.y)
-        start = problem.start._replace(sites=sites)
-        fits.append(engine.fit(replace(problem, start=start), tolerance=1e-10))
-    fast, plain = fits
-    assert fast.trace[0] == pytest.approx(plain.trace[0], abs=1e-7)
-    assert fast.trace[-1] == pytest.approx(plain.trace[-1], abs=1e-6)
-    assert_allclose(fast.theta, plain.theta, atol=1e-4)
-    assert_allclose(features.dot(fast.weights.mean - plain.weights.mean), 0, atol=1e-4)
-    assert_allclose(pooled.features.variance(fast.weights), features.variance(plain.weights), 1e-3)
+@pytest.mark.parametrize("method", ["collapsed_vb", "vb"])
+def test_eliminating_the_groups_gives_the_papers_fit_by_dense_algebra(monkeypatch, method):
+    def fit():
+        model = bqr.Model("y ~ x + g + (1 | k)", groups(400), 0.2, calibrate=False)
+        return model.fit(method, tolerance=1e-10, progressbar=False)
+
+    fast = fit()
+    monkeypatch.setattr(binding, "_FEWEST_BLOCKED_WEIGHTS", 1000)
+    plain = fit()
+    assert fast._posterior.design.blocked > plain._posterior.design.blocked
+    bounds = [own.bound()["bound"].iloc[-1] for own in (fast, plain)]
+    assert bounds[0] == pytest.approx(bounds[1], abs=1e-6)
+    assert_allclose(fast.hyperparameters["mean"], plain.hyperparameters["mean"], rtol=1e-4)
+    assert_allclose(fast.predict()["mean"], plain.predict()["mean"], atol=1e-4)
+    assert_allclose(fast.predict()["sd"], plain.predict()["sd"], rtol=5e-4)
 
 
-def test_the_pooled_block_gives_the_dense_fit(monkeypatch):
-    pooled = predict("gp(x) + g + (1 | k)", groups(800))
-    monkeypatch.setattr(design, "_MOST_UNPOOLED_GROUPS", 1000)
-    assert_agree(pooled, predict("gp(x) + g + (1 | k)", groups(800)), 0.06, 0.03)
+def test_eliminating_the_groups_gives_the_default_fit_by_dense_algebra(monkeypatch):
+    fast = predict("gp(x) + g + (1 | k)", groups(800))
+    monkeypatch.setattr(binding, "_FEWEST_BLOCKED_WEIGHTS", 1000)
+    assert_agree(fast, predict("gp(x) + g + (1 | k)", groups(800)), 0.05, 0.03)
 
 
 @pytest.mark.parametrize(
     ("terms", "noise", "calibrate"),
     [("gp(x) + g", "normal", False), ("gp(x, by=g)", "skewed", True)],
 )
-def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(
-    monkeypatch, terms, noise, calibrate
-):
-    problem = problem_of(terms, table(2 * expected_loss.ALL_ROWS_NEAR, noise=noise), calibrate)
-    guide, features = collapsed_vb.fit(problem), problem.features
-    loss, f = (
-        expected_loss.ExpectedLoss(problem),
-        update(problem.prior.root(guide.theta), guide.sites),
-    )
+def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(terms, noise, calibrate):
+    model = bqr.Model(f"y ~ {terms}", table(4000, noise=noise), 0.2, calibrate=calibrate)
+    (problem,), (guide,) = model._fitter.prepared.problems.whole, model._fitter.prepared.guides
+    rows, q, beta = problem.rows, guide.weights, guide.sigma.mean_inverse
+    features, reach = rows.features, expected_loss.Reach(rows)(q)
+    assert np.mean(np.abs(rows.y - rows.curve(q.mean)) < reach * rows.sd) < 0.5
 
-    def state():
-        answer = loss.at(f.posterior, guide.sigma.mean_inverse)
-        return collapsed_vb.State.of(problem, guide.sites, guide.theta, f, guide.sigma, *answer)
+    def step(sums):
+        precision = sums.precision.scaled(beta)
+        sites = Sites(precision, precision.dot(q.mean) + beta * sums.gradient)
+        return update(problem.prior.root(guide.theta), sites).posterior
 
-    # The window is first placed elsewhere, so it must move.
-    loss.at(f.posterior._replace(mean=f.posterior.mean + 0.2), 1.0)
-    fast = state()
-    assert len(loss.window.rows) < 0.9 * len(features)
-    monkeypatch.setattr(expected_loss, "ALL_ROWS_NEAR", np.inf)
-    loss = expected_loss.ExpectedLoss(problem)
-    plain = state()
-    assert fast.bound == pytest.approx(plain.bound, abs=1e-4)
-    a, b = (update(f.prior, state.target()).posterior for state in (fast, plain))
+    fast, plain = (expected_loss.expected_sums(rows, q, beta, own) for own in (reach, np.inf))
+    assert beta * fast.totals.loss == pytest.approx(beta * plain.totals.loss, abs=1e-4)
+    a, b = step(fast), step(plain)
     assert_allclose(features.dot(a.mean - b.mean) / features.variance(b) ** 0.5, 0, atol=1e-4)
     assert_allclose(features.variance(a), features.variance(b), rtol=2e-4)
 
@@ -120,14 +98,20 @@ def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(
 @pytest.mark.parametrize(
     ("terms", "noise", "rare", "shift", "width"),
     [
-        ("gp(x) + g", "skewed", 8, 0.75, 0.25),
+        ("gp(x) + g", "skewed", 8, 0.2, 0.1),
         ("gp(x) + (1 | g)", "normal", 8, 0.1, 0.03),
         ("x + g", "normal", 3, 0.01, 0.25),
     ],
 )
 def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, noise, rare, shift, width):
+    """The mean reads every row, so two fits differ only by where their ascents stop.
+
+    Each may stop √(2·0.003) = 0.08 sds from the maximum. The curvature comes from 8,000 rows, of
+    which a tenth bear on one point of a curve, so an sd has the relative error ½/√800 = 0.018.
+    """
     data = table(26_000, rare, noise)
-    assert len(data) > 2 * subsamples._SAMPLE_ROWS
+    assert len(data) > 2 * observations._SAMPLE_ROWS
     fast = predict(terms, data)
-    monkeypatch.setattr(subsamples, "_FIRST_ROWS", len(data))
+    monkeypatch.setattr(observations, "_SAMPLE_ROWS", len(data))
+    monkeypatch.setattr(first, "_FIRST_ROWS", len(data))
     assert_agree(fast, predict(terms, data), shift, width)

@@ -1,7 +1,5 @@
 """The Gibbs sampler against quadrature and Geweke's test, and its diagnostics against ArviZ."""
 
-from dataclasses import replace
-
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -10,15 +8,26 @@ import xarray as xr
 from scipy import signal, stats
 
 import bqr
-from bqr._engines import gibbs, guided, mixing
+from bqr._engines import gibbs, guided, limits, mixing
 from bqr._engines.moves import Proposal
 from bqr._engines.problem import Problem
+from bqr._likelihoods.censored import CensoredRows
+from bqr._likelihoods.quantile_rows import QuantileRows
 from bqr._maths.distributions import InverseGamma, Known, LogDensity
-from bqr._maths.features import DenseFeatures, SparseFeatures
-from bqr._maths.intervals import Intervals
-from bqr._terms.prior import Hyperparameter, Prior, Scaled
+from bqr._maths.features import Features
+from bqr._terms.components import Scaled
+from bqr._terms.prior import Hyperparameter, Place, Prior
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
+AMPLITUDE = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
+
+
+def posed(tau, features, ends, counts, scales, prior, sigma):
+    """A row with equal ends is exact."""
+    (own,), y = np.nonzero(ends[0] < ends[1]), np.clip(0.0, *ends)
+    censored = CensoredRows.of(tau, own, ends[:, own], counts, scales)
+    rows = QuantileRows(tau, features, np.zeros(features.size), y, counts, scales, scales, censored)
+    return Problem(rows, prior, sigma, prior.start, None)
 
 
 @pytest.mark.parametrize("turn", ["theta", "w"])
@@ -26,23 +35,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 def test_sweeps_keep_the_posterior(censored, turn):
     """Chains that start at draws from the posterior, by importance sampling, must end at such."""
     rng, tau, rows, chains = np.random.default_rng(0), 0.25, 4, 600
-    # Two dense weights with a learnt amplitude, and two pooled ones with a learnt sd.
-    columns = np.array([[0, 1, 2 + i % 2] for i in range(rows)], dtype=np.int32)
-    values = np.column_stack([np.ones(rows), np.linspace(-1, 1, rows), np.ones(rows)])
-    features = SparseFeatures(columns, values, np.eye(2), 4)
-    entry = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
-    shape = np.array([[1, 0.5], [0.5, 1]])
-    prior = Prior(np.zeros((2, 2)), [Scaled(slice(0, 2), 0, shape)], [entry, entry], pooled=1)
+    # Two dense weights with a learnt amplitude, and two groups' heights with a learnt sd.
+    dense = np.column_stack([np.ones(rows), np.linspace(-1, 1, rows)])
+    features = Features(dense, None, np.arange(rows) % 2, np.ones((rows, 1)), 2)
+    shape, prior = np.array([[1, 0.5], [0.5, 1]]), Prior(np.zeros((2, 2)), np.zeros((2, 1)))
+    prior.add(Place(slice(0, 2)), prior.declare(AMPLITUDE), Scaled(shape))
+    prior.add(Place(slice(0, 1), slice(0, 2)), prior.declare(AMPLITUDE), Scaled(np.eye(1)))
     y, counts, scales = (
         np.array([2, -1, 0.5, 1.5]),
         np.array([1, 2.5, 1, 0.5]),
         np.linspace(0.3, 0.6, rows),
     )
-    ends = Intervals(np.arange(3), np.array([1, -np.inf, 0.3]), np.array([np.inf, -0.5, 1.5]))
-    problem = Problem(
-        tau, features, y, counts, scales, np.zeros(4), prior, InverseGamma(6.0, 3.0), None,
-        ends if censored else None,
-    )  # fmt: skip
+    ends = np.array([[1, -np.inf, 0.3, 1.5], [np.inf, -0.5, 1.5, 1.5]] if censored else [y, y])
+    problem = posed(tau, features, ends, counts, scales, prior, InverseGamma(6.0, 3.0))
 
     many = 200_000
     theta, sigma = rng.normal(np.log(0.7), 0.4, (many, 2)), 3 / rng.gamma(6, size=many)
@@ -54,7 +59,7 @@ def test_sweeps_keep_the_posterior(censored, turn):
     )
     each = law.pdf(y)
     if censored:
-        each[:, :3] = (law.cdf(np.r_[ends.high, 0]) - law.cdf(np.r_[ends.low, 0]))[:, :3]
+        each[:, :3] = (law.cdf(ends[1]) - law.cdf(ends[0]))[:, :3]
     mass = np.prod(each**counts, axis=1)
     mass /= mass.sum()
 
@@ -79,24 +84,22 @@ def test_sweeps_keep_the_posterior(censored, turn):
 def test_gewekes_joint_distribution():
     """Drawing y given the unknowns, censoring it, and sweeping must leave them at their prior."""
     rng, tau, rows = np.random.default_rng(0), 0.25, 4
-    features = DenseFeatures(np.c_[np.ones(rows), np.linspace(-1, 1, rows)])
-    entry = Hyperparameter("", "amplitude", "", 1.0, LogDensity.log_normal(0.7, 0.4), 0.0, True)
-    prior = Prior(np.zeros((2, 2)), [Scaled(slice(0, 2), 0, np.eye(2))], [entry])
+    features = Features(np.c_[np.ones(rows), np.linspace(-1, 1, rows)])
+    prior = Prior(np.zeros((2, 2)))
+    prior.add(Place(slice(0, 2)), prior.declare(AMPLITUDE), Scaled(np.eye(2)))
     sites, scales = (
         features.sites(np.full(rows, 0.3), np.full(rows, 0.2)),
         np.linspace(0.5, 1, rows),
     )
     proposal, ones = Proposal.around(np.zeros(1), 0.2 * np.eye(1), 0.8), np.ones(rows)
-    problem = Problem(
-        tau, features, ones, ones, scales, np.zeros(2), prior, InverseGamma(6, 3), None
-    )
+    problem = posed(tau, features, np.ones((2, rows)), ones, scales, prior, InverseGamma(6, 3))
     guides = [guided.gaussian(problem, sites, prior.start)]
     state, seen = gibbs.State(np.zeros((1, 2)), np.zeros((1, 1)), ones[:1], guides, ones[:1]), []
     for turn in ["theta", "w"] * 1000:
         noise = rng.exponential(size=rows) / tau - rng.exponential(size=rows) / (1 - tau)
         y = features.dot(state.weights[0]) + state.sigma * scales * noise
         bounds = np.where(y > 1, [[1], [np.inf]], np.where(y < 0, np.floor([y, y + 1]), y))
-        seen_as = replace(problem, y=y, censored=Intervals.among(bounds))
+        seen_as = posed(tau, features, bounds, ones, scales, prior, problem.sigma)
         sweeper = gibbs.Sweeper(seen_as, sites, proposal)
         state = sweeper.sweep(state, turn, rng)
         w = sweeper.rows.draw_latents(
@@ -203,7 +206,7 @@ def test_held_hyperparameters_are_the_vb_fits(model):
 
 
 def test_memory_is_bounded(model, monkeypatch):
-    monkeypatch.setattr(guided, "MOST_KEPT_LATENTS", 1000)
+    monkeypatch.setattr(limits, "MOST_KEPT_LATENTS", 1000)
     assert "w" not in model.fit("gibbs", draws=10, tune=0).idata["posterior"]
     with pytest.raises(ValueError, match="limit"):
         model.fit("gibbs", draws=10**8)
@@ -235,8 +238,8 @@ def test_a_prior_that_it_cannot_honour_is_refused():
 
 def test_ellipses_alone_keep_the_posterior_under_a_poor_guide():
     rng, chains, ones = np.random.default_rng(0), 3000, np.ones(1)
-    features, u = DenseFeatures(np.ones((1, 1))), np.linspace(-6, 6, 2401)
-    problem = Problem(0.2, features, ones, ones, ones, 0 * ones, Prior(np.eye(1)), Known(0.3), None)
+    features, u = Features(np.ones((1, 1))), np.linspace(-6, 6, 2401)
+    problem = posed(0.2, features, np.ones((2, 1)), ones, ones, Prior(np.eye(1)), Known(0.3))
     sites, each = features.sites(4 * ones, -ones), np.ones(chains)
     cdf = np.cumsum(np.exp(-(1 - u) * (0.2 - (u > 1)) / 0.3 - u**2 / 2))
     first = np.interp(rng.random((chains, 1)), cdf / cdf[-1], u)

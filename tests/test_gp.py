@@ -8,9 +8,8 @@ from scipy import optimize
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 
 import bqr
-from bqr._engines.evidence import hyperparameter_root, improve, slope
+from bqr._engines.evidence import derivatives, hyperparameter_root, improve
 from bqr._maths.gaussian import update
-from bqr._models.hyperpriors import main_hyperpriors
 from bqr._terms.bases import (
     Basis,
     InducingBasis,
@@ -20,6 +19,7 @@ from bqr._terms.bases import (
     TermCovariance,
     distinct_rows,
 )
+from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.kernels import KERNELS, Geometry
 
 SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
@@ -83,7 +83,7 @@ def test_a_basis_knows_its_own_error(name, inputs):
 def held_sites(terms):
     """A prior, sites of Gaussian noise, and a θ that is not the optimum."""
     model = bqr.Model(f"y ~ {terms}", table(200))
-    design, rows = model._design, model._fitter.rows
+    design, rows = model._design, model._fitter.source.rows
     prior = design.prior(main_hyperpriors(rows.scale, {}, True))
     features = design.features(rows.frame, 200, training=True)
     sites = features.sites(np.full(200, 4.0), 4 * rows.y)
@@ -121,10 +121,10 @@ def differences(function, at, h=1e-3):
 )
 def test_the_evidence_gradient_matches_finite_differences(terms):
     prior, sites, theta = held_sites(terms)
-    found = slope(prior, theta, update(prior.root(theta), sites))
+    found = derivatives(prior, theta, update(prior.root(theta), sites))
     expected = differences(lambda free: objective(free, prior, sites, theta), theta[prior.free])
     assert_allclose(found.gradient, expected, rtol=1e-3, atol=1e-3)
-    assert np.linalg.eigvalsh(found.curvature).min() > 0
+    assert np.linalg.matrix_rank(found.root) == len(prior.free)
 
 
 @pytest.mark.parametrize("terms", ["gp(a) + gp(b)", "gp(a) + (1 | g)"])
@@ -145,7 +145,8 @@ def test_hyperparameter_uncertainty_follows_the_slope_of_the_mean():
     prior, sites, theta = held_sites("gp(a) + gp(b)")
     current = update(prior.root(theta), sites)
     jacobian = differences(lambda at: update(prior.root(at), sites).posterior.mean, theta)
-    expected = jacobian.T @ np.linalg.solve(slope(prior, theta, current).curvature, jacobian)
+    spread = jacobian.T @ derivatives(prior, theta, current).root
+    expected = spread @ spread.T
     root = hyperparameter_root(prior, theta, current)
     assert_allclose(root @ root.T, expected, atol=1e-4 * expected.max())
 

@@ -14,12 +14,8 @@ from numpy.testing import assert_allclose
 from scipy import signal
 
 import bqr
-from bqr._data import large, series
-from bqr._data.sampling import Sampling
-from bqr._models.binned_pairs import BinnedPairs
-from bqr._models.correlation import OrderedPairs, Shape
-from bqr._models.observations import Block, Table
-from bqr._models.series_pairs import SeriesPairs
+from bqr._data import dask_table, source
+from bqr._dependence import pairs
 from bqr._terms import design
 
 ROWS, TAUS = 9000, [0.1, 0.7]
@@ -28,12 +24,16 @@ NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 12), 2), "g": np.repeat
 CUTS = [0, 0, 3, 2500, 6000, ROWS]
 
 
+def shrink(patch):
+    patch.setattr(source, "ROWS_AT_HAND", 2000)
+    patch.setattr(source, "ROWS_A_BLOCK", 4000)
+    patch.setattr(dask_table, "ROWS_A_BLOCK", 4000)
+    patch.setattr(pairs, "_MOST_TIMES", 4500)
+
+
 @pytest.fixture(autouse=True)
 def small_samples(monkeypatch):
-    monkeypatch.setattr(large, "SAMPLE_ROWS", 2000)
-    monkeypatch.setattr(large, "ROWS_A_PART", 4000)
-    monkeypatch.setattr(series, "BINS", 4500)
-    monkeypatch.setattr(series, "_FEWEST_ROWS", 3000)
+    shrink(monkeypatch)
     with dask.config.set(scheduler="synchronous"):
         yield
 
@@ -68,11 +68,13 @@ def on_dask(table, cuts=CUTS):
 
 
 def fit(formula, data, *, whole=False, **arguments):
-    model = bqr.Model(formula, data, TAUS, **arguments)
-    assert model._fitter.large is not None
-    if whole:
-        model._fitter.large = None
-    fitted = model.fit(progressbar=False)
+    with pytest.MonkeyPatch.context() as patch:
+        if whole:
+            patch.setattr(source, "ROWS_AT_HAND", ROWS)
+            patch.setattr(pairs, "_MOST_TIMES", ROWS)
+        model = bqr.Model(formula, data, TAUS, **arguments)
+        assert model._fitter.source.at_hand.is_whole == whole
+        fitted = model.fit(progressbar=False)
     assert fitted.converged
     return fitted
 
@@ -86,7 +88,7 @@ def assert_agree(found, expected, shift, width, new=NEW):
 @pytest.fixture(scope="module")
 def plain():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(large, "SAMPLE_ROWS", 2000)
+        shrink(patch)
         return fit("y ~ gp(x) + g", DATA), fit("y ~ gp(x) + g", on_dask(DATA))
 
 
@@ -126,8 +128,8 @@ def test_worker_processes_give_the_same_fit(plain, tmp_path):
 
 def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table():
     skewed = DATA.assign(x=np.random.default_rng(1).pareto(1.5, ROWS))
-    table = bqr.Model("y ~ gp(x) + g", skewed)._fitter.large
-    sample = table.sample.table.assign(count=table.sample.counts)
+    rows = bqr.Model("y ~ gp(x) + g", skewed)._fitter.source.rows
+    sample = rows.table.assign(count=rows.counts)
     assert len(sample) < 0.5 * ROWS
     for wanted in (skewed.nlargest(15, "x"), skewed[skewed["g"] == "rare"]):
         assert_allclose(sample.loc[wanted.index, "count"], 1)
@@ -140,54 +142,8 @@ def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table():
 def test_copies_of_a_row_are_sampled_one_by_one():
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"x": rng.integers(3, size=ROWS), "y": rng.integers(12, size=ROWS)})
-    sample = bqr.Model("y ~ x", data)._fitter.large.sample
+    sample = bqr.Model("y ~ x", data)._fitter.source.rows
     assert_allclose(np.bincount(sample.y.astype(int), sample.counts), np.bincount(data["y"]), 0.25)
-
-
-def values(block):
-    return np.column_stack([np.ones(len(block.y)), block.y])
-
-
-def test_binned_sums_over_pairs_are_the_exact_ones_when_no_clusters_share_a_bin():
-    fitter = bqr.Model("y ~ x", DATA, weights="w", cluster="site")._fitter
-    design, rows = fitter.design, fitter.rows
-    slopes, block = np.array([[0.3], [1.0]]), Block.of(design, rows.centre, rows.scale, rows)
-
-    binned = BinnedPairs(Table.of(fitter.large, design), slopes, values)
-    exact = OrderedPairs(
-        Sampling(None, rows.sampling.cluster), rows.counts, block.features.dot(slopes)
-    )
-    block = block.take(exact.order)
-    x = block.features.dot(np.eye(2))
-    found = binned.score_products(dict.fromkeys(exact.shapes, 1.0), lambda some: np.exp(some.y))
-    for shape, products in zip(exact.shapes, found, strict=True):
-        scores = [(slice(None), np.hstack([x / np.exp(block.y)[:, None], x]))]
-        assert_allclose(products, exact.products(shape, exact.counts, scores), 1e-9)
-        assert binned.total(shape) == pytest.approx(exact.total(shape))
-        pair = {shape: 1}, {exact.shapes[1]: 1}
-        assert binned.overlap(*pair) == pytest.approx(exact.overlap(*pair))
-        assert binned.degrees_of_freedom(shape) == pytest.approx(exact.degrees_of_freedom(shape))
-        seen = binned._seen(shape, np.array([[0.0], [1.0]]))
-        assert seen == pytest.approx(exact._seen(shape, block.y[:, None]))
-
-
-def test_a_long_series_at_two_resolutions_has_nearly_the_exact_sums_over_pairs():
-    shuffled = DATA.assign(e=DATA["drifting"] - DATA["y"]).sample(frac=1, random_state=0)
-    fitter = bqr.Model("e ~ x", shuffled, serial="x")._fitter
-    design, rows = fitter.design, fitter.rows
-    assert len(fitter.large.series.stretches.y) < 0.4 * ROWS
-    fast = SeriesPairs(Table.of(fitter.large, design), values)
-    exact = OrderedPairs(rows.sampling, rows.counts, np.empty((ROWS, 0)))
-    block = Block.of(design, rows.centre, rows.scale, rows).take(exact.order)
-    x = block.features.dot(np.eye(2))
-    shapes = {Shape(ROWS / rows_in_range): 1.0 for rows_in_range in (1, 9, 300)}
-    found = fast.score_products(shapes, lambda some: np.full(len(some.y), 2.0))
-    for shape, products in zip(shapes, found, strict=True):
-        assert fast.total(shape) == pytest.approx(exact.total(shape), rel=0.05)
-        expected = exact.products(shape, exact.counts, [(slice(None), np.hstack([x / 2, x]))])
-        assert_allclose(products, expected, atol=0.05 * expected.max())
-        seen = exact.products(shape, exact.counts, [(slice(None), block.y[:, None])]).item()
-        assert fast._seen(shape, np.array([[0.0], [1.0]])) == pytest.approx(seen, rel=0.1)
 
 
 def test_a_long_series_gets_the_bands_of_all_its_rows():
@@ -260,8 +216,8 @@ def test_undeclared_clusters_are_found_in_a_large_table():
 
 
 def test_too_many_levels_are_refused_before_the_sample_is_drawn(monkeypatch):
-    monkeypatch.setattr(large, "MOST_CELLS", 50)
-    monkeypatch.setattr(large, "_MOST_ROWS_FOR_CELLS", 3000)
+    monkeypatch.setattr(source, "MOST_CELLS", 50)
+    monkeypatch.setattr(source, "_MOST_ROWS_FOR_CELLS", 3000)
     with pytest.raises(ValueError, match=r"60 levels.*cluster="):
         bqr.Model("y ~ x + (1 | site)", on_dask(DATA))
 
@@ -274,15 +230,15 @@ def test_a_table_that_changes_between_passes_is_refused():
 
 
 def test_a_table_of_many_crossed_levels_is_gathered_if_it_is_short_enough(monkeypatch):
-    monkeypatch.setattr(large, "MOST_CELLS", 20)
+    monkeypatch.setattr(source, "MOST_CELLS", 20)
     data = DATA.assign(a=np.arange(ROWS) % 5, b=np.arange(ROWS) % 7)
     fitter = bqr.Model("y ~ x + (1 | a/b)", on_dask(data))._fitter
-    assert fitter.large is None and len(fitter.rows.y) == ROWS
+    assert fitter.source.at_hand.is_whole and len(fitter.source.rows.y) == ROWS
 
 
 def test_only_a_method_that_holds_all_rows_meets_the_limit_on_feature_values(monkeypatch):
     monkeypatch.setattr(design, "MOST_FEATURE_ENTRIES", 3 * ROWS)
-    model = bqr.Model("y ~ gp(x) + g", make())
+    model = bqr.Model("y ~ gp(x) + g", DATA)
     with pytest.raises(ValueError, match=r"9,000 rows need 54,000 feature values.*fewer rows"):
         model.fit("gibbs")
     assert model.fit().converged

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, linalg, stats
+from scipy import integrate, linalg, sparse, stats
 from sklearn.metrics import mean_pinball_loss
 
 import bqr
 from bqr._maths.distributions import HalfGIG, InverseGamma
-from bqr._maths.features import DenseFeatures, SparseFeatures
-from bqr._maths.gaussian import PriorRoot, apply_covariance, update
+from bqr._maths.features import Features
+from bqr._maths.gaussian import PriorRoot, update
 from bqr._maths.linalg import pivoted_cholesky
 from bqr._maths.pinball import laplace_log_density
 from bqr._maths.quantiles import SampleQuantiles
@@ -131,13 +131,14 @@ def sparse_rows(rng, rows, groups):
     columns = rng.integers(DENSE - 2, size=(rows, 1)) + np.arange(3)
     values, mixing = rng.normal(size=(rows, 3)), rng.normal(size=(DENSE, DENSE))
     matrix = sum(values[:, [j]] * mixing[columns[:, j]] for j in range(3))
-    if groups:
-        # The last group has no rows, and keeps its prior.
-        group = rng.integers(groups - 1, size=rows)
-        columns = np.column_stack([columns, DENSE + group])
-        values = np.column_stack([values, np.ones(rows)])
-        matrix = np.hstack([matrix, np.eye(groups)[group]])
-    return SparseFeatures(columns.astype(np.int32), values, mixing, DENSE + groups), matrix
+    entries = values.ravel(), columns.ravel(), np.arange(0, values.size + 1, 3)
+    splines = sparse.csr_array(entries, (rows, DENSE))
+    if not groups:
+        return Features(splines, mixing), matrix
+    # The last group has no rows, and keeps its prior.
+    group, local = rng.integers(groups - 1, size=rows), rng.normal(size=(rows, 2))
+    blocks = (np.eye(groups)[group, :, None] * local[:, None]).reshape(rows, -1)
+    return Features(splines, mixing, group, local, groups), np.hstack([matrix, blocks])
 
 
 @pytest.mark.parametrize("rows", [4, 60, 100_000])
@@ -146,18 +147,20 @@ def test_the_gaussian_update_matches_dense_algebra(rows, dense, groups):
     rng = np.random.default_rng(rows)
     features, x = sparse_rows(rng, rows, groups)
     assert_allclose(features.to_dense(), x, atol=1e-12)
-    features = DenseFeatures(x) if dense else features
+    features = Features(x) if dense else features
     precision, shift = rng.exponential(10 / rows, rows), rng.normal(0, rows**-0.5, rows)
     k = stats.wishart(DENSE + 3, np.eye(DENSE) / DENSE).rvs(random_state=rng)
     sites = features.sites(precision, shift)
-    found = update(PriorRoot(np.linalg.cholesky(k), 0.6), sites)
+    block = np.array([[0.6, 0], [0.3, 0.5]])
+    blocks = np.tile(block, (groups, 1, 1)) if groups else np.empty((0, 0, 0))
+    found = update(PriorRoot(np.linalg.cholesky(k), blocks), sites)
 
-    k, gram = linalg.block_diag(k, 0.36 * np.eye(groups)), (x.T * precision) @ x
+    k, gram = linalg.block_diag(k, *[block @ block.T] * groups), (x.T * precision) @ x
     covariance = np.linalg.inv(gram + np.linalg.inv(k))
     mean, identity = covariance @ (shift @ x), np.eye(len(k))
-    assert_allclose(sites.gram.dot(identity), gram, atol=1e-9)
+    assert_allclose(sites.precision.dot(identity), gram, atol=1e-9)
     assert_allclose(found.posterior.mean, mean, atol=1e-9)
-    assert_allclose(apply_covariance(found.posterior, identity), covariance, atol=1e-9)
+    assert_allclose(found.posterior.dot(identity), covariance, atol=1e-9)
     assert_allclose(features.dot(mean), x @ mean, atol=1e-9)
     assert_allclose(features.variance(found.posterior), (x @ covariance * x).sum(axis=1))
     assert found.degrees_of_freedom() == pytest.approx(np.trace(covariance @ gram))

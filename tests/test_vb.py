@@ -11,8 +11,8 @@ from scipy import optimize, special, stats
 from sklearn.gaussian_process.kernels import Matern
 
 import bqr
-from bqr._engines import collapsed_vb, evidence, stopping, vb
-from bqr._maths.features import SparseFeatures
+from bqr._engines import collapsed_vb, elbo, evidence, vb
+from bqr._maths.features import Features
 from bqr._maths.gaussian import PriorRoot, Sites, update
 
 A0 = B0 = 1e-6
@@ -289,21 +289,21 @@ def test_a_bound_that_is_flat_to_rounding_is_convergence(engine, kind):
     y = {"noisy": y, "tied": y.round(), "line": 2 * x, "constant": 0 * x + 3}[kind]
     with warnings.catch_warnings(action="ignore", category=bqr.BqrWarning):
         model = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, 0.4, calibrate=False)
-    assert engine.fit(model._fitter.prepared.problems[0], tolerance=0).converged
+    (estimate,) = engine.fit(model._fitter.prepared.problems, lambda *_: None, tolerance=0)
+    assert estimate.converged
 
 
 def test_the_promised_gain_is_the_divergence_of_a_short_step():
     rng, step = np.random.default_rng(0), 1e-3
-    columns = np.c_[np.zeros(30), np.ones(30), 2 + np.arange(30) % 4].astype(np.int32)
-    features = SparseFeatures(columns, np.c_[rng.normal(size=(30, 2)), np.ones(30)], np.eye(2), 6)
+    features = Features(rng.normal(size=(30, 2)), None, np.arange(30) % 4, np.ones((30, 1)), 4)
     sites, target = (
         features.sites(rng.exponential(size=30), rng.normal(size=30) / 3) for _ in "ab"
     )
-    prior = PriorRoot(np.eye(2), 1.0)
+    prior = PriorRoot(np.eye(2), np.ones((4, 1, 1)))
     here, there = sites, sites.towards(target, step)
-    a, b = (np.eye(6) + each.gram.dot(np.eye(6)) for each in (here, there))
+    a, b = (np.eye(6) + each.precision.to_dense() for each in (here, there))
     gap = np.linalg.solve(b, there.shift) - np.linalg.solve(a, here.shift)
     ratio = np.linalg.solve(a, b)
     divergence = 0.5 * (np.trace(ratio) - 6 - np.linalg.slogdet(ratio)[1] + gap @ b @ gap)
-    found = stopping.promised_gain(update(prior, sites).posterior, sites, target)
+    found = elbo.promised_gain(update(prior, sites).posterior, sites, target)
     assert found == pytest.approx(divergence / step**2, rel=3e-3)

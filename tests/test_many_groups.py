@@ -1,4 +1,4 @@
-"""The fit of very many groups, against the ordinary one; and questions that name a few of them."""
+"""The fit of very many groups, and questions that name a few of them."""
 
 import tracemalloc
 from functools import cache
@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bqr
+from bqr._maths import gaussian
 from bqr._posterior import weights
-from bqr._stages.crowd import shards
 from bqr._terms import design
 
 GROUPS, TAUS = 1200, [0.04, 0.6]
@@ -29,13 +29,12 @@ def table():
 
 
 @cache
-def fitted(formula, crowd, calibrate=True):
+def fitted(formula, compressed=True):
+    """A compressed fit keeps only the shared normals that move the groups appreciably."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "_FEWEST_GROUPS", 0 if crowd else GROUPS)
-        patch.setattr(shards, "_core_size", lambda *_: 390)
-        fit = bqr.Model(formula, table(), TAUS, calibrate=calibrate).fit(random_seed=0)
+        patch.setattr(gaussian, "_FEW_VALUES", 1 if compressed else np.inf)
+        fit = bqr.Model(formula, table(), TAUS).fit(random_seed=0)
     assert fit.converged
-    assert bool(fit._posterior.design.ties) == crowd
     return fit
 
 
@@ -48,30 +47,29 @@ def assert_agree(fast, plain, shift, width):
 
 
 @pytest.mark.parametrize("formula", [SMOOTH, "y ~ x + w + (1 | g)"])
-def test_it_is_the_ordinary_fit(formula):
+def test_compressing_the_covariance_leaves_the_fit(formula):
     fast, plain = fitted(formula, True), fitted(formula, False)
-    assert len(fast._posterior.weights.own[0].root) < GROUPS / 2
-    # The large group's band is mostly the shared curves', which this small core has only roughly.
-    large, rows = table()[:300:30], table()[300::7]
-    assert_agree(fast.predict(large), plain.predict(large), 0.3, 0.15)
-    assert_agree(fast.predict(rows), plain.predict(rows), 0.3, 0.03)
+    assert fast._posterior.weights.inherited[0].cross.size < (
+        plain._posterior.weights.inherited[0].cross.size
+    )
+    rows = table()[::7]
+    assert_agree(fast.predict(rows), plain.predict(rows), 0.05, 0.03)
     assert_agree(fast.predict(rows.assign(g=-1)), plain.predict(rows.assign(g=-1)), 0.02, 0.02)
-    assert_agree(fast.effects(rows[::20]), plain.effects(rows[::20]), 0.4, 0.1)
+    assert_agree(fast.effects(rows[::20]), plain.effects(rows[::20]), 0.05, 0.1)
 
 
-def test_the_sum_of_many_groups_is_as_precise_as_in_the_ordinary_fit():
+def test_the_sum_of_many_groups_is_as_precise_as_without_compression():
     rows = table().groupby("g").head(1)[1::4]
     sds = [
-        fitted(SMOOTH, crowd).predict_draws(rows, draws=300).mean("obs").std("draw")
-        for crowd in (True, False)
+        fitted(SMOOTH, compressed).predict_draws(rows, draws=300).mean("obs").std("draw")
+        for compressed in (True, False)
     ]
     assert_allclose(*sds, rtol=0.2)
 
 
-@pytest.mark.parametrize("crowd", [True, False])
-def test_lazy_draws_have_the_moments_of_predict_and_serve_a_row_as_in_a_batch(crowd):
-    fit, rows = fitted(SMOOTH, crowd), table()[::2000]
-    assert fit._posterior.weights.is_lazy
+def test_lazy_draws_have_the_moments_of_predict_and_serve_a_row_as_in_a_batch():
+    fit, rows = fitted(SMOOTH, True), table()[::2000]
+    assert fit._posterior.weights.drawn_at_once < GROUPS
     draws, bands = fit.predict_draws(rows, draws=6000)[0], fit.predict(rows)
     found = pd.DataFrame(
         {"mean": draws.mean("draw").values.ravel(), "sd": draws.std("draw").values.ravel()}
@@ -83,7 +81,7 @@ def test_lazy_draws_have_the_moments_of_predict_and_serve_a_row_as_in_a_batch(cr
 def test_lazy_draws_are_joint_across_levels_as_eager_ones_are(monkeypatch):
     fit, rows = fitted(SMOOTH, False), table()[500::3000]
     lazy = fit.predict_draws(rows, draws=2000).diff("tau").std("draw")
-    monkeypatch.setattr(weights, "_MOST_EAGER_GROUPS", GROUPS)
+    monkeypatch.setattr(weights, "_MOST_DRAWN_AT_ONCE", GROUPS)
     assert_allclose(lazy, fit.predict_draws(rows, draws=2000).diff("tau").std("draw"), rtol=0.08)
 
 
@@ -108,7 +106,7 @@ def test_it_is_saved_whole(tmp_path):
     assert loaded.centile(rows).equals(fit.centile(rows))
 
 
-def test_too_many_groups_for_another_method_are_refused_before_it_starts(monkeypatch):
-    monkeypatch.setattr(design, "MOST_GROUP_CELLS", 2 * GROUPS - 1)
-    with pytest.raises(ValueError, match="1,200 groups beside 2 other weights"):
-        bqr.Model("y ~ x + (1 | g)", table()).fit(method="gibbs")
+def test_too_many_groups_are_refused_before_the_fit(monkeypatch):
+    monkeypatch.setattr(design, "MOST_BLOCK_ENTRIES", 3 * GROUPS - 1)
+    with pytest.raises(ValueError, match=r"1,200 groups.* 2 other weights"):
+        bqr.Model("y ~ x + (1 | g)", table())
