@@ -309,7 +309,9 @@ def scorer(y, left, right):
     bounds = np.where(
         y > right, [right, right + np.inf], np.where(y < left, [left - np.inf, left], y)
     )
-    rows = bqr.Model("between(a, b) ~ 1", dict(zip("ab", bounds, strict=True)))._fitter.rows
+    rows = bqr.Model(
+        "between(a, b) ~ 1", dict(zip("ab", bounds, strict=True))
+    )._fitter.source.contiguous
     return Scorer(rows, np.arange(len(y)))
 
 
@@ -366,8 +368,8 @@ def test_a_censored_response_is_refitted_and_scored_as_censored(data):
 
 def test_a_y_between_two_ends_is_spread_over_them():
     ends = {"a": np.arange(10.0), "b": np.arange(10.0) + 2}
-    found = Scorer(bqr.Model("between(a, b) ~ 1", ends)._fitter.rows, np.arange(3))
+    found = Scorer(bqr.Model("between(a, b) ~ 1", ends)._fitter.source.contiguous, np.arange(3))
     np.testing.assert_allclose(found.loss(np.full(3, 2.0), 0.75), [0.25, 0.25, 0.75])
     np.testing.assert_allclose(found.share_below(np.full(3, 2.0)), [[1, 0.5, 0], [1, 1, 1]])
     with pytest.warns(bqr.BqrWarning, match="wider than its sd"):
-        Scorer(bqr.Model("between(a, b + 5) ~ 1", ends)._fitter.rows, np.arange(3))
+        Scorer(bqr.Model("between(a, b + 5) ~ 1", ends)._fitter.source.contiguous, np.arange(3))

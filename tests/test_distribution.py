@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import bqr
 from bqr._data.transform import Transform
-from bqr._likelihoods.noise import CENTRES, Noise
+from bqr._likelihoods.noise import CENTRES, Noise, normal_score, unwarp
 from bqr._terms.formula import parse
 
 TAUS = [0.1, 0.5, 0.9]
@@ -52,9 +52,10 @@ def far():
 def test_a_stack_of_laws_is_each_law(seed, tau, k):
     gammas = 0.4 * np.random.default_rng(seed).normal(size=(len(CENTRES), 3))
     stack = Noise(gammas)
-    e = stack.unwarp(stack.invert(special.logit(tau)), k)
+    e = unwarp(stack.invert(special.logit(tau)), k)
     each = [
-        Noise(gamma).normal_scores(e[[j]], np.array([k]))[0] for j, gamma in enumerate(gammas.T)
+        normal_score(Noise(gamma).logits(e[[j]], np.array([k])))[0]
+        for j, gamma in enumerate(gammas.T)
     ]
     if np.abs(e).max() < 1e100:
         np.testing.assert_allclose(each, special.ndtri(tau), atol=1e-7)

@@ -45,9 +45,10 @@ def line_up(
         )
     for item in models.values():
         item._fitter.refuse_dask("cross_validate")
-    kept = _shared_rows({name: model._fitter.rows for name, model in models.items()})
+    read = {name: item._fitter.source.contiguous for name, item in models.items()}
+    kept = _shared_rows(read)
     first = next(iter(models.values()))
-    own = {name: model._fitter.rows.among(kept) for name, model in models.items()}
+    own = {name: each.among(kept) for name, each in read.items()}
     rows = next(iter(own.values()))
     inputs = _numeric_inputs(rows, first._design) if len(models) < len(named) else np.empty(0)
     contenders = {
