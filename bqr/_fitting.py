@@ -23,6 +23,7 @@ from bqr._posterior.record import Deferred, Record
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
 from bqr._stages.preparation import Preparation, calibrated, prepare
+from bqr._stages.sampled import with_draws
 from bqr._stages.undeclared import undeclared
 from bqr._terms.design import Design
 from bqr.priors._families import Family
@@ -91,9 +92,10 @@ class Fitter:
             started = time.perf_counter()
             held, figures = self._held(prepared, hyperparameters), {}
             if registry.ENGINES[method].samples_first and self.calibrate:
-                first, figures = registry.module(method).fit_first(
-                    prepared, held is None, rng, tick, **options
+                draws, figures = registry.module(method).sample_first(
+                    prepared.first.best, held is None, rng, tick, **options
                 )
+                first = with_draws(prepared.first, draws["weights"], draws["theta"])
                 prepared = calibrated(first, self.taus, lambda text, steps=0: tick(text, 0))
             problems = prepared.problems if held is None else prepared.problems.held(held)
             if is_default and not isinstance(problems.on_sample[0].sigma, LogDensity):

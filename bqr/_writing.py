@@ -1,7 +1,7 @@
 """Handing a model to PyMC, and taking its trace back. PyMC is imported on first use."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +13,17 @@ from bqr._engines.problem import Estimate
 from bqr._errors import unknown
 from bqr._fit import Fit
 from bqr._fitting import Fitter
+from bqr._posterior.assembly import assemble
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.weights import DrawnWeights
 from bqr._runtime import blas_threads
 
 if TYPE_CHECKING:
     import pymc as pm
 
     from bqr._engines.pymc.graph import Graph
+
+_UNKNOWNS = ("u", "theta", "sigma", "w")
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,9 @@ class Writer:
             raise ValueError(
                 "part='distribution' has no w and no new rows. Leave out latent= and new=."
             )
-        from bqr._engines.pymc.distribution import DistributionGraph
+        from bqr._engines.pymc.distribution import distribution_graph
 
-        first, rows = self.fitter.prepared.first, self.fitter.rows
-        assert first is not None
-        writer = DistributionGraph(first.to_dense(), centre=rows.centre, scale=rows.scale)
-        return writer.graph(row_labels(rows)).model
+        return distribution_graph(self.fitter.prepared.first.best).model
 
     def from_trace(self, trace: Any) -> Fit:
         """Return the fit whose curves are the trace's own."""
@@ -64,23 +65,20 @@ class Writer:
             draws, stats = traces.read(self._quantiles(latent), groups)
         is_chain = bool(groups["sample_stats"]) or len(draws["z"]) > 1
         estimates = []
-        for k, problem in enumerate(prepared.problems):
-            u, theta, sigma, w = traces.unknowns(problem, draws, k)
+        for k, problem in enumerate(prepared.problems.whole):
+            own = {name: draws[name][:, :, k] for name in _UNKNOWNS if name in draws}
+            u, theta, sigma, w = traces.unknowns(problem, own)
             estimates.append(
-                traces.chain_estimate(problem, draws, stats, k)
+                traces.chain_estimate(problem, own, stats)
                 if is_chain
                 else Estimate(u, theta, sigma, w=w)
             )
         # The graph has joined the stages already.
-        joined = [
-            replace(estimate, weights=draws["weights"][:, :, k] - problem.prior_mean)
-            for k, (problem, estimate) in enumerate(zip(prepared.problems, estimates, strict=True))
-        ]
-        posterior = fitter.posterior(replace(prepared, joins=None), joined, 0)
+        normals = None
         if prepared.joins is not None:
             normals = draws["z_pilot"][..., : prepared.joins[0].error.root.shape[1]]
-            weights: Any = posterior.weights
-            posterior = replace(posterior, weights=replace(weights, normals=normals))
+        joined, rng = DrawnWeights(draws["weights"], normals), np.random.default_rng(0)
+        posterior = assemble(prepared, estimates, fitter.noncrossing, 0, rng, joined)
         method = "nuts" if "diverging" in stats else "trace" if is_chain else "advi"
         options = {"from_trace": True}
         return fitter.finish(
@@ -88,15 +86,17 @@ class Writer:
         )
 
     def _quantiles(self, latent: bool) -> "Graph":
+        from bqr._engines.pymc.arrays import Arrays
         from bqr._engines.pymc.quantiles import QuantileModel
 
-        fitter, rows, prepared = self.fitter, self.fitter.rows, self.fitter.prepared
+        fitter, rows, prepared = self.fitter, self.fitter.source.contiguous, self.fitter.prepared
         writer = QuantileModel(
-            prepared.problems,
+            prepared.problems.whole,
             prepared.guides,
             prepared.hyperparameters(),
-            centre=rows.centre,
-            scale=rows.scale,
+            Arrays(),
+            centre=fitter.response.centre,
+            scale=fitter.response.scale,
             joins=prepared.joins,
             y=rows.y,
         )

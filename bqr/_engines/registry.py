@@ -23,7 +23,7 @@ from bqr._errors import unknown
 class Engine(NamedTuple):
     """Where an engine lives. `chains` says that its draws are Markov chains.
 
-    One that `samples_first` also has `fit_first`, which samples stage 1 of a calibrated model.
+    One that `samples_first` also has `sample_first`, which samples stage 1 of a calibrated model.
     """
 
     module: str

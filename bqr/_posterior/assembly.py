@@ -19,8 +19,12 @@ def assemble(
     noncrossing: bool,
     seed: int,
     rng: np.random.Generator,
+    joined: DrawnWeights | None = None,
 ) -> Posterior:
-    """Join an engine's estimates, one for each τ, to stage 1."""
+    """Join an engine's estimates, one for each τ, to stage 1.
+
+    A trace from PyMC has its own `joined` draws.
+    """
     problems, data = prepared.problems.on_sample, prepared.first.data
     taus, own, covariances = np.array([problem.tau for problem in problems]), [], []
     for k, (problem, estimate) in enumerate(zip(problems, estimates, strict=True)):
@@ -36,6 +40,8 @@ def assemble(
     weights: Weights
     if isinstance(own[0], Gaussian):
         weights = GaussianWeights(taus, own, errors, bool(errors) and prepared.design.is_linear)
+    elif joined:
+        weights = joined
     else:
         draws = np.stack(own, axis=2)
         shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)

@@ -59,12 +59,12 @@ def curve(
         raise ValueError("A curve has no sigma. Give that prior to a variable of your own.")
     formula, table, has_response = blocks.with_response(formula, data)
     fitter = Model(formula, table, quantile, calibrate=False, priors=priors)._fitter
-    if not fitter.rows.kept.all():
+    if not fitter.source.contiguous.kept.all():
         raise ValueError(
             "Some rows have a missing value, so the curve would not line up with the table. Drop "
             "them first."
         )
-    return blocks.add_curve(name, fitter.prepared, fitter.rows, has_response, dims)
+    return blocks.add_curve(name, fitter.prepared, has_response, dims)
 
 
 def asymmetric_laplace(

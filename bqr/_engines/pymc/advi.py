@@ -5,9 +5,7 @@ mean of its iterates. Every stage could travel several sds, so when two in a row
 converged and has not merely stalled.
 """
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +13,9 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
-from bqr._engines import guided
-from bqr._engines.problem import Estimate, Problem
+from bqr._engines.problem import Estimate, Problems
 from bqr._engines.pymc import quantiles
-from bqr._engines.pymc.graph import IN_PYTHON, Evaluator, unravel
+from bqr._engines.pymc.graph import IN_PYTHON, Evaluator, in_passing, unravel
 from bqr._engines.pymc.traces import unknowns
 from bqr._maths.linalg import row_norms
 
@@ -62,7 +59,7 @@ class Optimiser:
         self.inference = kind(model=model, random_seed=seed)
         self.parameters = self.inference.approx.params
         self.start = [parameter.get_value() for parameter in self.parameters]
-        self.rate, self.sums = pytensor.shared(np.float64(0)), list(map(np.zeros_like, self.start))
+        self.rate, self.sums = pytensor.shared(pm.floatX(0.0)), list(map(np.zeros_like, self.start))
         self.inference.fit(
             1,
             obj_optimizer=pm.adam(learning_rate=self.rate),
@@ -78,7 +75,7 @@ class Optimiser:
 
     def stage(self, steps: int, rate: float) -> tuple[Normal, np.ndarray]:
         """Return the mean of the iterates, and the noisy bound at each step."""
-        self.rate.set_value(rate)
+        self.rate.set_value(pm.floatX(rate))
         self.sums, before = list(map(np.zeros_like, self.start)), len(self.inference.hist)
         self.inference.refine(steps, progressbar=False)
         if len(self.inference.hist) < before + steps:
@@ -95,7 +92,7 @@ class Optimiser:
 
 
 def fit(
-    problems: list[Problem],
+    problems: Problems,
     guides: list[Estimate],
     rng: np.random.Generator,
     tick: Callable[..., None],
@@ -110,24 +107,21 @@ def fit(
     """Fit until two stages differ by less than `tolerance`, in sds, then make `draws` draws."""
     if learning_rate is not None and not (isinstance(learning_rate, float) and learning_rate > 0):
         raise ValueError(f"learning_rate must be a positive number; got {learning_rate!r}.")
-    guided.check_room(problems, draws)
-    if latent:
-        guided.check_room_for_latents(problems, draws)
     tick("preparing", steps=0)
-    graph, turn = quantiles.in_turn(problems, guides, latent, mean_field=True)
+    graph = quantiles.in_turn(problems.whole, guides, latent, mean_field=True)
     if full_rank and graph.size > MOST_FULL_RANK:
         raise ValueError(
             f"Full-rank ADVI would have {graph.size:,} unknowns, and the limit is "
             f"{MOST_FULL_RANK:,}. Leave out full_rank= or latent=."
         )
     # On a first fit Numba is much quicker than the C compiler, which is PyMC 5's default.
-    mode = "NUMBA" if max_iterations * len(problems) > _WORTH_A_COMPILE else IN_PYTHON
-    with _quiet():
+    mode = "NUMBA" if max_iterations * len(guides) > _WORTH_A_COMPILE else IN_PYTHON
+    with in_passing():
         optimiser = Optimiser(graph.model, full_rank, int(rng.integers(2**30)), mode)
     terms = pt.stack([term.sum() for term in graph.model.logp(sum=False)])
     evaluator, estimates = Evaluator.of_sampler(graph, log_densities=terms), []
-    for k, problem in enumerate(problems):
-        turn.set_value(np.array(k))
+    for k, problem in enumerate(problems.whole):
+        graph.show(k)
         optimiser.move_to(optimiser.start)
         # Adam shakes every entry of a full root, so the noise in each sd grows with the size.
         rate = learning_rate or min(_FIRST_RATE, 0.4 / graph.size if full_rank else 1)
@@ -142,19 +136,6 @@ def fit(
     return estimates
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep PyMC's log quiet, and compile none of the small functions that it makes in passing."""
-    logger = logging.getLogger("pymc")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        with pytensor.config.change_flags(mode="FAST_COMPILE"):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 def _climb(
     optimiser: Optimiser,
     rate: float,
@@ -167,7 +148,7 @@ def _climb(
     while not converged and len(bounds) < budget:
         before, taken = q, min(steps, budget - len(bounds))
         try:
-            with _quiet():
+            with in_passing():
                 q, more = optimiser.stage(taken, rate)
         except (FloatingPointError, np.linalg.LinAlgError):
             raise ValueError(

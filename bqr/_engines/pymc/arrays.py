@@ -1,62 +1,94 @@
-"""How a graph holds its arrays."""
+"""How a graph holds its arrays, and how it turns weights into a curve."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 
-from bqr._maths.features import DenseFeatures, Features, SparseFeatures
+from bqr._maths.features import Features, as_array
+
+MOST_FEATURE_ENTRIES = 100_000_000
 
 
+@dataclass(frozen=True)
 class Arrays:
-    """The users' way: the rows go in `pm.Data`, and the rest is constant."""
+    """Makes tensors of arrays.
 
-    def data(self, name: str, value: np.ndarray, dims: Any = None) -> Any:
-        """Add data to the model, unless it is there."""
-        model = pm.modelcontext(None)
+    With no `level`, the graph has all quantiles side by side, on a first axis `tau`. Otherwise it
+    has only the one at that position. An engine makes `level` a shared variable, so that one compile
+    serves every quantile. With `as_data`, named arrays go in `pm.Data`, where users can see them.
+    """
+
+    level: Any = None
+    as_data: bool = True
+
+    def dims(self, *names: str) -> tuple[str, ...] | None:
+        """Return the dimensions of a variable that each quantile has. A nested model has none."""
+        if pm.modelcontext(None).prefix:
+            return None
+        return ("tau", *names) if self.level is None else names or None
+
+    def data(self, name: str, value: np.ndarray, *dims: str) -> Any:
+        """Return a tensor that all quantiles share."""
+        model, value = pm.modelcontext(None), np.array(value, order="C")
+        if not self.as_data:
+            return pt.constant(value)
         if model.name_for(name) in model.named_vars:
             return model[name]
-        return pm.Data(name, np.array(value), dims=dims, shape=value.shape)
+        return pm.Data(name, value, dims=None if model.prefix else dims or None, shape=value.shape)
 
-    def each(self, value: Any, name: str | None = None, dims: Any = None) -> Any:
-        """Return a tensor for an array whose first axis is over τ. With a name it is data."""
-        value = np.array(value, order="C")
-        return pt.constant(value) if name is None else self.data(name, value, dims)
+    def each(self, values: Any) -> Any:
+        """Return a tensor for a list that has one array for each quantile."""
+        values = np.array(values, order="C")
+        if self.level is None:
+            return pt.constant(values)
+        if (values == values[:1]).all():
+            return pt.constant(np.array(values[0]))
+        return pt.constant(values)[self.level]
 
-    def curves(self, features: Features, weights: Any) -> Any:
-        """Return Xu for each row u of `weights`, with shape (curves, rows)."""
-        if isinstance(features, DenseFeatures):
-            return pt.dot(weights, self._rows("features", features.matrix, "weight").T)
-        assert isinstance(features, SparseFeatures)
-        p = len(features.mixing)
-        mixed = weights[:, :p] @ pt.constant(features.mixing.T)
-        if p < features.size:
-            mixed = pt.concatenate([mixed, weights[:, p:]], axis=1)
-        columns = self._rows("feature_columns", features.columns, "entry")
-        picked = mixed.T[columns.ravel()].T.reshape((-1, *features.values.shape))
-        return (picked * self._rows("features", features.values, "entry")).sum(axis=2)
+    def rows(self, name: str, values: Any) -> Any:
+        """Do as `each` does, for data with a value at each row."""
+        return self.data(name, values, "tau", "obs") if self.level is None else self.each(values)
 
-    def _rows(self, name: str, value: np.ndarray, dim: str) -> Any:
-        model = pm.modelcontext(None)
-        known = "obs" in model.coords and not model.prefix
-        return self.data(name, value, ("obs", dim) if known else None)
+    def curve(self, features: Features, dense: Any, in_groups: Any, prefix: str = "") -> Any:
+        """Return X·u. `in_groups` has each group's weights in turn, along its last axis."""
+        if (size := len(features) * features.dense_size) > MOST_FEATURE_ENTRIES:
+            raise ValueError(
+                f"The PyMC graph would hold {size:,} features, and the limit is "
+                f"{MOST_FEATURE_ENTRIES:,}. Use fewer rows or terms, or method='gibbs'."
+            )
+        matrix = as_array(features.multiplied_out().matrix)
+        matrix = self.data(f"{prefix}features", matrix, "obs", f"{prefix}feature")
+        values = pt.dot(dense, matrix.T)
+        if not features.group_count:
+            return values
+        width = features.local.shape[1]
+        group = self.data("group_code", features.groups.astype("int32"), "obs")
+        local = self.data(f"{prefix}group_features", features.local, "obs", f"{prefix}slot")
+        own = in_groups[..., (width * group[:, None] + np.arange(width)).ravel()]
+        return values + (split_last(own, len(features), width) * local).sum(axis=-1)
 
 
-class InTurn(Arrays):
-    """The engines' way: the graph shows one τ, that at `turn`, so one compile serves them all."""
+def times(matrix: Any, vector: Any) -> Any:
+    """Multiply a matrix and a vector, or stacks of them."""
+    if matrix.ndim == 2 and vector.ndim == 1:
+        return pt.dot(matrix, vector)
+    return (matrix * vector[..., None, :]).sum(axis=-1)
 
-    def __init__(self) -> None:
-        self.turn = pytensor.shared(np.array(0), "turn")
 
-    def data(self, name: str, value: np.ndarray, dims: Any = None) -> Any:
-        """Return a constant."""
-        return pt.constant(np.array(value))
+def split_last(x: Any, *shape: int) -> Any:
+    """Reshape the last axis."""
+    return x.reshape((*shape_of(x)[:-1], *shape))
 
-    def each(self, value: Any, name: str | None = None, dims: Any = None) -> Any:
-        """Return the part for the present τ, with a first axis of one."""
-        value = np.array(value, order="C")
-        if (value == value[:1]).all():
-            return pt.constant(value[:1])
-        return pt.constant(value[:, None])[self.turn]
+
+def join_last(x: Any) -> Any:
+    """Make one axis of the last two."""
+    *others, rows, columns = shape_of(x)
+    return x.reshape((*others, rows * columns))
+
+
+def shape_of(x: Any) -> tuple[Any, ...]:
+    """Return a tensor's shape, as numbers where they are known."""
+    return tuple(x.shape[axis] if n is None else n for axis, n in enumerate(x.type.shape))

@@ -8,10 +8,10 @@ import pymc as pm
 import pytensor.tensor as pt
 from scipy.special import ndtri
 
-from bqr._data.rows import Rows
 from bqr._data.tables import as_table
 from bqr._engines import guided
-from bqr._engines.pymc.likelihood import add_likelihood
+from bqr._engines.pymc import laplace
+from bqr._engines.pymc.arrays import Arrays
 from bqr._engines.pymc.quantiles import QuantileModel
 from bqr._maths.gaussian import Sites
 
@@ -29,20 +29,18 @@ def with_response(formula: Any, data: Any) -> tuple[Any, Any, bool]:
     return f"bqr_noise {formula}", table.assign(bqr_noise=noise), False
 
 
-def add_curve(
-    name: str, prepared: "Preparation", rows: Rows, has_response: bool, dims: str | None
-) -> Any:
+def add_curve(name: str, prepared: "Preparation", has_response: bool, dims: str | None) -> Any:
     """Add the curve. Without a response no rows stand in, so samplers see the prior's normals."""
-    guides = prepared.guides
+    problems, guides, response = prepared.problems.whole, prepared.guides, prepared.first.data.response
     if not has_response:
-        (gram, shift), start = guided.guide_sites(guides[0]), prepared.problems[0].prior.start
-        guides = [replace(guides[0], theta=start, sites=Sites(gram.scaled(0), 0 * shift))]
-    writer = QuantileModel(
-        prepared.problems, guides, prepared.hyperparameters(), centre=rows.centre, scale=rows.scale
-    )
+        sites = guided.guide_sites(guides[0])
+        sites = Sites(sites.precision.scaled(0), 0 * sites.shift)
+        guides = [replace(guides[0], theta=problems[0].prior.start, sites=sites)]
+    labels = prepared.hyperparameters()
+    writer = QuantileModel(problems, guides, labels, Arrays(0), response.centre, response.scale)
     pm.modelcontext(None)
     with pm.Model(name):
-        values = writer.curves(writer.add_weights(None, None)["u"])[0]
+        values = writer.curves(writer.add_weights()["u"])
     return pm.Deterministic(name, values, dims=dims)
 
 
@@ -58,4 +56,5 @@ def add_observed(
         if not np.isfinite(observed).all():
             raise ValueError("observed has a missing or infinite value. Drop those rows first.")
     f, sigma, tau = map(pt.as_tensor, (f, sigma, tau))
-    return add_likelihood(name, f, sigma, tau, observed, f"{name}_w" if latent else None, dims)
+    w = laplace.add_w(f"{name}_w", (observed - f) / sigma, tau, dims) if latent else None
+    return laplace.add_observed(name, f, sigma, tau, observed, w, dims)

@@ -1,158 +1,98 @@
-"""Stage 1, the distribution model, as a PyMC graph."""
+"""Stage 1, the distribution model, as a PyMC graph.
 
-from dataclasses import dataclass, field
+    θ ~ its priors,    z ~ Normal(0, 1),    weights = L(θ)·z,
+    (g, log s, k) = features·weights,    y ~ g + s·e, where e has the skew k and the shape γ.
+"""  # noqa: D400
+
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bqr._engines.evidence import slope
-from bqr._engines.pymc import law
+from bqr._engines.evidence import derivatives
+from bqr._engines.naming import row_labels
+from bqr._engines.pymc import noise
 from bqr._engines.pymc.arrays import Arrays
-from bqr._engines.pymc.calls import Call, frozen
 from bqr._engines.pymc.graph import Graph
+from bqr._engines.pymc.prior import prior_root
 from bqr._engines.pymc.variables import add_hyperparameters, add_positive
-from bqr._engines.pymc.weights import add_weights
-from bqr._engines.pymc.whitening import StandIn, Whitening
-from bqr._maths.distributions import LogDensity
-from bqr._maths.linalg import block_diagonal
-from bqr._models import noise
-from bqr._likelihoods.distribution import LEAST_SCALE
-from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
+from bqr._engines.pymc.whitening import StandIn, add_weights
+from bqr._likelihoods.distribution import DistributionModel
+from bqr._likelihoods.noise import CENTRES, MOST_LOG_SCALE, MOST_SKEW
+from bqr._likelihoods.observations import Block
+from bqr._maths.features import Features
+from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM, Prior
 
 if TYPE_CHECKING:
-    from bqr._stages.first import FirstStage
-
-_UNSEEN_ROUNDING = 0.05
-"""Rounding whose sd is below this share of every row's s is not worth six times the work."""
+    from bqr._stages.candidate import Candidate
 
 
-@dataclass(frozen=True)
-class DistributionGraph:
-    """Writes stage 1's posterior, with y in the units centre + scale·(its own y)."""
-
-    first: "FirstStage"
-    learn: bool = True
-    arrays: Arrays = field(default_factory=Arrays)
-    centre: float = 0.0
-    scale: float = 1.0
-
-    def graph(self, obs: Any = None) -> Graph:
-        """Return the model. Its outputs are θ and the weights."""
-        stage, block = self.first.model, self.first.data.whole
-        coords = {
-            "obs": range(len(block.y)) if obs is None else obs,
-            "weight": range(stage.design.size),
-            "distribution_weight": range(stage.size),
-            "knot": noise.CENTRES,
+def distribution_graph(candidate: "Candidate", learn: bool = True, as_data: bool = True) -> Graph:
+    """Return the posterior of one design, in the units of y. Its outputs are θ and the weights."""
+    stage, data, arrays = candidate.model, candidate.likelihood.data, Arrays(0, as_data)
+    rows, centre, scale = data.source.contiguous, data.response.centre, data.response.scale
+    block = Block.of(stage.design, data.response, rows)
+    ends = centre + scale * data.response.widen_heaps(block.ends)
+    is_exact = ends[0] == ends[1]
+    coords = {
+        "obs": row_labels(rows),
+        "distribution_weight": range(stage.prior.size),
+        "knot": CENTRES,
+    }
+    with pm.Model(coords=coords, model=None) as model:
+        theta, weights = _add_weights(candidate, learn, arrays)
+        g, log_s, k = _curves(stage, block.features, weights, arrays)
+        curves = {
+            "g": centre + scale * g,
+            "s": scale * pt.exp(pt.clip(log_s, -MOST_LOG_SCALE, MOST_LOG_SCALE)),
+            "k": pt.clip(k, -MOST_SKEW, MOST_SKEW),
         }
-        with pm.Model(coords=coords, model=None) as model:
-            outputs = self._add_weights(model)
-            self._add_rows(outputs["weights"])
-        return Graph(model, outputs, self.arrays)
-
-    def _add_weights(self, model: pm.Model) -> dict[str, Any]:
-        """Add the hyperparameters and z. Return the weights, and θ if it is learnt."""
-        stage, summit, outputs = self.first.model, self.first.summit, {}
-        start, learnt = summit.point.theta, self._add_theta() if self.learn else {}
-        if learnt:
-            outputs["theta"] = pt.stack([learnt.get(j, value) for j, value in enumerate(start)])
-        logs, inflated = [pt.stack(list(learnt.values()))[None]] if learnt else [], np.empty(0, int)
-        if summit.prior.inflation is not None:
-            inflated = np.concatenate([np.r_[columns] for columns, _ in stage.prior.groups])
-            logs.append(pt.log(_add_inflation(summit.prior.inflation[inflated], model))[None])
-        sites = StandIn.of(summit.update, summit.sites.gram)
-        whitening = Whitening.of([stage.prior], [sites], start[None], list(learnt), inflated)
-        row, shape = pt.constant(np.zeros(1, int)), (stage.size,)
-        return outputs | {
-            "weights": add_weights(whitening, row, logs, shape, "distribution_weight")
-        }
-
-    def _add_theta(self) -> dict[int, Any]:
-        stage, (_, start, _), prior = self.first.model, *self.first.summit[:2]
-        covariance = np.eye(len(start))
-        curvature = slope(prior, start, self.first.summit.update).curvature
-        covariance[np.ix_(prior.free, prior.free)] = np.linalg.inv(curvature)
-        labels, last = stage.hyperparameters, len(start) - 1
-        learnt = add_hyperparameters(
-            labels, [stage.prior], start[None], covariance[None], lambda x: _double(x[0]), None
+        bounds = {} if is_exact.all() else {"y_low": ends[0], "y_high": ends[1]}
+        noise.add_observed(
+            arrays.data("y_data", np.where(is_exact, ends[0], rows.y), "obs"),
+            [pm.Deterministic(name, values, dims="obs") for name, values in curves.items()],
+            pm.Deterministic("gamma", weights[stage.gamma], dims="knot"),
+            # Dependent rows say less than their number, so their likelihood is raised to a power.
+            arrays.data("count", candidate.power * block.counts, "obs"),
+            [arrays.data(name, end, "obs") for name, end in bounds.items()],
         )
-        return learnt | {
-            last: pt.minimum(learnt[last], np.log(self.first.data.most_noise_amplitude))
-        }
-
-    def _curves(self, weights: Any) -> list[Any]:
-        """Return g, s and k at the rows, and γ."""
-        stage = self.first.model
-        lifts = block_diagonal([curve.lift for curve in stage.curves])
-        lifted = pt.dot(lifts, weights[: stage.gamma.start]).reshape((3, stage.design.dense_size))
-        if groups := stage.design.size - stage.design.dense_size:
-            pooled = [weights[c.pooled] if c.pooled else np.zeros(groups) for c in stage.curves]
-            lifted = pt.concatenate([lifted, pt.stack(pooled)], axis=1)
-        curves = self.arrays.curves(self.first.data.whole.features, lifted)
-        g, s = self.centre + self.scale * curves[0], self.scale * pt.exp(curves[1])
-        return [g, s, curves[2], weights[stage.gamma]]
-
-    def _adjusted(self, weights: Any) -> Any:
-        """Return where the likelihood of rows that are no simple sample is read.
-
-        After Chandler and Bate it is L(w₀ + C(w − w₀)), tilted to have the adjusted gradient at w₀.
-        """
-        stage, data, summit = self.first.model, self.first.data, self.first.summit
-        assert summit.adjustment is not None
-        mode, matrix = summit.point.weights, summit.adjustment.matrix
-        plain = stage.log_likelihood(mode, data, summit.point.variance)[1]
-        tilt = summit.adjustment.gradient - np.dot(plain, matrix)
-        pm.Potential("tilt", pt.dot(tilt, weights - mode))
-        return mode + pt.dot(matrix, weights - mode)
-
-    def _add_rows(self, weights: Any) -> None:
-        block, data = self.first.data.whole, self.arrays.data
-        named = zip(
-            ["g", "s", "k", "gamma"], self._curves(weights), ["obs"] * 3 + ["knot"], strict=True
-        )
-        given = [pm.Deterministic(name, values, dims=dims) for name, values, dims in named]
-        if self.first.summit.adjustment is not None:
-            given = self._curves(self._adjusted(weights))
-        pm.CustomDist(
-            "y",
-            *given,
-            data("count", block.counts, "obs"),
-            logp=self._log_likelihood,
-            random=_draw,
-            signature="(),(),(),(m),()->()",
-            class_name="Noise",
-            observed=data("y_data", self.centre + self.scale * block.y, "obs"),
-            dims="obs",
-        )
-
-    def _log_likelihood(self, y: Any, g: Any, s: Any, k: Any, gamma: Any, counts: Any) -> Any:
-        """Return count·log p(y), or a censored row's log P, averaged over the rounding of y."""
-        data, shape = self.first.data, self.first.data.whole.y.shape
-        sd = (data.rounding + LEAST_SCALE**2) ** 0.5
-        scales = self.first.model.at(self.first.summit.point.weights, data.whole.features)[1]
-        is_seen = sd > _UNSEEN_ROUNDING * scales.min()
-        nodes = data.whole.blur() if is_seen else np.zeros((1, *shape))
-        bounds = np.zeros((2, *shape)) if data.whole.bounds is None else data.whole.bounds
-        seen = law.Seen(frozen(self.centre + self.scale * bounds), frozen(self.scale * sd * nodes))
-        curves = pt.stack([pt.specify_shape(x, shape) for x in (y, g, s, k)])
-        gamma = pt.specify_shape(gamma.ravel(), noise.CENTRES.shape)
-        return counts * Call(law.log_density, law.slopes, seen, [shape])(curves, gamma)
+    return Graph(model, {"weights": weights, "theta": pt.stack(theta)}, arrays)
 
 
-def _add_inflation(start: np.ndarray, model: pm.Model) -> Any:
-    """Add the factor on each group's prior variance that makes its effect Student t."""
-    nu = GROUP_DEGREES_OF_FREEDOM
-    density = LogDensity(np.log(nu / 2), power=-nu / 2, rate=1.0, exponent=-1.0)
-    model.add_coord("group", range(len(start)))
-    moments = pt.constant(np.log(start)), pt.constant(np.full(len(start), (2 / nu) ** 0.5))
-    return add_positive("group_inflation", density, *moments, _double, "group")
+def _add_weights(candidate: "Candidate", learn: bool, arrays: Arrays) -> tuple[list[Any], Any]:
+    """Add the hyperparameters and z. Return θ and the weights."""
+    fitted, joint = candidate.fitted, candidate.joint
+    prior = fitted.prior if learn else fitted.prior.held(fitted.theta)
+    spread = derivatives(prior, fitted.theta, joint).root if prior.free.size else np.empty((0, 0))
+    labels = candidate.model.hyperparameters
+    theta = add_hyperparameters(labels, [prior], fitted.theta[None], [spread], arrays)
+    root = prior_root([prior], theta, arrays)
+    if prior.student:
+        root = root.scaled(_add_inflation(prior))
+    sites = StandIn.of(fitted.sites, joint.posterior, root)
+    return theta, add_weights(root, [sites], arrays, "distribution_weight")
 
 
-def _double(value: Any) -> Any:
-    return pt.constant(value, dtype="float64")
+def _add_inflation(prior: Prior) -> Any:
+    """Add the factor on each group's variance that makes it Student t. Return each weight's in sd."""
+    nu, everything = GROUP_DEGREES_OF_FREEDOM, np.arange(prior.size)
+    positions = np.concatenate([everything[prior.positions(part.place)] for part in prior.student])
+    start = np.ones(prior.size) if prior.inflation is None else prior.inflation
+    pm.modelcontext(None).add_coord("group", range(len(positions)))
+    law = pm.InverseGamma, {"alpha": nu / 2, "beta": nu / 2}
+    centre = pt.constant(np.log(start[positions]))
+    inflation = add_positive("group_inflation", *law, centre, np.sqrt(2 / nu), "group")
+    return pt.set_subtensor(pt.constant(np.ones(prior.size))[positions], pt.sqrt(inflation))
 
 
-def _draw(g: Any, s: Any, k: Any, gamma: Any, *_: Any, rng: Any, size: Any) -> np.ndarray:
-    return g + s * noise.Noise(np.ravel(gamma)).draw(rng, np.broadcast_to(k, size or np.shape(k)))
+def _curves(stage: DistributionModel, features: Features, weights: Any, arrays: Arrays) -> list[Any]:
+    """Return each of the model's curves at the rows, in standardised units."""
+    joint, (p, groups, block), found = stage.joint_features(features), stage.shape, []
+    for curve, own in zip(stage.curves, joint.curves, strict=True):
+        in_groups = None
+        if own.group_count:
+            in_groups = weights[p:].reshape((groups, block))[joint.groups, curve.slots].ravel()
+        prefix = curve.name.replace(" ", "_").replace("-", "_")
+        found.append(arrays.curve(own, weights[curve.columns], in_groups, prefix))
+    return found

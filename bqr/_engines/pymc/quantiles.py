@@ -1,30 +1,32 @@
-"""The quantile model as a PyMC graph, with all its quantiles side by side."""
+"""The quantile model as a PyMC graph. At each τ,
 
-from dataclasses import dataclass, field
-from functools import cached_property
+    θ ~ its priors,    z ~ Normal(0, 1),    f = features·(prior mean + L(θ)·z),
+    y ~ AsymmetricLaplace(f, σ, τ),    or    w ~ Exponential(1) and y ~ Normal given w.
+"""  # noqa: D205, D400
+
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from scipy import optimize
 
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
-from bqr._engines.pymc import likelihood
-from bqr._engines.pymc.arrays import Arrays, InTurn
+from bqr._engines.pymc import laplace
+from bqr._engines.pymc.arrays import Arrays, join_last, split_last, times
 from bqr._engines.pymc.graph import Graph
-from bqr._engines.pymc.variables import add_hyperparameters, add_positive
-from bqr._engines.pymc.weights import add_weights
-from bqr._engines.pymc.whitening import StandIn, Whitening
+from bqr._engines.pymc.prior import prior_root
+from bqr._engines.pymc.variables import add_hyperparameters, add_positive, family_of
+from bqr._engines.pymc.whitening import StandIn, add_weights
 from bqr._maths.distributions import Known, LogDensity
 from bqr._maths.gaussian import Gaussian, update
 from bqr._terms.prior import Hyperparameter
 
 if TYPE_CHECKING:
     from bqr._stages.join import Join
-
-ROWS = ("tau", "obs")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class QuantileModel:
     problems: list[Problem]
     guides: list[Estimate]
     labels: list[Hyperparameter]
-    arrays: Arrays = field(default_factory=Arrays)
+    arrays: Arrays
     centre: float = 0.0
     scale: float = 1.0
     joins: "list[Join] | None" = None
@@ -48,141 +50,125 @@ class QuantileModel:
 
     def graph(self, latent: bool, obs: Any = None) -> Graph:
         """Return the scale mixture if `latent`, and else the asymmetric Laplace."""
-        first = self.problems[0]
+        first, dims = self.problems[0], self.arrays.dims
         coords = {
-            "tau": [problem.tau for problem in self.problems[: self._rows.type.shape[0]]],
-            "obs": range(len(first.y)) if obs is None else obs,
-            "weight": range(len(first.prior_mean)),
+            "tau": [problem.tau for problem in self.problems],
+            "obs": range(len(first.rows.y)) if obs is None else obs,
+            "weight": range(first.prior.size),
         }
         with pm.Model(coords=coords, model=None) as model:
-            outputs = self.add_weights("tau", ("tau", "weight"))
-            weights = outputs["u"] + self.arrays.each([p.prior_mean for p in self.problems])
+            outputs = self.add_weights()
+            weights = outputs["u"] + self.arrays.each([p.rows.prior_mean for p in self.problems])
             if self.joins is None:
                 outputs["weights"] = weights
-                location = pm.Deterministic("f", self.curves(weights), dims=ROWS)
+                location = pm.Deterministic("f", self.curves(weights), dims=dims("obs"))
             else:
-                outputs["weights"] = weights + self._joined(outputs["u"], model)
-                pm.Deterministic("f", self.curves(outputs["weights"]), dims=ROWS)
+                outputs["weights"] = weights + self._add_joins(outputs["u"], self.joins)
+                pm.Deterministic("f", self.curves(outputs["weights"]), dims=dims("obs"))
                 location = self.curves(weights)
-            self._add_rows(location, latent)
+            self._add_rows(location, self._add_sigma(), latent)
         units = {"sigma": self.scale, "w": 1.0}
         outputs |= {rv.name: rv / units[rv.name] for rv in model.free_RVs if rv.name in units}
         return Graph(model, outputs, self.arrays)
 
-    def curves(self, weights: Any) -> Any:
-        """Return the curves at the rows, with shape (τ, rows)."""
-        return self.centre + self.scale * self.arrays.curves(self.problems[0].features, weights)
-
-    def add_weights(self, tau_dim: str | None, dims: Any) -> dict[str, Any]:
+    def add_weights(self) -> dict[str, Any]:
         """Add the hyperparameters and z. Return u = L(θ)z, and θ if any of it is learnt."""
         priors = [problem.prior for problem in self.problems]
         starts = np.array(list(map(guided.guide_theta, self.problems, self.guides)))
-        # An entry that is held at some τ and learnt at others keeps its prior at the former.
-        covariances = np.tile(np.eye(starts.shape[1]), (len(priors), 1, 1))
-        for covariance, problem, guide in zip(covariances, self.problems, self.guides, strict=True):
-            root = guided.theta_root(problem, guide)
-            covariance[np.ix_(problem.prior.free, problem.prior.free)] = root @ root.T
-        each = self.arrays.each
-        learnt = add_hyperparameters(self.labels, priors, starts, covariances, each, tau_dim)
-
+        spreads = list(map(guided.theta_root, self.problems, self.guides))
+        theta = add_hyperparameters(self.labels, priors, starts, spreads, self.arrays)
+        root, all_sites = prior_root(priors, theta, self.arrays), map(guided.guide_sites, self.guides)
         stand_ins = [
-            StandIn.of(update(prior.root(start), sites), sites.gram)
-            for prior, sites, start in zip(
-                priors, map(guided.guide_sites, self.guides), starts, strict=True
-            )
+            StandIn.of(sites, update(prior.root(start), sites).posterior, root)
+            for prior, start, sites in zip(priors, starts, all_sites, strict=True)
         ]
-        maps = Whitening.of(priors, stand_ins, starts, list(learnt))
-        shape = (*self._rows.type.shape, len(self.problems[0].prior_mean))
-        # PyMC would push a new axis into each entry for y but not for a potential, and the two
-        # copies of all that follows could then not be merged.
-        table = (len(learnt), shape[0])
-        logs = [pt.concatenate(list(learnt.values())).reshape(table).T] if learnt else []
-        outputs = {"u": add_weights(maps, self._rows, logs, shape, dims)}
-        if learnt:
-            columns = pt.stack([learnt.get(j, each(own)) for j, own in enumerate(starts.T)], axis=1)
-            is_free = [[entry.free for entry in prior.hyperparameters] for prior in priors]
-            outputs["theta"] = pt.switch(each(is_free), columns, each(starts))
+        outputs = {"u": add_weights(root, stand_ins, self.arrays, "weight")}
+        if any(prior.free.size for prior in priors):
+            outputs["theta"] = pt.stack(theta, axis=-1)
         return outputs
 
-    @cached_property
-    def _rows(self) -> Any:
-        """The places of the quantiles that the graph shows."""
-        return self.arrays.each(np.arange(len(self.problems)))
-
-    def _joined(self, u: Any, model: pm.Model) -> Any:
-        """Return what `Join` adds to u: its map about the default fit, and stage 1's error.
-
-        The error comes from normals that all τ share, and that y never sees.
-        """
-        assert self.joins is not None
-        errors, means = [join.error for join in self.joins], [_mean(g) for g in self.guides]
-        p, rank = self.joins[0].dense.shape[1], errors[0].root.shape[1]
-        model.add_coord("pilot_weight", range(rank + len(errors[0].pooled_sd)))
-        z = pm.Normal("z_pilot", shape=rank + len(errors[0].pooled_sd), dims="pilot_weight")
-        deviation = u - np.stack(means)
-        total = _times(np.stack([join.dense for join in self.joins]), deviation[:, :p])
-        total += _times(np.stack([error.root for error in errors]), z[None, :rank])
-        if errors[0].pooled_sd.size:
-            own = np.stack([join.pooled for join in self.joins]) * deviation[:, p:]
-            own += np.stack([error.pooled_sd for error in errors]) * z[rank:]
-            total = pt.inc_subtensor(total[:, p:], own)
-        return total - deviation
-
-    def _add_rows(self, location: Any, latent: bool) -> None:
-        each = self.arrays.each
-        seen = y = self.centre + self.scale * np.stack([problem.y for problem in self.problems])
-        if self.y is not None:
-            y = np.broadcast_to(self.y, y.shape)
-        offset = y - seen
-        if self.joins is not None:
-            location += each(offset, "offset", ROWS)
-        tau, sigma = each([[p.tau] for p in self.problems]), self._add_sigma()
-        observed, held = each(y, "y_data", ROWS), None
-        if latent and self.mean_field:
-            held = each(list(map(_residual, self.problems, self.guides)))
-        counts = np.stack([problem.counts for problem in self.problems])
-        is_censored = any(problem.censored is not None for problem in self.problems)
-        if not is_censored and (counts == 1).all():
-            likelihood.add_likelihood(
-                "y", location, sigma, tau, observed, "w" if latent else None, ROWS, held
-            )
-            return
-        ends = None
-        if is_censored:
-            bounds = np.stack([seen, seen])
-            for k, problem in enumerate(self.problems):
-                if problem.censored is not None:
-                    rows, *own = problem.censored
-                    bounds[:, k, rows] = self.centre + self.scale * np.array(own)
-            ends = each(bounds[0] + offset, "y_low", ROWS), each(bounds[1] + offset, "y_high", ROWS)
-        counts = each(counts, "count", ROWS)
-        likelihood.add_general_likelihood(
-            location, sigma, tau, observed, counts, ends, latent, ROWS, held
-        )
+    def curves(self, weights: Any) -> Any:
+        """Return the curves at the rows."""
+        features = self.problems[0].rows.features
+        dense, in_groups = weights[..., : features.dense_size], weights[..., features.dense_size :]
+        return self.centre + self.scale * self.arrays.curve(features, dense, in_groups)
 
     def _add_sigma(self) -> Any:
-        """Return the scale of each row, in a shape that broadcasts to (τ, rows)."""
-        prior = self.problems[0].sigma
+        """Return the scale, in a shape that broadcasts to the rows."""
+        prior, arrays = self.problems[0].sigma, self.arrays
         if isinstance(prior, Known):
-            sigmas = [p.sigma.value * p.row_scale for p in self.problems]  # type: ignore[union-attr]
-            return self.arrays.each(self.scale * np.stack(sigmas), "sigma", ROWS)
+            sigmas = [np.exp(g.sigma.mean_log) for g in self.guides]  # type: ignore[union-attr]
+            scales = np.array([problem.rows.row_scale for problem in self.problems])
+            return arrays.rows("sigma", self.scale * np.array(sigmas)[:, None] * scales)
         density = guided.log_sigma_density(prior)
         centre, spread = np.transpose(
             [_log_sigma(p, g, density) for p, g in zip(self.problems, self.guides, strict=True)]
         )
-        stack = LogDensity.stack([density.times(self.scale)] * len(centre))
-        each = self.arrays.each
-        moments = each(centre + np.log(self.scale)), each(spread)
-        return add_positive("sigma", stack, *moments, each, "tau")[:, None]
+        law = family_of([density.times(self.scale)] * len(centre), arrays)
+        moments = arrays.each(centre + np.log(self.scale)), arrays.each(spread)
+        return add_positive("sigma", *law, *moments, arrays.dims())[..., None]
+
+    def _add_rows(self, location: Any, sigma: Any, latent: bool) -> None:
+        """Add y, and w if `latent`."""
+        arrays, rows = self.arrays, [problem.rows for problem in self.problems]
+        seen = self.centre + self.scale * np.array([own.y for own in rows])
+        y = seen if self.y is None else np.broadcast_to(self.y, seen.shape)
+        if self.joins is not None:
+            location += arrays.rows("offset", y - seen)
+        tau, dims = arrays.each([[own.tau] for own in rows]), arrays.dims("obs")
+        observed, ends, counts = arrays.rows("y_data", y), [], None
+        if any(own.censored for own in rows):
+            bounds = np.array([y, y])
+            for k, own in enumerate(rows):
+                if some := own.censored:
+                    gaps = np.array([some.low, some.high]) - own.y[some.rows]
+                    gaps[np.abs(gaps) > _OPEN] *= np.inf
+                    bounds[:, k, some.rows] += self.scale * gaps
+            ends = [arrays.rows("y_low", bounds[0]), arrays.rows("y_high", bounds[1])]
+        if ends or any((own.counts != 1).any() for own in rows):
+            counts = arrays.rows("count", np.array([own.counts for own in rows]))
+        w = None
+        if latent:
+            residual = (observed - location) / sigma * (1 if counts is None else counts)
+            if self.mean_field:
+                residual = arrays.each(list(map(_residual, self.problems, self.guides)))
+            w = laplace.add_w("w", residual, tau, dims, ends[0] < ends[1] if ends else None)
+        if counts is None:
+            laplace.add_observed("y", location, sigma, tau, observed, w, dims)
+        else:
+            laplace.add_weighted(location, sigma, tau, observed, w, counts, ends, dims)
+
+    def _add_joins(self, u: Any, joins: "list[Join]") -> Any:
+        """Return what `Join` adds to u: its map about the default fit, and stage 1's error.
+
+        The error comes from normals that all τ share, and that y never sees.
+        """
+        each, error = self.arrays.each, joins[0].error
+        (p, rank), (groups, block, own_rank) = error.root.shape, error.own.shape
+        pm.modelcontext(None).add_coord("pilot_weight", range(rank + groups * own_rank))
+        z = pm.Normal("z_pilot", shape=rank + groups * own_rank, dims="pilot_weight")
+        deviation, dense = u - each([j.guide.mean for j in joins]), np.eye(p, len(error.mean))
+        total = times(each([j.map(dense).T for j in joins]), deviation[..., :p])
+        total += times(each([j.error.shared_root() for j in joins]), z[:rank])
+        if error.own.size:
+            maps = each([j.bracket.own @ np.linalg.inv(j.guide.own) for j in joins])
+            own = times(maps, split_last(deviation[..., p:], groups, block))
+            own += times(each([j.error.own for j in joins]), z[rank:].reshape((groups, own_rank)))
+            total = pt.inc_subtensor(total[..., p:], join_last(own))
+        return total - deviation
+
+
+_OPEN = 1e50
+"""`CensoredRows` holds an open end as a number beyond this."""
 
 
 def in_turn(
     problems: list[Problem], guides: list[Estimate], latent: bool, mean_field: bool = False
-) -> tuple[Graph, Any]:
-    """Return the graph of one τ, and the shared variable that says which."""
-    arrays, labels = InTurn(), problems[0].prior.hyperparameters
-    writer = QuantileModel(problems, guides, labels, arrays, mean_field=mean_field)
-    return writer.graph(latent), arrays.turn
+) -> Graph:
+    """Return the graph of one τ at a time. Its `arrays.level` is the shared variable that says which."""
+    arrays = Arrays(pytensor.shared(np.array(0), "level"), as_data=False)
+    labels = problems[0].prior.hyperparameters
+    return QuantileModel(problems, guides, labels, arrays, mean_field=mean_field).graph(latent)
 
 
 def add_new_rows(
@@ -191,41 +177,31 @@ def add_new_rows(
     """Add `f_new`. `features` has shape (τ, rows, weights), and leaves out `remainder_sd`."""
     with graph.model as model:
         model.add_coord("obs_new", range(features.shape[1]))
-        matrix = graph.arrays.data("features_new", features, ("tau", "obs_new", "weight"))
-        curves = _times(matrix, graph.outputs["weights"])
+        matrix = graph.arrays.data("features_new", features, "tau", "obs_new", "weight")
+        curves = times(matrix, graph.outputs["weights"])
         if remainder_sd.any():
             curves += remainder_sd * pm.Normal("z_new", shape=features.shape[1], dims="obs_new")
         pm.Deterministic("f_new", centre + scale * curves, dims=("tau", "obs_new"))
 
 
-def _times(matrices: Any, vectors: Any) -> Any:
-    """Multiply each τ's matrix and vector."""
-    return pt.matmul(matrices, vectors[..., None])[..., 0]
-
-
-def _mean(guide: Estimate) -> np.ndarray:
-    assert isinstance(guide.weights, Gaussian)
-    return guide.weights.mean
-
-
 def _residual(problem: Problem, guide: Estimate) -> np.ndarray:
     """Return each row's RMS residual under the guide, in units of its scale."""
     assert isinstance(guide.weights, Gaussian) and not isinstance(guide.sigma, np.ndarray)
-    squares = (problem.target() - problem.features.dot(guide.weights.mean)) ** 2
-    squares += problem.features.variance(guide.weights)
-    return np.sqrt(squares) * problem.rates() / np.exp(guide.sigma.mean_log)
+    rows = problem.rows
+    squares = rows.residuals(rows.curve(guide.weights.mean)) ** 2
+    squares += rows.features.variance(guide.weights)
+    return np.sqrt(squares) * rows.rates / np.exp(guide.sigma.mean_log)
 
 
 def _log_sigma(problem: Problem, guide: Estimate, prior: LogDensity) -> tuple[float, float]:
     """Fit a normal to log σ under its own prior, which the guide may not have honoured."""
     assert not isinstance(guide.sigma, np.ndarray)
-    guess, n = guide.sigma.mean_log, problem.exact_counts().sum() + 1
-    mode = guess
+    mode = guess = guide.sigma.mean_log
+    n = problem.rows.exact_counts.sum() + 1
     if isinstance(problem.sigma, LogDensity):
         mode = optimize.minimize_scalar(
             lambda t: n * (t - guess + np.exp(guess - t)) - prior.kernel(t),
             (guess - 0.1, guess + 0.1),
         ).x
-    return mode, float(
-        n * np.exp(guess - mode) + prior.slope_and_curvature(np.array(mode))[1]
-    ) ** -0.5
+    curvature = n * np.exp(guess - mode) + prior.slope_and_curvature(np.array(mode))[1]
+    return mode, float(curvature) ** -0.5

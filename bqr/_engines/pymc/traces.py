@@ -1,16 +1,12 @@
 """From draws of a graph's variables back to estimates."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bqr._engines import mixing
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc.graph import Draws, Evaluator, Graph
-from bqr._maths.gaussian import Gaussian
-
-if TYPE_CHECKING:
-    from bqr._stages.first import FirstStage
 
 MOST_DIVERGENT_SHARE = 0.005
 STATISTICS = {
@@ -27,36 +23,29 @@ STATISTICS = {
 _REMEDY = "Pass a trace of this model's own to_pymc(), with the data as it was written."
 
 
-def unknowns(problem: Problem, draws: Draws, k: int = 0) -> tuple[Any, Any, Any, Any]:
-    """Return an `Estimate`'s weights, θ, σ and w, from draws of the outputs at the k-th τ."""
-    own = {name: draws[name][:, :, k] for name in ("u", "theta", "sigma", "w") if name in draws}
-    theta, sigma = own.get("theta", problem.prior.start), own.get("sigma", problem.sigma)
-    return own["u"], theta, sigma, own.get("w")
+def unknowns(problem: Problem, draws: Draws) -> tuple[Any, Any, Any, Any]:
+    """Return an `Estimate`'s weights, θ, σ and w, from draws of the outputs at one τ."""
+    theta, sigma = draws.get("theta", problem.prior.start), draws.get("sigma", problem.sigma)
+    return draws["u"], theta, sigma, draws.get("w")
 
 
-def chain_estimate(problem: Problem, draws: Draws, stats: Draws, k: int = 0) -> Estimate:
+def chain_estimate(problem: Problem, draws: Draws, stats: Draws) -> Estimate:
     """Return the estimate from Markov chains, and judge how they mixed."""
-    u, theta, sigma, w = unknowns(problem, draws, k)
+    u, theta, sigma, w = unknowns(problem, draws)
     figures = mixing.assess(problem, u, theta, sigma)
     diverged = np.mean(stats.get("diverging", False)) >= MOST_DIVERGENT_SHARE
     converged = mixing.has_mixed(figures) and not diverged
     return Estimate(u, theta, sigma, bool(converged), w, stats=stats | figures)
 
 
-def with_draws(first: "FirstStage", draws: Draws) -> "FirstStage":
-    """Give stage 1 the mean and covariance of its draws, and the mean of its θ."""
-    weights, p = draws["weights"].reshape(-1, first.model.size), first.model.gamma.stop
-    mean = weights.mean(axis=0)
-    centred = (weights - mean) / np.sqrt(len(weights) - 1)
-    # The pooled weights are regressed on the dense, and what is left is taken as independent.
-    normals = np.linalg.qr(centred[:, :p]).Q
-    root = centred.T @ normals
-    pooled_sd = np.linalg.norm(centred[:, p:] - normals @ root[p:].T, axis=0)
-    point = first.summit.point._replace(weights=mean)
-    if "theta" in draws:
-        point = point._replace(theta=draws["theta"].mean(axis=(0, 1)))
-    summit = first.summit._replace(point=point, converged=True)
-    return first._replace(posterior=Gaussian(mean, root, pooled_sd), summit=summit)
+def statistics(recorded: dict[str, Any], shape: tuple[int, ...]) -> Draws:
+    """Pick the sampler's statistics that have the `shape` (chain, draw), by ArviZ's names."""
+    named = {STATISTICS.get(name, name): values for name, values in recorded.items()}
+    return {
+        name: named[name].to_numpy()
+        for name in STATISTICS.values()
+        if name in named and named[name].shape == shape
+    }
 
 
 def groups_of(trace: Any) -> dict[str, Any]:
@@ -107,12 +96,7 @@ def read(graph: Graph, groups: dict[str, Any]) -> tuple[Draws, Draws]:
     if "f" in posterior and not _agree(posterior["f"].isel(chain=0, draw=0), curves):
         raise ValueError(f"The trace is from another model: its z does not give its f. {_REMEDY}")
     draws |= Evaluator(model.free_RVs, graph.outputs)(free)
-    stats = groups["sample_stats"]
-    return draws, {
-        name: stats[name].to_numpy()
-        for name in STATISTICS.values()
-        if name in stats and stats[name].shape == shape
-    }
+    return draws, statistics(groups["sample_stats"], shape)
 
 
 def _agree(a: Any, b: Any) -> bool:

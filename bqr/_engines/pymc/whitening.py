@@ -1,267 +1,148 @@
-"""Weights u = L(θ)z, and the map to their standard normals z from what a sampler moves, ε.
+"""The standard normals z behind the weights u = L(θ)z, and the map to z from what samplers move.
 
 Gaussian sites (H, η) from the default fit stand in for the rows, and give z a Gaussian at every θ.
 With M = L's columns reversed and I + MᵀHM = CCᵀ, the reversed z is C⁻ᵀ(C⁻¹Mᵀη + ε). MC⁻ᵀ is then a
 triangular root of the weights' own covariance, so at a fixed ε a change of θ leaves in place what
 the data decide. That is centred where the data decide, non-centred where the prior does, and has no
-funnel between.
+funnel between. Each group's block is treated likewise, given the dense weights.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.transforms import Transform
 
-from bqr._engines.pymc.calls import compiled, frozen
-from bqr._engines.pymc.covariance import Components, covariance
-from bqr._maths.blocks import variances
-from bqr._maths.gaussian import Gram, Update
-from bqr._maths.linalg import solve_lower
-from bqr._terms.prior import Prior
+from bqr._engines.pymc.arrays import Arrays, join_last, shape_of, split_last, times
+from bqr._engines.pymc.prior import Root, cholesky
+from bqr._engines.pymc.variables import StandardisedRV
+from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.linalg import with_eigenvalues
+from bqr._maths.precision import flatten
 
 
 class StandIn(NamedTuple):
-    """Sites on the dense weights alone, and sites on the pooled ones given the dense.
+    """Sites on the dense weights alone, and sites on each block given the dense weights u.
 
-    The latter have the precision `diagonal`, and the shift `pooled_shift` − `cross`·u.
+    The latter have the precision `blocks`, and the shift `group_shift` − `cross`·u.
     """
 
-    gram: np.ndarray
+    precision: np.ndarray
     shift: np.ndarray
-    diagonal: np.ndarray
+    blocks: np.ndarray
+    group_shift: np.ndarray
     cross: np.ndarray
-    pooled_shift: np.ndarray
 
     @classmethod
-    def of(cls, fitted: Update, gram: Gram) -> "StandIn":
-        """Return the sites that give this posterior, in which the rows had the curvature `gram`."""
-        (mean, root, own), p = fitted.posterior, len(fitted.white_mean)
-        precision = 1 / variances(own)
-        pull = np.linalg.solve(root[:p].T, root[p:].T).T
-        dense = gram.columns[:p] + gram.columns[p:].T @ pull
-        prior_shift = solve_lower(fitted.prior.lower, fitted.white_mean, transposed=True)
-        return cls(
-            (dense + dense.T) / 2,
-            dense @ mean[:p] + prior_shift,
-            np.maximum(precision - fitted.prior.pooled_sd**-2.0, 0),
-            -precision[:, None] * pull,
-            precision * (mean[p:] - pull @ mean[:p]),
-        )
+    def of(cls, sites: Sites, q: Gaussian, root: Root) -> "StandIn":
+        """Integrate the groups out of the sites, at the θ at which they have the posterior q."""
+        (dense, cross, blocks), p = sites.precision, len(q.root)
+        shift, group_shift, cross = sites.shift[:p], sites.shift[p:], flatten(cross)
+        if root.blocks is not None:
+            pull = flatten(q.own @ q.own.mT @ sites.precision.cross)
+            dense, shift = dense - cross.T @ pull, shift - group_shift @ pull
+            pulled = (blocks @ q.group_means[..., None]).ravel()
+            if root.blocks.type.shape[-1] == 1:
+                blocks = blocks.diagonal(0, 1, 2).reshape(-1, 1, 1)
+            blocks = _without_negative_curvature(blocks)
+            means = q.mean[p:].reshape(len(blocks), -1, 1)
+            group_shift = group_shift + (blocks @ means).ravel() - pulled
+        # Each change of a precision comes with the change of the shift that keeps the mean.
+        precision = _without_negative_curvature(dense)
+        return cls(precision, shift + (precision - dense) @ q.mean[:p], blocks, group_shift, cross)
 
 
-class Whitening(NamedTuple):
-    """The maps of some posteriors, each with a row of `theta`, `entries` and all the `sites`.
-
-    The functions below take a posterior k, and `logs`: the values of θ's `entries`, then the log of
-    the factor on the prior variance of each `inflated` weight. An entry of −1 is held, at its value
-    in `theta`. `pooled` has the entry of θ that holds each pooled weight's log sd.
-    """
-
-    priors: Components
-    sites: StandIn
-    theta: np.ndarray
-    entries: np.ndarray
-    pooled: np.ndarray
-    inflated: np.ndarray
-
-    @classmethod
-    def of(
-        cls,
-        priors: list[Prior],
-        sites: list[StandIn],
-        theta: np.ndarray,
-        entries: list[int],
-        inflated: np.ndarray | tuple[()] = (),
-    ) -> "Whitening":
-        """Stack the posteriors' arrays."""
-        pooled = -1 if priors[0].pooled is None else priors[0].pooled
-        return cls(
-            Components.of(priors),
-            StandIn(*map(frozen, zip(*sites, strict=True))),
-            frozen(theta),
-            frozen([[j if j in prior.free else -1 for j in entries] for prior in priors], int),
-            frozen(np.broadcast_to(pooled, sites[0].diagonal.shape), int),
-            frozen(inflated, int),
-        )
-
-    def without_sites(self) -> "Whitening":
-        """Return the maps under which z is ε."""
-        return self._replace(sites=StandIn(*(frozen(0 * part) for part in self.sites)))
+def _without_negative_curvature(precision: np.ndarray) -> np.ndarray:
+    """Keep I + MᵀHM positive definite at every θ, though stage 1 is not log-concave."""
+    values, axes = np.linalg.eigh(precision)
+    return with_eigenvalues(axes, np.maximum(values, 0))
 
 
-class _Factors(NamedTuple):
-    """All that depends on θ alone: K and L before inflation, ω, M, MᵀHM, Mᵀη, C and C⁻¹."""
+class Whitened(Transform):
+    """The map from ε to z. It reads M, C and η, and then the same of the blocks, with `cross`."""
 
-    theta: np.ndarray
-    covariance: np.ndarray
-    lower: np.ndarray
-    pooled_sd: np.ndarray
-    root: np.ndarray
-    curvature: np.ndarray
-    shift: np.ndarray
-    factor: np.ndarray
-    inverse: np.ndarray
+    name = "whitened"
 
+    def backward(self, epsilon: Any, *inputs: Any) -> Any:
+        """Return z."""
+        root, factor, shift, *groups = inputs[2:]
+        p = root.type.shape[-1]
+        z = _place(root, factor, shift, epsilon[..., :p][..., ::-1])
+        parts = [z[..., ::-1]]
+        if groups:
+            parts.append(join_last(_place(*_given(times(root, z), epsilon[..., p:], *groups))))
+        return _joined(parts, epsilon)
 
-@compiled
-def place(maps: Whitening, k: int, logs: np.ndarray, epsilon: np.ndarray) -> tuple:
-    """Return z, u and log|∂z/∂ε|."""
-    at, z, u, total = _factors(maps, k, logs), epsilon.copy(), epsilon.copy(), 0.0
-    p, shifted = len(at.root), at.inverse @ at.shift
-    for i in range(p):
-        shifted[i] += epsilon[p - 1 - i]
-    backwards = shifted @ at.inverse
-    dense = at.root @ backwards
-    for i in range(p):
-        z[i], u[i] = backwards[p - 1 - i], dense[i]
-        total += np.log(at.inverse[i, i])
-    for i, sd in enumerate(at.pooled_sd):
-        mean, variance = _pooled(maps.sites, k, i, sd, dense)
-        z[p + i] = mean + np.sqrt(variance) * epsilon[p + i]
-        u[p + i] = sd * z[p + i]
-        total += np.log(variance) / 2
-    return z, u, total
+    def forward(self, z: Any, *inputs: Any) -> Any:
+        """Return ε."""
+        root, factor, shift, *groups = inputs[2:]
+        p = root.type.shape[-1]
+        reverse = z[..., :p][..., ::-1]
+        parts = [_coordinates(root, factor, shift, reverse)[..., ::-1]]
+        if groups:
+            parts.append(join_last(_coordinates(*_given(times(root, reverse), z[..., p:], *groups))))
+        return _joined(parts, z)
+
+    def log_jac_det(self, epsilon: Any, *inputs: Any) -> Any:
+        """Return the terms of log|∂z/∂ε|, which is −log|C|."""
+        _, factor, _, *groups = inputs[2:]
+        parts = [_diagonal(factor), *(join_last(_diagonal(own)) for own in groups[1:2])]
+        return _joined([-pt.log(part) for part in parts], epsilon)
 
 
-@compiled
-def coordinates(maps: Whitening, k: int, logs: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """Return the ε that `place` turns into z."""
-    at, epsilon = _factors(maps, k, logs), z.copy()
-    p, centre = len(at.root), at.inverse @ at.shift
-    backwards = z[:p][::-1].copy()
-    shifted, dense = backwards @ at.factor, at.root @ backwards
-    for i in range(p):
-        epsilon[p - 1 - i] = shifted[i] - centre[i]
-    for i, sd in enumerate(at.pooled_sd):
-        mean, variance = _pooled(maps.sites, k, i, sd, dense)
-        epsilon[p + i] = (z[p + i] - mean) / np.sqrt(variance)
-    return epsilon
+def add_weights(root: Root, stand_ins: list[StandIn], arrays: Arrays, dim: str) -> Any:
+    """Add z ~ Normal(0, 1), which starts at the default fit, and return the weights L·z."""
+    sites = StandIn(*map(arrays.each, zip(*stand_ins, strict=True)))
+    reverse = root.lower[..., ::-1]
+    reverse = pt.specify_shape(reverse, root.lower.type.shape)
+    given = [reverse, _factor(reverse, sites.precision), sites.shift]
+    if root.blocks is not None:
+        given += [root.blocks, _factor(root.blocks, sites.blocks), sites.group_shift, sites.cross]
+    size = len(stand_ins[0].shift) + len(stand_ins[0].group_shift)
+    shape, transform = (*shape_of(sites.shift)[:-1], size), Whitened()
+    start = transform.backward(pt.constant(np.zeros(shape)), None, None, *given)
+    inputs = [pm.Normal.dist(shape=shape), start, *given]
+    z = StandardisedRV.add(
+        "z", "Normal", inputs, default_transform=transform, dims=arrays.dims(dim)
+    )
+    return root.times(z)
 
 
-@compiled
-def slopes(
-    maps: Whitening,
-    k: int,
-    logs: np.ndarray,
-    epsilon: np.ndarray,
-    by_z: np.ndarray,
-    by_u: np.ndarray,
-    by_jacobian: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Turn a gradient in the results of `place` into one in `logs` and ε.
-
-    If A = LLᵀ, the gradient in A is L⁻ᵀΦ(LᵀL̄)L⁻¹, where L̄ is that in L, and Φ keeps the lower
-    triangle and half of the diagonal (Murray 2016). This is applied to C, and then to L.
-    """
-    at, by_logs, by_epsilon = _factors(maps, k, logs), np.zeros(len(logs)), epsilon.copy()
-    p, centre, by_log_sd = len(at.root), at.inverse @ at.shift, np.zeros(len(epsilon))
-    shifted, by_dense = centre.copy(), by_u[:p].copy()
-    for i in range(p):
-        shifted[i] += epsilon[p - 1 - i]
-    backwards = shifted @ at.inverse
-    dense = at.root @ backwards
-    for i, sd in enumerate(at.pooled_sd):
-        mean, variance = _pooled(maps.sites, k, i, sd, dense)
-        own, by_own = mean + np.sqrt(variance) * epsilon[p + i], by_z[p + i] + sd * by_u[p + i]
-        by_epsilon[p + i] = np.sqrt(variance) * by_own
-        by_log_sd[p + i] = by_u[p + i] * sd * own + by_own * variance * mean
-        by_log_sd[p + i] += (variance - 1) * (by_own * own + by_jacobian)
-        for j in range(p):
-            by_dense[j] -= variance * sd * by_own * maps.sites.cross[k, i, j]
-    pulled = by_dense @ at.root
-    by_backwards = pulled.copy()
-    for i in range(p):
-        by_backwards[i] += by_z[p - 1 - i]
-    b = at.inverse @ by_backwards
-    for i in range(p):
-        by_epsilon[p - 1 - i] = b[i]
-    if not len(logs):
-        return by_logs, by_epsilon
-
-    # Φ(−CᵀC̄) with its transpose, and then Φ(LᵀL̄).
-    inner, by_shift = np.zeros((p, p)), b @ at.inverse
-    for i in range(p):
-        for j in range(i + 1):
-            inner[i, j] = inner[j, i] = shifted[i] * b[j] + b[i] * centre[j]
-        inner[i, i] += by_jacobian
-    bent = at.curvature @ _around(inner, at.inverse)
-    for i in range(p):
-        for j in range(p):
-            whole = pulled[i] * backwards[j] + at.shift[i] * by_shift[j] - bent[i, j]
-            inner[p - 1 - i, p - 1 - j] = whole * ((i < j) + 0.5 * (i == j))
-    by_covariance = _around(inner, _invert_lower(at.lower))
-
-    by_theta, count = covariance(maps.priors, k, at.theta, by_covariance)[1], len(maps.entries[k])
-    for i, entry in enumerate(maps.pooled):
-        by_theta[entry] += by_log_sd[p + i]
-    for j, entry in enumerate(maps.entries[k]):
-        by_logs[j] = by_theta[entry] if entry >= 0 else 0.0
-    for n, i in enumerate(maps.inflated):
-        for j in range(p if i < p else 0):
-            by_log_sd[i] += (by_covariance[i, j] + by_covariance[j, i]) * at.covariance[i, j]
-        by_logs[count + n] = by_log_sd[i] / 2
-    return by_logs, by_epsilon
+def _factor(root: Any, precision: Any) -> Any:
+    """Return C. The excess on the diagonal outweighs rounding when the data have little noise."""
+    identity = np.eye(root.type.shape[-1])
+    inner = root * precision * root if len(identity) == 1 else root.mT @ (precision @ root)
+    return cholesky(pt.specify_shape(inner, root.type.shape) * (1 + 1e-12 * identity) + identity)
 
 
-@compiled
-def _pooled(sites: StandIn, k: int, i: int, sd: float, dense: np.ndarray) -> tuple[float, float]:
-    """Return the mean and the variance of one pooled z, given the dense weights."""
-    variance, shift = 1 / (1 + sites.diagonal[k, i] * sd * sd), sites.pooled_shift[k, i]
-    for j in range(len(dense)):
-        shift -= sites.cross[k, i, j] * dense[j]
-    return variance * sd * shift, variance
+def _given(dense: Any, vector: Any, root: Any, factor: Any, shift: Any, cross: Any) -> tuple:
+    """Return the arguments of `_place` for the blocks, given the dense weights."""
+    shape = root.type.shape[-3:-1]
+    return root, factor, split_last(shift - times(cross, dense), *shape), split_last(vector, *shape)
 
 
-@compiled
-def _factors(maps: Whitening, k: int, logs: np.ndarray) -> _Factors:
-    theta, p, count = maps.theta[k].copy(), len(maps.sites.shift[k]), len(maps.entries[k])
-    for j, entry in enumerate(maps.entries[k]):
-        if entry >= 0:
-            theta[entry] = logs[j]
-    root, log_scales = np.zeros((p, p)), np.zeros(p + len(maps.pooled))
-    matrix = covariance(maps.priors, k, theta, np.zeros((0, 0)))[0]
-    lower, pooled_sd = _cholesky(matrix), np.zeros(len(maps.pooled))
-    for n, i in enumerate(maps.inflated):
-        log_scales[i] = logs[count + n] / 2
-    for i, entry in enumerate(maps.pooled):
-        pooled_sd[i] = np.exp(theta[entry] + log_scales[p + i])
-    for i in range(p):
-        scale = np.exp(log_scales[i])
-        for j in range(i + 1):
-            root[i, p - 1 - j] = scale * lower[i, j]
-    curvature, trace = _around(maps.sites.gram[k].copy(), root), 0.0
-    precision = curvature.copy()
-    for i in range(p):
-        trace += curvature[i, i]
-    for i in range(p):
-        # The excess over 1 outweighs rounding error when the data have next to no noise.
-        precision[i, i] += 1 + 1e-15 * trace
-    shift, factor = maps.sites.shift[k].copy() @ root, _cholesky(precision)
-    inverse = _invert_lower(factor)
-    return _Factors(theta, matrix, lower, pooled_sd, root, curvature, shift, factor, inverse)
+def _place(root: Any, factor: Any, shift: Any, epsilon: Any) -> Any:
+    """Return C⁻ᵀ(C⁻¹Mᵀη + ε)."""
+    return _solve(factor.mT, _solve(factor, times(root.mT, shift), True) + epsilon, False)
 
 
-@compiled
-def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.cholesky(matrix).copy()
-    except Exception:  # Numba can catch nothing narrower.
-        return np.full(matrix.shape, np.nan)
+def _coordinates(root: Any, factor: Any, shift: Any, z: Any) -> Any:
+    """Undo `_place`."""
+    return times(factor.mT, z) - _solve(factor, times(root.mT, shift), True)
 
 
-@compiled
-def _invert_lower(lower: np.ndarray) -> np.ndarray:
-    """Substitute forwards. Numba has no triangular solver."""
-    inverse = np.zeros(lower.shape)
-    for i in range(len(lower)):
-        row = inverse[i]
-        for k in range(i):
-            earlier, share = inverse[k], lower[i, k] / lower[i, i]
-            for j in range(k + 1):
-                row[j] -= share * earlier[j]
-        row[i] = 1 / lower[i, i]
-    return inverse
+def _solve(triangle: Any, vector: Any, lower: bool) -> Any:
+    if triangle.type.shape[-1] == 1:
+        return vector / triangle[..., 0]
+    solved = pt.linalg.solve_triangular(triangle, vector, lower=lower, b_ndim=1)
+    return pt.specify_shape(solved, triangle.type.shape[:-1])
 
 
-@compiled
-def _around(inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
-    return outer.T.copy() @ (inner @ outer)
+def _diagonal(matrix: Any) -> Any:
+    return (matrix * np.eye(matrix.type.shape[-1])).sum(axis=-1)
+
+
+def _joined(parts: list[Any], template: Any) -> Any:
+    joined = pt.concatenate(parts, axis=-1)
+    return pt.specify_shape(joined, template.type.shape).astype(template.dtype)
