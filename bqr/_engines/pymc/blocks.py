@@ -31,7 +31,11 @@ def with_response(formula: Any, data: Any) -> tuple[Any, Any, bool]:
 
 def add_curve(name: str, prepared: "Preparation", has_response: bool, dims: str | None) -> Any:
     """Add the curve. Without a response no rows stand in, so samplers see the prior's normals."""
-    problems, guides, response = prepared.problems.whole, prepared.guides, prepared.first.data.response
+    problems, guides, response = (
+        prepared.problems.whole,
+        prepared.guides,
+        prepared.first.data.response,
+    )
     if not has_response:
         sites = guided.guide_sites(guides[0])
         sites = Sites(sites.precision.scaled(0), 0 * sites.shift)

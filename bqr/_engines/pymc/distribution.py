@@ -1,7 +1,7 @@
 """Stage 1, the distribution model, as a PyMC graph.
 
-    θ ~ its priors,    z ~ Normal(0, 1),    weights = L(θ)·z,
-    (g, log s, k) = features·weights,    y ~ g + s·e, where e has the skew k and the shape γ.
+θ ~ its priors,    z ~ Normal(0, 1),    weights = L(θ)·z,
+(g, log s, k) = features·weights,    y ~ g + s·e, where e has the skew k and the shape γ.
 """  # noqa: D400
 
 from typing import TYPE_CHECKING, Any
@@ -86,7 +86,9 @@ def _add_inflation(prior: Prior) -> Any:
     return pt.set_subtensor(pt.constant(np.ones(prior.size))[positions], pt.sqrt(inflation))
 
 
-def _curves(stage: DistributionModel, features: Features, weights: Any, arrays: Arrays) -> list[Any]:
+def _curves(
+    stage: DistributionModel, features: Features, weights: Any, arrays: Arrays
+) -> list[Any]:
     """Return each of the model's curves at the rows, in standardised units."""
     joint, (p, groups, block), found = stage.joint_features(features), stage.shape, []
     for curve, own in zip(stage.curves, joint.curves, strict=True):

@@ -46,7 +46,7 @@ def in_passing() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+        with pytensor.config.change_flags(mode="FAST_COMPILE"):
             yield
     finally:
         logger.setLevel(level)

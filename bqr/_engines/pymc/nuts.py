@@ -71,8 +71,14 @@ def sample_first(
     sampler = settings.sampler_of(distribution_graph(candidate, learn, as_data=False))
     found, stats = sampler(0, int(rng.integers(2**30)), partial(tick, "distribution", steps=0))
 
-    model, features, weights = candidate.model, candidate.likelihood.sample.features, found["weights"]
-    features = features.take(np.unique(np.linspace(0, len(features) - 1, _WATCHED_ROWS).astype(int)))
+    model, features, weights = (
+        candidate.model,
+        candidate.likelihood.sample.features,
+        found["weights"],
+    )
+    features = features.take(
+        np.unique(np.linspace(0, len(features) - 1, _WATCHED_ROWS).astype(int))
+    )
     curves = np.vstack([features.dot(own) for own in model.lifted(np.concatenate(weights).T)])
     curves = curves[curves.any(axis=1)].T.reshape(*weights.shape[:2], -1)
     with np.errstate(divide="ignore", invalid="ignore"):

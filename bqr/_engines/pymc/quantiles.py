@@ -1,7 +1,7 @@
 """The quantile model as a PyMC graph. At each τ,
 
-    θ ~ its priors,    z ~ Normal(0, 1),    f = features·(prior mean + L(θ)·z),
-    y ~ AsymmetricLaplace(f, σ, τ),    or    w ~ Exponential(1) and y ~ Normal given w.
+θ ~ its priors,    z ~ Normal(0, 1),    f = features·(prior mean + L(θ)·z),
+y ~ AsymmetricLaplace(f, σ, τ),    or    w ~ Exponential(1) and y ~ Normal given w.
 """  # noqa: D205, D400
 
 from dataclasses import dataclass
@@ -77,7 +77,10 @@ class QuantileModel:
         starts = np.array(list(map(guided.guide_theta, self.problems, self.guides)))
         spreads = list(map(guided.theta_root, self.problems, self.guides))
         theta = add_hyperparameters(self.labels, priors, starts, spreads, self.arrays)
-        root, all_sites = prior_root(priors, theta, self.arrays), map(guided.guide_sites, self.guides)
+        root, all_sites = (
+            prior_root(priors, theta, self.arrays),
+            map(guided.guide_sites, self.guides),
+        )
         stand_ins = [
             StandIn.of(sites, update(prior.root(start), sites).posterior, root)
             for prior, start, sites in zip(priors, starts, all_sites, strict=True)

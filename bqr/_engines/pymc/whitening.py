@@ -1,7 +1,7 @@
 """The standard normals z behind the weights u = L(θ)z, and the map to z from what samplers move.
 
 Gaussian sites (H, η) from the default fit stand in for the rows, and give z a Gaussian at every θ.
-With M = L's columns reversed and I + MᵀHM = CCᵀ, the reversed z is C⁻ᵀ(C⁻¹Mᵀη + ε). MC⁻ᵀ is then a
+With I + LᵀHL = CCᵀ, that is z = C⁻ᵀ(C⁻¹Lᵀη + ε). C is taken to be upper triangular. LC⁻ᵀ is then a
 triangular root of the weights' own covariance, so at a fixed ε a change of θ leaves in place what
 the data decide. That is centred where the data decide, non-centred where the prior does, and has no
 funnel between. Each group's block is treated likewise, given the dense weights.
@@ -54,13 +54,13 @@ class StandIn(NamedTuple):
 
 
 def _without_negative_curvature(precision: np.ndarray) -> np.ndarray:
-    """Keep I + MᵀHM positive definite at every θ, though stage 1 is not log-concave."""
+    """Keep I + LᵀHL positive definite at every θ, though stage 1 is not log-concave."""
     values, axes = np.linalg.eigh(precision)
     return with_eigenvalues(axes, np.maximum(values, 0))
 
 
 class Whitened(Transform):
-    """The map from ε to z. It reads M, C and η, and then the same of the blocks, with `cross`."""
+    """The map from ε to z. It reads L, C and η, and then the same of the blocks, with `cross`."""
 
     name = "whitened"
 
@@ -68,20 +68,20 @@ class Whitened(Transform):
         """Return z."""
         root, factor, shift, *groups = inputs[2:]
         p = root.type.shape[-1]
-        z = _place(root, factor, shift, epsilon[..., :p][..., ::-1])
-        parts = [z[..., ::-1]]
+        parts = [_place(root, factor, shift, epsilon[..., :p])]
         if groups:
-            parts.append(join_last(_place(*_given(times(root, z), epsilon[..., p:], *groups))))
+            blocks = _given(times(root, parts[0]), epsilon[..., p:], *groups)
+            parts.append(join_last(_place(*blocks)))
         return _joined(parts, epsilon)
 
     def forward(self, z: Any, *inputs: Any) -> Any:
         """Return ε."""
         root, factor, shift, *groups = inputs[2:]
         p = root.type.shape[-1]
-        reverse = z[..., :p][..., ::-1]
-        parts = [_coordinates(root, factor, shift, reverse)[..., ::-1]]
+        parts = [_coordinates(root, factor, shift, z[..., :p])]
         if groups:
-            parts.append(join_last(_coordinates(*_given(times(root, reverse), z[..., p:], *groups))))
+            blocks = _given(times(root, z[..., :p]), z[..., p:], *groups)
+            parts.append(join_last(_coordinates(*blocks)))
         return _joined(parts, z)
 
     def log_jac_det(self, epsilon: Any, *inputs: Any) -> Any:
@@ -94,9 +94,7 @@ class Whitened(Transform):
 def add_weights(root: Root, stand_ins: list[StandIn], arrays: Arrays, dim: str) -> Any:
     """Add z ~ Normal(0, 1), which starts at the default fit, and return the weights L·z."""
     sites = StandIn(*map(arrays.each, zip(*stand_ins, strict=True)))
-    reverse = root.lower[..., ::-1]
-    reverse = pt.specify_shape(reverse, root.lower.type.shape)
-    given = [reverse, _factor(reverse, sites.precision), sites.shift]
+    given = [root.lower, _factor(root.lower, sites.precision), sites.shift]
     if root.blocks is not None:
         given += [root.blocks, _factor(root.blocks, sites.blocks), sites.group_shift, sites.cross]
     size = len(stand_ins[0].shift) + len(stand_ins[0].group_shift)
@@ -113,7 +111,9 @@ def _factor(root: Any, precision: Any) -> Any:
     """Return C. The excess on the diagonal outweighs rounding when the data have little noise."""
     identity = np.eye(root.type.shape[-1])
     inner = root * precision * root if len(identity) == 1 else root.mT @ (precision @ root)
-    return cholesky(pt.specify_shape(inner, root.type.shape) * (1 + 1e-12 * identity) + identity)
+    reverse = pt.specify_shape(inner[..., ::-1, ::-1], root.type.shape)
+    lower = cholesky(reverse * (1 + 1e-12 * identity) + identity)
+    return pt.specify_shape(lower[..., ::-1, ::-1], root.type.shape)
 
 
 def _given(dense: Any, vector: Any, root: Any, factor: Any, shift: Any, cross: Any) -> tuple:
@@ -123,13 +123,13 @@ def _given(dense: Any, vector: Any, root: Any, factor: Any, shift: Any, cross: A
 
 
 def _place(root: Any, factor: Any, shift: Any, epsilon: Any) -> Any:
-    """Return C⁻ᵀ(C⁻¹Mᵀη + ε)."""
-    return _solve(factor.mT, _solve(factor, times(root.mT, shift), True) + epsilon, False)
+    """Return C⁻ᵀ(C⁻¹Lᵀη + ε)."""
+    return _solve(factor.mT, _solve(factor, times(root.mT, shift), False) + epsilon, True)
 
 
 def _coordinates(root: Any, factor: Any, shift: Any, z: Any) -> Any:
     """Undo `_place`."""
-    return times(factor.mT, z) - _solve(factor, times(root.mT, shift), True)
+    return times(factor.mT, z) - _solve(factor, times(root.mT, shift), False)
 
 
 def _solve(triangle: Any, vector: Any, lower: bool) -> Any:
