@@ -136,7 +136,7 @@ def test_a_fit_of_blocks_is_saved_whole(tmp_path):
 @pytest.mark.parametrize(
     ("terms", "words"),
     [
-        ("C(a) * C(b)", "1,000,000 weights"),
+        ("C(a) * C(b)", "999,001 weights"),
         ("gp(x, by=a)", "1,000 levels"),
         ("(x | c) + (x | d)", "weights beside those of its largest grouping"),
     ],

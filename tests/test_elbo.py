@@ -50,7 +50,7 @@ def objective(candidate, sites):
     """Return the ELBO of some sites, with their posterior and its expected log likelihood."""
     fitted = candidate.fitted
     found = update(fitted.prior.root(fitted.theta), sites)
-    expected = candidate.likelihood(Query(found.posterior))
+    expected = candidate.likelihood(Query(found.posterior), candidate.power)
     return elbo(fitted.prior, fitted.theta, found, expected), found.posterior, expected
 
 
@@ -89,7 +89,7 @@ def test_the_curvature_is_the_slope_in_the_covariance(formula):
 
     def value(by):
         moved = q.mixed(np.eye(len(shared)) + by * shared, np.eye(own.shape[1]) + by * own)
-        return candidate.likelihood(Query(moved)).value
+        return candidate.likelihood(Query(moved), candidate.power).value
 
     found = -np.vdot(quadratic_form(q, expected.precision, q), shared)
     found -= np.vdot(q.own.mT @ expected.precision.blocks @ q.own, own)
@@ -122,9 +122,11 @@ def test_the_slope_in_the_hyperparameters_matches_finite_differences(formula):
 def test_the_bound_never_falls_and_ends_at_the_same_height_from_a_poor_start(formula):
     candidate = first_stage(formula)
     likelihood, fitted = candidate.likelihood, candidate.fitted
-    flat = likelihood.sites_near(np.zeros((3, 400)), 0 * candidate.gamma, 1.0)
+    flat = likelihood.sites_near(np.zeros((3, 400)), 0 * candidate.gamma, candidate.power)
     start = Start(replace(fitted.prior, inflation=None), fitted.theta + 0.5, flat)
-    found = maximise_elbo(partial(likelihood, power=1.0), start, Stopping(0.1, 200, 0.003))
+    found = maximise_elbo(
+        partial(likelihood, power=candidate.power), start, Stopping(0.1, 200, 0.003)
+    )
     assert found.converged and fitted.converged
     assert min(np.diff(found.trace).min(), np.diff(fitted.trace).min(initial=1)) > 0
     assert found.trace[0] + 10 < found.elbo == pytest.approx(fitted.elbo, abs=1)

@@ -200,7 +200,9 @@ def test_the_bound_rises_until_it_is_flat(formula, calibrate, method):
     model = bqr.Model(formula, data, [0.05, 0.6], calibrate=calibrate, weights=weights)
     fit = model.fit(method, progressbar=False)
     assert fit.converged
-    for _, bound in fit.bound().groupby("tau")["bound"]:
+    # Collapsed VB stops before a step that would gain little, so a longer run shows that step.
+    longer = fit if method == "vb" else model.fit(method, tolerance=1e-4, progressbar=False)
+    for _, bound in longer.bound().groupby("tau")["bound"]:
         # A step that loses is never kept, so only a rise that dies away shows that the steps work.
         gains = np.diff(bound)
         assert gains.sum() > 0.05
@@ -291,6 +293,16 @@ def test_a_bound_that_is_flat_to_rounding_is_convergence(engine, kind):
         model = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, 0.4, calibrate=False)
     (estimate,) = engine.fit(model._fitter.prepared.problems, lambda *_: None, tolerance=0)
     assert estimate.converged
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("truth", [lambda x: 2 * x, lambda x: 0 * x + 3, np.sin])
+def test_the_papers_model_converges_on_noiseless_data(truth, method):
+    x = table(40, tied=False)["x"]
+    with warnings.catch_warnings(action="ignore", category=bqr.BqrWarning):
+        fit = fit_paper("y ~ gp(x)", {"x": x, "y": truth(x)}, 0.3, method)
+    assert fit.converged
+    assert_allclose(fit.predict()["mean"], truth(x), atol=2e-3)
 
 
 def test_the_promised_gain_is_the_divergence_of_a_short_step():

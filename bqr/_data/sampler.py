@@ -1,9 +1,9 @@
 """A weighted, stratified sample of rows, drawn in one pass over blocks that come in any order.
 
 Each row has a key: a hash of its values on (0, 1), divided by its relative weight. It is taken if
-that is under a threshold, which is the sampling rate or, if larger, the (k + 1)-th least key in any of its
-strata. Given the other rows' keys, its chance is then the threshold times its relative weight
-(priority sampling: Duffield, Lund and Thorup 2007). So a thin stratum is taken whole.
+that is under a threshold, which is the sampling rate or, if larger, the (k + 1)-th least key in any
+of its strata. Given the other rows' keys, its chance is then the threshold times its relative
+weight (priority sampling: Duffield, Lund and Thorup 2007). So a thin stratum is taken whole.
 """
 
 from collections.abc import Iterator, Sequence

@@ -10,14 +10,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqr._engines.elbo import Expected, Query, Start, Stopping, maximise_together
+from bqr._engines.elbo import (
+    Approximation,
+    Expected,
+    Query,
+    Start,
+    Stopping,
+    maximise_together,
+    promised_gain,
+)
+from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, LevelRows, Problem, Problems, conjugate_sigma
 from bqr._likelihoods.expected_loss import Reach, Sums, Totals, expected_sums, first_sigma
 from bqr._maths.distributions import InverseGamma, Known
-from bqr._maths.gaussian import Gaussian
+from bqr._maths.gaussian import Gaussian, Sites
 
-_SHARE_FOR_EACH_WEIGHT = 0.02
-"""Of the tolerance. By default a weight may be left about 0.03 sds from the maximum."""
+_SHARE_FOR_A_STEP = 0.25
+"""Of the tolerance. The sites, σ and θ move each other, so one step promises less than is left."""
+_SHARE_FOR_EACH_WEIGHT = 0.01
+"""Of the tolerance. By default a weight may be left about 0.02 sds from the maximum."""
 
 
 class _Scale(NamedTuple):
@@ -34,7 +45,7 @@ def fit(
     max_iterations: int = 500,
     tolerance: float = 0.02,
 ) -> list[Estimate]:
-    """Fit every τ, until a full step would gain under `tolerance`. One pass serves all."""
+    """Fit every τ, until about `tolerance` is left to gain. One pass serves all."""
     each = problems.on_sample
     priors, reaches = (
         [conjugate_sigma(p, "collapsed_vb") for p in each],
@@ -51,21 +62,29 @@ def fit(
         return [_expected(priors[k], sigmas[k], own) for k, own in zip(queries, sums, strict=True)]
 
     starts = [Start(p.prior, p.theta, p.sites) for p in each]
-    stopping = Stopping(tolerance, max_iterations, _SHARE_FOR_EACH_WEIGHT * tolerance)
+    stopping = Stopping(
+        _SHARE_FOR_A_STEP * tolerance, max_iterations, _SHARE_FOR_EACH_WEIGHT * tolerance
+    )
     found = maximise_together(likelihoods, starts, stopping)
     tick("quantiles", len(going))
-    return [
-        Estimate(
-            q.posterior,
-            q.theta,
-            q.expected.factor.sigma,
-            q.converged,
-            None,
-            np.array(q.trace),
-            q.sites,
+    return [_estimate(problem, q, stopping) for problem, q in zip(each, found, strict=True)]
+
+
+def _estimate(problem: Problem, q: Approximation, stopping: Stopping) -> Estimate:
+    """Report a fit. A bound that has stopped rising counts only if little was left to gain."""
+    (_, gradient, precision, *_), converged = q.expected, q.converged
+    is_flat = converged and (np.diff(q.trace[-2:]) < stopping.tolerance).any()
+    is_stuck = not converged and len(q.trace) <= stopping.max_iterations and np.isfinite(q.elbo)
+    if is_flat or is_stuck:
+        target = Sites(precision, precision.dot(q.posterior.mean) + gradient)
+        left = promised_gain(q.posterior, q.sites, target) + q.expected.promised
+        left -= stopping.tolerance_per_weight * q.update.degrees_of_freedom()
+        by_theta = improve(q.prior, q.theta, q.update, q.sites, stopping.tolerance).promised
+        converged = problem.is_solved(
+            q.posterior, max(left, by_theta), stopping.tolerance / _SHARE_FOR_A_STEP
         )
-        for q in found
-    ]
+    sigma = q.expected.factor.sigma
+    return Estimate(q.posterior, q.theta, sigma, converged, None, np.array(q.trace), q.sites)
 
 
 def _sums(asked: dict[int, tuple[Gaussian, float, float]], rows: LevelRows) -> list[Sums]:

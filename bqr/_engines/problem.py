@@ -11,7 +11,14 @@ from bqr._data.partitions import Partitions
 from bqr._likelihoods.quantile_rows import QuantileRows
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.linalg import thin
 from bqr._terms.prior import Prior
+
+_UNSEEN_GAIN = 1e-4
+"""Rounding and quadrature can hide this gain. It would move the curve by about 0.01 of its sd."""
+_UNSEEN_MOVE = 1e-4
+"""In sds of y. With next to no noise, rounding stops the bound while the curve has this to go."""
+_PROBES = 200
 
 LevelRows = Callable[[int], QuantileRows]
 """Gives some rows as the likelihood of each τ reads them, by the position of τ."""
@@ -36,6 +43,16 @@ class Problem:
     def tau(self) -> float:
         """The quantile's level."""
         return self.rows.tau
+
+    def is_solved(self, q: Gaussian, promised: float, tolerance: float) -> bool:
+        """Say whether a bound that has stopped rising is at its maximum, or its steps have failed.
+
+        The gain that a full step `promised` would move q by up to √(2·gain) sds.
+        """
+        if promised < max(tolerance, _UNSEEN_GAIN):
+            return True
+        probes = self.rows.features.take(thin(np.arange(len(self.rows.y)), _PROBES))
+        return bool(2 * promised * probes.variance(q).mean() < _UNSEEN_MOVE**2)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 An engine is a module with a function `fit`, whose keyword-only parameters are the user's options:
 
-- a variational engine has ``fit(problems, tick, **options)``, which returns an `Estimate` for each τ;
+- a variational engine has ``fit(problems, tick, **options)``, which returns each τ's `Estimate`;
 - an engine that draws has ``fit(problems, guides, rng, tick, **options)``, where `guides` are the
   collapsed-VB estimates.
 

@@ -20,14 +20,7 @@ from bqr._engines.problem import Estimate, Problem, Problems, conjugate_sigma
 from bqr._likelihoods.censored import CensoredTerms
 from bqr._likelihoods.expected_loss import LEAST_VARIANCE, first_sigma
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known
-from bqr._maths.gaussian import Gaussian, Sites, Update, update
-from bqr._maths.linalg import thin
-
-_UNSEEN_GAIN = 1e-4
-"""Rounding and quadrature can hide this gain. It would move the curve by about 0.01 of its sd."""
-_UNSEEN_MOVE = 1e-4
-"""In sds of y. With next to no noise, rounding stops the bound while the curve has this to go."""
-_PROBES = 200
+from bqr._maths.gaussian import Sites, Update, update
 
 
 def update_w(tau: float, k: np.ndarray, s: np.ndarray, sigma: InverseGamma | Known) -> HalfGIG:
@@ -198,8 +191,8 @@ def solve(problem: Problem, max_iterations: int, tolerance: float) -> Estimate:
         if not gain > tolerance * step:
             # The bound also stops rising when an update fails, so ask what was to be gained.
             promised += promised_gain(state.f.posterior, state.sites, target)
-            converged = math.isfinite(gain) and _is_maximum(
-                problem, state.f.posterior, promised, tolerance
+            converged = math.isfinite(gain) and problem.is_solved(
+                state.f.posterior, promised, tolerance
             )
         if not gain > 0:
             break
@@ -209,11 +202,3 @@ def solve(problem: Problem, max_iterations: int, tolerance: float) -> Estimate:
     return Estimate(
         state.f.posterior, state.theta, state.sigma, converged, w, np.array(trace), state.sites
     )
-
-
-def _is_maximum(problem: Problem, f: Gaussian, promised: float, tolerance: float) -> bool:
-    """Say whether a promised gain is too small to matter. It moves q(f) by up to √(2·gain) sds."""
-    if promised < max(tolerance, _UNSEEN_GAIN):
-        return True
-    probes = problem.rows.features.take(thin(np.arange(len(problem.rows.y)), _PROBES))
-    return bool(2 * promised * probes.variance(f).mean() < _UNSEEN_MOVE**2)

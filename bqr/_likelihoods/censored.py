@@ -52,7 +52,7 @@ def log_probability(
 
 @dataclass(frozen=True)
 class CensoredRows:
-    """The `rows` whose y lies in (low, high]. Methods take the curve f at these rows, and β = 1/σ."""
+    """The `rows` whose y lies in (low, high]. Methods take the curve f there, and β = 1/σ."""
 
     tau: float
     rows: np.ndarray
@@ -178,7 +178,7 @@ class _Row(NamedTuple):
 
 
 def _at(tau: float, to_low: np.ndarray, to_high: np.ndarray) -> np.ndarray:
-    """Return the fields of `CensoredTerms` for a curve in the interval, in units of the row's scale.
+    """Return the `CensoredTerms` of a curve in the interval, in units of the row's scale.
 
     With P = 1 − A − B, the tails A and B decay as e^−α and e^−γ, where α and γ are linear in f, and
     proportional to β.
@@ -204,7 +204,7 @@ def _beyond(
 
 
 def _outside(tau: float, row: _Row) -> np.ndarray:
-    """Do as `_beyond` does for curves that all lie on one side, where only one of L and U is left."""
+    """Do as `_beyond` does for curves that all lie on one side, where only L or U is left."""
     is_below = row.mean <= row.low
     slope = tau - ~is_below
     x = np.minimum(np.abs(slope) * row.rate * (row.high - row.low), 100)

@@ -19,7 +19,7 @@ evenly spaced values of the median. A rule whose odd mixed moments are not zero 
 depend on a small sd, and not on its square.
 """
 AXES = np.stack([np.eye(3), -np.eye(3)], axis=2).reshape(3, -1) * 3**0.5
-"""Six points on the axes. Both rules are exact for cubics, and list their points in opposite pairs."""
+"""Six points on the axes. Both rules are exact for cubics, and list opposite points in pairs."""
 
 
 def row_cholesky(covariance: np.ndarray) -> np.ndarray:

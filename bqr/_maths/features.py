@@ -126,11 +126,11 @@ class Features:
         variance, moved = np.empty(len(self)), weights.cross.shape[2]
         for rows in self._chunks(root.shape[1]):
             part = self.take(rows)
-            slopes, own = part.matrix @ root, 0.0
+            slopes, variance[rows] = part.matrix @ root, 0.0
             if self.group_count:
                 slopes[:, :moved] += part.by_group @ flatten(weights.cross)
-                own = row_norms(part.by_group @ flatten(weights.own))
-            variance[rows] = row_norms(slopes) + own
+                variance[rows] = row_norms(part.by_group @ flatten(weights.own))
+            variance[rows] += row_norms(slopes)
         return variance
 
     def to_dense(self) -> np.ndarray:

@@ -168,12 +168,12 @@ class Gaussian:
         return Gaussian(self.mean, root, self.cross @ axes[:, ::-1][:, :kept], self.own)
 
     def triangular(self) -> "Gaussian":
-        """Use one shared normal for each dense weight, and one of a group's own for each of its weights.
+        """Use one normal for each weight: a shared one if it is dense, or else its group's own.
 
         Two groups then covary only through the dense weights. Every other covariance is kept.
         """
         if not self.own.size:
-            return Gaussian(self.mean, np.linalg.qr(self.root.T, mode="r").T)
+            return Gaussian(self.mean, np.transpose(np.linalg.qr(self.root.T, mode="r")))
         axes, upper = np.linalg.qr(self.root.T)
         axes = axes[: self.cross.shape[2]]
         rest = (

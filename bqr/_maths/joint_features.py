@@ -12,7 +12,7 @@ from bqr._maths.precision import Precision, flatten
 
 @dataclass(frozen=True)
 class JointFeatures:
-    """Each curve's features, and its weights' `columns` among the dense ones and `slots` in a block.
+    """Each curve's features, with its `columns` among the dense weights and `slots` in a block.
 
     The features are multiplied out, and have blocks only for some `groups`: those of these rows.
     Arrays have the axes (curve, row) or (curve, curve, row).
