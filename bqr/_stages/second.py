@@ -7,13 +7,14 @@ line of least pinball loss. A formula that has one gets a single σ, and a sandw
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bqr._dependence.variance import Dependence
 from bqr._engines.problem import Estimate, Problem, Problems
-from bqr._likelihoods.distribution import LOCATION, DistributionModel
+from bqr._likelihoods.distribution import LOCATION, SKEW, DistributionModel
 from bqr._likelihoods.law import Law
 from bqr._likelihoods.observations import Observations
 from bqr._maths.distributions import Known
@@ -125,7 +126,8 @@ class SecondStage:
         return CalibratedLevel(*shared, sigmas.mean(), skews, sigmas / sigmas.mean())
 
     def _departure_prior(self, row_error: float) -> Prior:
-        prior = self.design.prior(departure_hyperpriors(row_error, self.model.location_hyperpriors))
+        defaults = departure_hyperpriors(row_error, self.model.location_hyperpriors)
+        prior = self.design.prior(replace(defaults, least_at_foci=self._lengthscales_at_foci()))
         # Given enough rows, a learnt amplitude would outgrow any limit that the user has set.
         for j, entry in enumerate(prior.hyperparameters):
             limit = self.model.amplitude_limits.get(entry.term, np.inf)
@@ -134,6 +136,18 @@ class SecondStage:
                     start=min(entry.start, np.log(limit)), free=False
                 )
         return prior
+
+    def _lengthscales_at_foci(self) -> dict[str, np.ndarray]:
+        """Return the shorter of those of g and log s, each from the mean of 1/ℓ² over the designs.
+
+        A departure is no rougher than that, so a focus that is in doubt enters it by degrees too.
+        """
+        found = {}
+        for term, *curves in zip(self.design.terms, *self.law.covariances[:SKEW], strict=True):
+            if term.foci:
+                rates = [c.amplitudes**2 @ c.lengthscales[:, 1:] ** -2 / c.variance for c in curves]
+                found[term.name] = np.max(rates, axis=0) ** -0.5
+        return found
 
 
 def _line_prior(curvature: Precision, rows: float, in_tail: float) -> Prior:

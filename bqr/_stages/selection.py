@@ -20,7 +20,7 @@ def select_designs(
     """
     pool = {c.proposal.key: c for c in first}
     pending: dict[tuple, Iterator[Proposal]] = {k: proposals(c, refiner) for k, c in pool.items()}
-    tried, fits = set(pool), 0
+    tried, fits = set(), 0
     while fits < MOST_FITS:
         best = max(candidate.log_odds for candidate in pool.values())
         if not (open_keys := [key for key in pending if pool[key].log_odds > best - CLOSE]):
@@ -28,10 +28,11 @@ def select_designs(
         key = max(open_keys, key=lambda key: pool[key].log_odds)
         if (proposal := next(pending[key], None)) is None:
             del pending[key]
-        elif proposal.key == key or proposal.key not in tried:
+        elif proposal.key == key or (key, proposal.key) not in tried:
             tick()
             found, rival, fits = fitter.fit(proposal, pool[key]), pool.get(proposal.key), fits + 1
-            tried.add(proposal.key)
+            # The way back would lead to the same fit.
+            tried |= {(key, proposal.key), (proposal.key, key)}
             if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
                 pool[proposal.key], pending[proposal.key] = found, proposals(found, refiner)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)

@@ -248,6 +248,8 @@ class GPTerm(Term):
         for j, focus in enumerate(self.basis.geometry.foci, 1):
             if focus.of_spread and hyperpriors.main:
                 lengthscales[j] = lengthscales[j]._replace(start=np.log(ENDLESS), free=False)
+        for j, least in enumerate(np.log(hyperpriors.least_at_foci.get(self.name, [])), 1):
+            lengthscales[j] = lengthscales[j]._replace(start=max(least, lengthscales[j].start))
         if self.lengthscale is not None:
             fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
             lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]

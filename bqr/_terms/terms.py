@@ -29,7 +29,7 @@ class Hyperpriors:
     They are in standardised units. `main` marks the curve that the formula describes:
     fixed amplitudes and the user's priors (in the user's units) apply to it alone.
     `adaptive` says that its GPs may be given foci, and `student_groups` that the heights of groups
-    are Student t.
+    are Student t. `least_at_foci` has, by term, the least lengthscale at each focus.
     """
 
     amplitude: LogDensity
@@ -43,6 +43,7 @@ class Hyperpriors:
     student_groups: bool = False
     response_scale: float = 1.0
     user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
+    least_at_foci: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def hyperparameter(
         self, term: str, kind: str, default: LogDensity, input: str = "", unit: float | None = None
