@@ -168,13 +168,19 @@ def _skew_basis_size(size: int, inputs: int) -> int:
 
 @cache
 def _gamma_prior() -> Prior:
-    """γ is a GP in t′ with a learnt amplitude, plus a ramp into each tail for its weight."""
+    """γ is a GP in t′, plus a ramp into each tail for its weight.
+
+    The GP's amplitude is learnt on each side, so that a hard edge on one does not free the other.
+    """
     t = CENTRES[:, None]
     ramps = np.clip((np.hstack([-t, t]) - 0.5) / 1.5, 0, 1)
     both = ramps.sum(axis=1)
     prior = Prior(0.5**2 * np.outer(both, both) + 0.3**2 * ramps @ ramps.T)
     density = hyperpriors.NOISE_AMPLITUDE
-    amplitude = Hyperparameter("noise", "amplitude", "", 1, density, density.mode(), True)
     shape = Geometry("matern32").correlation(t, t, np.array([0.8]))
-    prior.add(Place(slice(0, len(t))), prior.declare(amplitude), Scaled(shape))
+    for side, sign in (("below", -1), ("above", 1)):
+        sds = np.sqrt(np.clip(0.5 + sign * CENTRES, 0, 1))
+        amplitude = Hyperparameter("noise", "amplitude", side, 1, density, density.mode(), True)
+        own = Scaled(shape * np.outer(sds, sds))
+        prior.add(Place(slice(0, len(t))), prior.declare(amplitude), own)
     return prior
