@@ -1,6 +1,7 @@
 """Putting the two stages together as one posterior."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def assemble(
     A trace from PyMC has its own `joined` draws.
     """
     problems, data = prepared.problems.on_sample, prepared.first.data
-    taus, own, covariances = np.array([problem.tau for problem in problems]), [], []
+    taus, covariances = np.array([problem.tau for problem in problems]), []
+    own: list[Any] = []
     for k, (problem, estimate) in enumerate(zip(problems, estimates, strict=True)):
         u, theta, prior_mean = estimate.weights, estimate.theta, problem.rows.prior_mean
         u = prepared.joins[k].own_part(u) if prepared.joins else u
@@ -56,7 +58,7 @@ def assemble(
         noncrossing,
         prepared.second is not None,
         seed,
-        prepared.second and prepared.second.law,
+        prepared.second.law if prepared.second else None,
         Support.of(data.source.rows),
     )
     return constrained(posterior, rng)
