@@ -77,6 +77,8 @@ class Fitter:
         registry.load(method, options)
         if method != _DEFAULT:
             self.refuse_dask(f"method={method!r}")
+            if refusal := self.design.refusal(len(self.source.contiguous.y)):
+                raise ValueError(refusal)
         settings = registry.defaults(method) | options
         check_room(len(self.taus), len(self.source.contiguous.y), self.design.size, settings)
         seed = seed_from(random_seed)

@@ -15,8 +15,10 @@ from bqr._engines.elbo import promised_gain
 from bqr._engines.evidence import derivatives, hyperparameter_root
 from bqr._maths import features
 from bqr._maths.gaussian import update
+from bqr._stages import pinball_score
 from bqr._terms import binding
 from bqr._terms.hyperpriors import LOG_SCALE, main_hyperpriors
+from bqr._terms.prior import Prior
 
 FORMULAS = [
     "gp(x, by=g) + z",
@@ -96,17 +98,36 @@ def assert_agree(fast, plain, shift, width):
 @pytest.mark.parametrize(
     ("terms", "calibrate", "tolerance"),
     [
-        # The departure's prior differs if all terms are linear, but it counts for one row.
-        *((terms, True, 0.01 if terms == "x * g" else 0.002) for terms in FORMULAS),
+        *((terms, True, 0.002) for terms in FORMULAS if terms != "x * g"),
         ("gp(x, by=g, amplitude=0.1)", True, 0.002),
         ("gp(x, by=g)", False, 1e-4),
     ],
 )
-def test_the_fit_is_that_of_dense_algebra(terms, calibrate, tolerance):
+def test_the_fit_is_that_of_dense_algebra(monkeypatch, terms, calibrate, tolerance):
+    # A departure's prior and a line's curvature both depend on which weights are dense. Without
+    # those parts the two layouts are one model.
+    monkeypatch.setattr(Prior, "include", lambda *_: None)
+    monkeypatch.setattr(pinball_score, "_PRIOR_ROWS", 1e9)
+    new = pd.concat([table()[::5], table()[::50].assign(x=1.3)])
+    found = [own.fit(tolerance=1e-8).predict(new) for own in layouts(terms, calibrate)]
+    assert_agree(*found, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("terms", FORMULAS)
+def test_the_first_stage_is_that_of_dense_algebra(terms):
+    found = []
+    for own in layouts(terms, True):
+        first = own._fitter.prepared.first
+        x, curves = first.data.sample.features, first.law.curves
+        moments = np.hstack([[x.dot(q.mean), x.variance(q) ** 0.5] for q in curves])
+        found.append(dict(zip(["mean", "sd"], moments, strict=True)))
+    assert_agree(*found, 0.002, 0.002)
+
+
+def layouts(terms, calibrate):
     fast, plain = model(terms, calibrate=calibrate), model(terms, calibrate=calibrate)
     plain._fitter = replace(plain._fitter, design=replace(plain._fitter.design, blocked=0))
-    new = pd.concat([table()[::5], table()[::50].assign(x=1.3)])
-    assert_agree(fast.fit().predict(new), plain.fit().predict(new), tolerance, tolerance)
+    return fast, plain
 
 
 @pytest.mark.parametrize("terms", ["gp(x, by=g) + z", "z + x * g"])

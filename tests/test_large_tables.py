@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from scipy import signal
 
 import bqr
-from bqr._data import dask_table, source
+from bqr._data import dask_table, sampler, source
 from bqr._dependence import pairs
 from bqr._terms import design
 
@@ -26,6 +26,7 @@ CUTS = [0, 0, 3, 2500, 6000, ROWS]
 
 def shrink(patch):
     patch.setattr(source, "ROWS_AT_HAND", 2000)
+    patch.setattr(sampler, "_SAMPLED_ROWS_A_RANGE_ROW", 100)
     patch.setattr(source, "ROWS_A_BLOCK", 4000)
     patch.setattr(dask_table, "ROWS_A_BLOCK", 4000)
     patch.setattr(pairs, "_MOST_TIMES", 4500)

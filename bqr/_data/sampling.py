@@ -95,7 +95,7 @@ class Sampling:
 
         The groups' effects would take in their cluster's, and leave no dependence to be seen.
         """
-        if (cluster := self.cluster) is None:
+        if not groups or (cluster := self.renumbered().cluster) is None:
             return
         if any(_is_nested(cluster, codes) and _is_nested(codes, cluster) for codes in labels):
             return
