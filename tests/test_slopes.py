@@ -135,3 +135,13 @@ def test_equal_slopes_needs_levels_and_slopes_and_calibration(data):
             bqr.Model(formula, data[:50], taus).fit().equal_slopes()
     with pytest.warns(bqr.BqrWarning, match="not to be trusted"):
         bqr.Model("y ~ x", data[:50], TAUS, calibrate=False).fit().equal_slopes()
+
+
+def test_lines_with_a_category_of_many_levels_are_drawn_as_tabulated():
+    rng, g = np.random.default_rng(0), np.arange(480) % 60
+    x = rng.normal(size=len(g))
+    table = {"x": x, "g": g, "y": x + np.sin(g) + rng.normal(size=len(g))}
+    fit = bqr.Model("y ~ x + C(g)", table, [0.3, 0.6]).fit(random_seed=0)
+    sd = fit.coefficient_draws(draws=3000).std(["chain", "draw"]).to_numpy().ravel()
+    # The sd of 3,000 draws has a relative error of 0.013, and this allows five times that.
+    np.testing.assert_allclose(sd, fit.coefficients()["sd"], rtol=0.065)

@@ -95,7 +95,8 @@ class GaussianWeights:
         if self.bridged:
             loadings, kept = self._loadings
             shared = rng.standard_normal((count, len(kept)))
-            steps += (shared - (steps @ loadings).sum(axis=0) @ kept) @ loadings.mT
+            dense_steps = steps[..., :rank]
+            dense_steps += (shared - (dense_steps @ loadings).sum(axis=0) @ kept) @ loadings.mT
         elif errors:
             shared = rng.standard_normal((count, errors[0].root.shape[1]))
         normals, own_normals = np.split(_chained(self.taus, steps), [rank], axis=2)
