@@ -220,12 +220,8 @@ class Fit:
         Returns
         -------
         xarray.DataArray
-            Dimensions ``(chain, draw, tau, term)``.
-
-        Warns
-        -----
-        bqr.BqrWarning
-            For a sampler or ADVI, whose draws are not joint across τ.
+            Dimensions ``(chain, draw, tau, term)``. For a sampler or ADVI with several quantiles,
+            they are one chain from normals that have its moments, coupled across τ.
         """
         means, seed = self._digest.feature_means, self._seed(random_seed)
         return effects.coefficient_draws(self._posterior, means, draws, seed)
@@ -523,11 +519,6 @@ class Fit:
         -------
         pandas.DataFrame
             The inputs, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``.
-
-        Warns
-        -----
-        bqr.BqrWarning
-            For a sampler or ADVI, whose draws are not joint across τ.
         """
         self._check_population(new)
         asked: dict[str, Any] = {

@@ -147,6 +147,7 @@ class Fitter:
             rows=self.source.rows,
             row_scales=Deferred(partial(_row_scales, problems), len(estimates)),
             problems=problems,
+            weight_priors=[problem.prior for problem in problems.on_sample],
             sampling=self.source.rows.sampling.names,
         )
         # A large table is checked, and described, by its weighted sample.

@@ -78,7 +78,20 @@ def test_a_fit_without_its_rows_says_so(data):
     fit = bqr.Model("y ~ gp(x)", data).fit()
     record = replace(fit._record, rows=None, row_scales=None, problems=None)
     with pytest.warns(bqr.BqrWarning, match="training rows"):
-        assert set(bqr.Fit(fit._posterior, record).idata["posterior"].data_vars) == {"weights"}
+        posterior = bqr.Fit(fit._posterior, record).idata["posterior"]
+    assert {"weights", "z"} <= set(posterior.data_vars) and "f" not in posterior
+
+
+@pytest.mark.parametrize(
+    ("terms", "calibrate", "method"),
+    [("gp(x) + (x | g)", True, "collapsed_vb"), ("gp(x, basis=6) + (1 | g)", False, "gibbs")],
+)
+def test_a_loaded_fit_has_the_same_z(data, tmp_path, terms, calibrate, method):
+    model = bqr.Model(f"y ~ {terms}", data.assign(g=np.arange(40) % 5), 0.3, calibrate=calibrate)
+    fit = model.fit(method, random_seed=0, **OPTIONS[method])
+    fit.save(tmp_path / "fit.nc")
+    loaded = bqr.load(tmp_path / "fit.nc")
+    np.testing.assert_allclose(loaded.idata["posterior"]["z"], fit.idata["posterior"]["z"])
 
 
 def test_a_repeated_index_becomes_positions(data):

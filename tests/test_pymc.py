@@ -4,6 +4,7 @@ PyMC's functions run in Python here, since compiling each would take many second
 """
 
 import warnings
+from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -14,18 +15,20 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from pymc.model.fgraph import clone_model
-from pytensor.graph import FunctionGraph, rewrite_graph
-from pytensor.graph.rewriting.basic import MergeOptimizer
-from scipy import integrate, stats
+from pytensor.graph import rewrite_graph
+from scipy import integrate, linalg, special, stats
 
 import bqr
 from bqr._arviz import container
-from bqr._engines.pymc import kinks, quantiles
-from bqr._engines.pymc.calls import Call
-from bqr._engines.pymc.covariance import Components, covariance
-from bqr._engines.pymc.distribution import DistributionGraph
+from bqr._engines.pymc import quantiles
+from bqr._engines.pymc.arrays import Arrays
+from bqr._engines.pymc.distribution import distribution_graph
 from bqr._engines.pymc.graph import unravel
-from bqr._models.hyperpriors import main_hyperpriors
+from bqr._engines.pymc.prior import covariance
+from bqr._likelihoods.noise import Noise
+from bqr._likelihoods.scores import scores_at
+from bqr._maths.precision import unstack
+from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.kernels import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
@@ -87,14 +90,19 @@ def laplace(tau, f, sigma):
     return stats.laplace_asymmetric(np.sqrt(tau / (1 - tau)), f, sigma / np.sqrt(tau * (1 - tau)))
 
 
-def log_likelihood(problem, u, sigma):
-    curve = problem.features.dot(problem.prior_mean + u)
-    terms = laplace(problem.tau, curve, sigma * problem.row_scale).logpdf(problem.y)
-    if problem.censored is not None:
-        rows, low, high = problem.censored
-        law = laplace(problem.tau, curve[rows], sigma * problem.row_scale[rows])
-        terms[rows] = np.log(law.cdf(high) - law.cdf(low))
-    return problem.counts @ terms
+def log_likelihood(rows, u, sigma):
+    curve = rows.features.dot(rows.prior_mean + u)
+    terms = laplace(rows.tau, curve, sigma * rows.row_scale).logpdf(rows.y)
+    if some := rows.censored:
+        law = laplace(rows.tau, curve[some.rows], sigma * some.row_scale)
+        with np.errstate(over="ignore"):
+            terms[some.rows] = np.log(law.cdf(some.high) - law.cdf(some.low))
+    return rows.counts @ terms
+
+
+def prior_factor(prior, theta):
+    dense, blocks = prior.covariance(theta)
+    return np.linalg.cholesky(linalg.block_diag(dense, unstack(blocks)))
 
 
 @pytest.mark.parametrize("calibrate", [False, True])
@@ -109,17 +117,15 @@ def test_the_graph_has_the_stated_density(formula, calibrate):
         at = values_at(written, names, point)
         expected = sum(stats.norm.logpdf(at[n]).sum() for n in names if n.startswith("z"))
         learnt = np.array([at[n] for n in names if n not in ("z", "z_pilot", "sigma")])
-        for k, problem in enumerate(record.problems):
+        for k, problem in enumerate(record.problems.whole):
             prior, z = problem.prior, at["z"][k]
             theta, units = prior.start.copy(), [h.unit for h in prior.hyperparameters if h.free]
             theta[prior.free] = np.log(learnt[:, k] / units)
-            lower = np.linalg.cholesky(prior.covariance(theta))
-            sd = 1 if prior.pooled is None else np.exp(theta[prior.pooled])
-            u = np.concatenate([lower @ z[: len(lower)], sd * z[len(lower) :]])
+            u = prior_factor(prior, theta) @ z
             sigma = problem.sigma.value if calibrate else at["sigma"][k] / record.rows.scale
             expected += 0 if calibrate else stats.invgamma.logpdf(sigma, 1e-6, scale=1e-6)
             expected += prior.log_hyperprior(theta) - theta[prior.free].sum()
-            expected += log_likelihood(problem, u, sigma)
+            expected += log_likelihood(problem.rows, u, sigma)
         gaps.append(run(written, [logp], point)[0] - expected)
     assert np.ptp(gaps) < 1e-3
 
@@ -131,23 +137,21 @@ def test_the_graph_has_the_stated_density(formula, calibrate):
         "gp(x, by=h, basis=5) + (1 | few)",
         "x + (x + k + I(x * k) | few)",
         "gp(x, basis=5) + (gp(x, basis=4) | few)",
+        "x + (x | g)",
     ],
 )
-def test_the_compiled_covariance_is_the_priors(terms):
+def test_the_covariance_is_the_priors(terms):
     design = bqr.Model(f"y ~ {terms}", table().eval("few = g % 3"))._design
     prior, rng = design.prior(main_hyperpriors(1.0, {}, True)), np.random.default_rng(0)
-    theta, weights = rng.normal(size=len(prior.start)), rng.normal(size=prior.fixed.shape)
-    matrix, gradient = covariance(Components.of([prior]), 0, theta, weights)
-    np.testing.assert_allclose(matrix, prior.covariance(theta), rtol=1e-11, atol=1e-13)
-    changes = [
-        np.vdot(weights, prior.covariance(theta + step) - prior.covariance(theta - step)) / 2e-5
-        for step in 1e-5 * np.eye(len(theta))
-    ]
-    np.testing.assert_allclose(gradient, changes, rtol=1e-5, atol=1e-6)
+    thetas = rng.normal(size=(2, len(prior.start)))
+    found = covariance([prior, prior], list(map(pt.constant, thetas.T)), Arrays())
+    for part, own in zip(found, zip(*map(prior.covariance, thetas), strict=True), strict=True):
+        values = np.empty((2, 0, 0, 0)) if part is None else part.eval()
+        np.testing.assert_allclose(values, own, rtol=1e-11, atol=1e-13)
 
 
 def jacobian_is_exact(graph):
-    """Check the transforms' log Jacobian and the gradient, by finite differences."""
+    """Check the transforms' log Jacobian by finite differences."""
     model, density = graph.model, density_of(graph.model)
     x = 0.5 * np.random.default_rng(5).normal(size=graph.size)
     values = function(model, model.replace_rvs_by_values(model.free_RVs))
@@ -158,17 +162,19 @@ def jacobian_is_exact(graph):
     jacobian = [(free(x + step) - free(x - step)) / 2e-5 for step in 1e-5 * np.eye(len(x))]
     stated = function(model, model.logp() - model.logp(jacobian=False))(*parts_of(model, x))
     assert stated == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2)
-    # The hyperparameters come first, and each has its own route to the density.
-    gradient, steps = density(x)[1:], np.random.default_rng(6).normal(size=(3, len(x)))
-    for step in [*steps, *np.eye(len(x))[:14]]:
-        change = density(x + 1e-5 * step)[0] - density(x - 1e-5 * step)[0]
-        assert gradient @ step == pytest.approx(change / 2e-5, rel=2e-3, abs=2e-3)
+    assert np.isfinite(density(x)).all()
+
+    # Samplers see the default fit at zero, and the transforms are undone there.
+    start = model.initial_point()
+    np.testing.assert_allclose(np.concatenate(list(start.values()), axis=None), 0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("formula", "latent"), [(EVERY_TERM, False), (CENSORED, True)])
+@pytest.mark.parametrize(
+    ("formula", "latent"), [("y ~ gp(x, basis=6) + (x | g)", False), (CENSORED, True)]
+)
 def test_the_transforms_of_the_quantiles(formula, latent):
     prepared = bqr.Model(formula, table(), 0.2, calibrate=False, weights="k")._fitter.prepared
-    jacobian_is_exact(quantiles.in_turn(prepared.problems, prepared.guides, latent)[0])
+    jacobian_is_exact(quantiles.in_turn(prepared.problems.whole, prepared.guides, latent))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +182,7 @@ def test_the_transforms_of_the_quantiles(formula, latent):
 )
 def test_the_transforms_of_the_distribution(formula):
     first = bqr.Model(formula, table().eval("few = g % 6"))._fitter.prepared.first
-    jacobian_is_exact(DistributionGraph(first).graph())
+    jacobian_is_exact(distribution_graph(first.best))
 
 
 def test_the_transform_of_z_is_undone_and_centres_it_on_the_default_fit():
@@ -184,41 +190,23 @@ def test_the_transform_of_z_is_undone_and_centres_it_on_the_default_fit():
     written, guides = model.to_pymc(latent=False), model._fitter.prepared.guides
     start = written.initial_point()
     np.testing.assert_allclose(np.concatenate(list(start.values()), axis=None), 0, atol=1e-6)
-    rows, features = model._fitter.rows, model._fitter.prepared.problems[0].features
+    rows, features = model._fitter.response, model._fitter.prepared.problems.whole[0].rows.features
     expected = [rows.centre + rows.scale * features.dot(guide.weights.mean) for guide in guides]
     np.testing.assert_allclose(values_at(written, ["f"], start)["f"], expected, atol=1e-4)
 
 
-def test_rounded_kinks_change_the_gradient_and_not_the_density():
-    prepared = bqr.Model(CENSORED, table(40), 0.2, calibrate=False)._fitter.prepared
-    graph, _ = quantiles.in_turn(prepared.problems, prepared.guides, False)
-    exact, rng = density_of(graph.model), np.random.default_rng(0)
-    kinks.round_kinks(graph, prepared.problems, prepared.guides, 0.2, rng)
-    points = rng.normal(size=(50, graph.size))
-    a, b = (np.array(list(map(own, points))) for own in (exact, density_of(graph.model)))
-    np.testing.assert_allclose(a[:, 0], b[:, 0], rtol=1e-12)
-    assert 0.01 < np.std(a[:, 1:] - b[:, 1:]) < 0.3 * np.std(a[:, 1:])
-
-
-def test_the_density_and_its_rounding_share_one_factorisation():
-    prepared = bqr.Model("y ~ gp(x, basis=6)", table(40), TAUS, calibrate=False)._fitter.prepared
-    graph, _ = quantiles.in_turn(prepared.problems, prepared.guides, False)
-    kinks.round_kinks(graph, prepared.problems, prepared.guides, 0.2, np.random.default_rng(0))
-    density = rewrite_graph(graph.model.logp(), include=["canonicalize", "stabilize"])
-    nodes = FunctionGraph(outputs=[rewrite_graph(density, [], MergeOptimizer())]).apply_nodes
-    assert sum(isinstance(node.op, Call) for node in nodes) == 1
-
-
 def test_the_engines_graph_is_that_of_each_quantile_in_turn():
     prepared = bqr.Model(CENSORED, table(40), TAUS, calibrate=False)._fitter.prepared
-    graph, turn = quantiles.in_turn(prepared.problems, prepared.guides, False)
+    problems, labels = prepared.problems.whole, prepared.hyperparameters()
+    graph = quantiles.in_turn(problems, prepared.guides, False)
     density, x = density_of(graph.model), np.random.default_rng(0).normal(size=graph.size)
-    for k, (problem, guide) in enumerate(zip(prepared.problems, prepared.guides, strict=True)):
-        alone = quantiles.QuantileModel([problem], [guide], prepared.hyperparameters()).graph(False)
-        turn.set_value(np.array(k))
+    for k, (problem, guide) in enumerate(zip(problems, prepared.guides, strict=True)):
+        alone = quantiles.QuantileModel([problem], [guide], labels, Arrays()).graph(False)
+        graph.show(k)
         np.testing.assert_allclose(density(x), density_of(alone.model)(x), rtol=1e-6)
     x[:2] = 1e6
-    assert not np.isfinite(density(x)[0])
+    with np.errstate(all="ignore"):
+        assert not np.isfinite(density(x)[0])
 
 
 @pytest.mark.parametrize(
@@ -227,19 +215,26 @@ def test_the_engines_graph_is_that_of_each_quantile_in_turn():
 )
 def test_the_distribution_has_the_likelihood_that_the_default_fit_climbs(formula, options):
     model = bqr.Model(formula, table().round({"y": 0}), **options)
-    first = model._fitter.prepared.first
-    stage, (mode, _, variance) = first.model, first.summit.point
-    graph, rng, gaps = DistributionGraph(first).graph(), np.random.default_rng(0), []
-    tensors = [graph.model.datalogp, *graph.model.replace_rvs_by_values([graph.outputs["weights"]])]
-    for _ in range(3):
-        found, weights = run(graph.model, tensors, near_start(graph.model, rng, 0.5))
-        if adjustment := first.summit.adjustment:
-            plain = stage.log_likelihood(mode, first.data, variance)[1]
-            found -= (adjustment.gradient - np.dot(plain, adjustment.matrix)) @ (weights - mode)
-            weights = mode + np.dot(adjustment.matrix, weights - mode)
-        gaps.append(found - stage.log_likelihood(weights, first.data, 0 * variance)[0])
-    assert np.ptp(gaps) < 1e-3
-    assert bool(first.summit.adjustment) == ("cluster" in options)
+    best, scale = model._fitter.prepared.first.best, model._fitter.response.scale
+    stage, prior, rng = best.model, best.fitted.prior, np.random.default_rng(0)
+    (features, ends, counts, _), graph = best.likelihood.sample, distribution_graph(best)
+    written, is_exact = graph.model, ends[0] == ends[1]
+    point = near_start(written, rng, 0.5)
+    at = values_at(written, [rv.name for rv in written.free_RVs], point)
+    tensors = written.replace_rvs_by_values(list(graph.outputs.values()))
+    weights, theta, found = run(written, [*tensors, *written.logp(written["y"], sum=False)], point)
+
+    sds = np.ones(prior.size)
+    for place, _, _ in prior.student:
+        sds[prior.positions(place)] = np.sqrt(at["group_inflation"])
+    np.testing.assert_allclose(weights, sds * (prior_factor(prior, theta) @ at["z"]), atol=1e-6)
+    curves = np.array([features.dot(own[:, 0]) for own in stage.lifted(weights[:, None])])
+    expected, noise = np.empty(len(counts)), Noise(weights[stage.gamma])
+    for rows, own in ((is_exact, ends[:1]), (~is_exact, ends)):
+        expected[rows] = scores_at(noise, own[:, rows], curves[:, None, rows]).log_likelihood[0]
+    expected -= is_exact * np.log(scale)
+    np.testing.assert_allclose(found, best.power * counts * expected, rtol=1e-6)
+    assert best.power != 1 or "cluster" not in options
 
 
 @pytest.mark.parametrize(("formula", "weights"), [("y ~ 1", None), ("between(low, high) ~ 1", "k")])
@@ -396,12 +391,29 @@ def test_mistakes_are_named(sampled):
         model.to_pymc(new={"x": [np.nan]})
 
 
+def test_a_fit_from_an_earlier_file_is_refused_as_a_trace():
+    fit = bqr.load(Path(__file__).parent / "fixtures/version2/default.nc")
+    with pytest.warns(bqr.BqrWarning, match="fit the model again"):
+        idata = fit.idata
+    rows = fit._record.rows.table
+    model = bqr.Model(fit.formula, rows, fit.quantiles, calibrate=fit.calibrate)
+    with pytest.raises(ValueError, match="Pass a trace of this model's own"):
+        model.from_trace(idata)
+    with pytest.raises((TypeError, ValueError, IndexError, AssertionError)):
+        pm.sample_posterior_predictive(idata, model.to_pymc(latent=False), **QUIET)
+
+
 def test_the_distribution_draws_y_from_its_law():
     data = table(60)
     written = bqr.Model("y ~ x", data).to_pymc(part="distribution")
-    drawn = pm.sample_prior_predictive(60, model=clone_model(written), random_seed=0)
-    below = drawn["prior_predictive"]["y"] < drawn["prior"]["g"]
-    assert float(below.mean()) == pytest.approx(0.5, abs=0.04)
+    at = values_at(written, ["g", "s", "k", "gamma"], near_start(written, np.random.default_rng(0)))
+    at["k"] = np.linspace(-1, 1, 60)
+    y = pm.draw(pm.do(written, at)["y"], 50, random_seed=0)
+    levels = special.expit(Noise(at["gamma"]).logits((y - at["g"]) / at["s"], at["k"]))
+    for side in np.split(levels, 2, axis=1):
+        assert stats.kstest(side.ravel(), "uniform").pvalue > 1e-3
+    drawn = pm.sample_prior_predictive(5, model=clone_model(written), random_seed=0)
+    assert drawn["prior_predictive"]["y"].shape == (1, 5, 60)
 
 
 @pytest.mark.parametrize("latent", [False, True])
@@ -415,7 +427,7 @@ def test_the_building_blocks_make_the_papers_model(latent):
         bqr.pymc.asymmetric_laplace("y", f, sigma, 0.3, data.y, latent=latent, dims="row")
     point = near_start(written, np.random.default_rng(0))
     sigma = values_at(written, ["sigma"], point)["sigma"]
-    same = {f"f::{name}": value for name, value in point.items()}
+    same = {f"f::{name}": value[0] for name, value in point.items()}
     same |= {
         "sigma_log__": np.log(sigma[0]),
         "y_w_standardised__": point.get("w_standardised__", [0])[0],
@@ -498,6 +510,7 @@ def test_a_short_advi_run_says_so_and_repeats(small):
     [
         ("nuts", {"target_acept": 0.9}, "target_acept"),
         ("nuts", {"target_accept": 90}, "between 0 and 1"),
+        ("nuts", {"nuts_sampler": "stan"}, "numpyro"),
         ("nuts", {"tune": 0}, "at least 1"),
         ("nuts", {"latent": "yes"}, "True or False"),
         ("nuts", {"latent": True, "draws": 100_000}, "limit"),

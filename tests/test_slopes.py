@@ -125,8 +125,11 @@ def test_a_samplers_independent_levels_are_coupled_for_the_test(lines):
     draws = np.stack([q.draw(rng, (1, 20_000)) for q in marginals], axis=2)
     drawn = bqr.Fit(replace(lines._posterior, weights=DrawnWeights(draws)), lines._record)
     np.testing.assert_allclose(drawn.equal_slopes(), lines.equal_slopes(), rtol=0.1, atol=0.05)
-    with pytest.warns(bqr.BqrWarning, match="not jointly"):
-        drawn.coefficient_draws()
+    gaps = [
+        fit.coefficient_draws(draws=4000, random_seed=0).diff("tau").std(["chain", "draw"])
+        for fit in (drawn, lines)
+    ]
+    np.testing.assert_allclose(*gaps, rtol=0.08)
 
 
 def test_equal_slopes_needs_levels_and_slopes_and_calibration(data):

@@ -7,6 +7,7 @@ import numpy as np
 
 from bqr._engines.problem import Estimate
 from bqr._maths.gaussian import Gaussian
+from bqr._maths.moments import gaussian_of_draws
 from bqr._posterior.monotone import constrained
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
@@ -39,15 +40,22 @@ def assemble(
             prepared.covariances(k, theta.mean(axis=(0, 1)) if theta.ndim > 1 else theta)
         )
     errors = [join.error for join in prepared.joins] if prepared.joins else None
+    bridged = bool(errors) and prepared.design.is_linear
     weights: Weights
     if isinstance(own[0], Gaussian):
-        weights = GaussianWeights(taus, own, errors, bool(errors) and prepared.design.is_linear)
-    elif joined:
-        weights = joined
+        weights = GaussianWeights(taus, own, errors, bridged)
     else:
-        draws = np.stack(own, axis=2)
-        shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)
-        weights = DrawnWeights(draws + shifts, normals)
+        if joined is None:
+            draws = np.stack(own, axis=2)
+            shifts, normals = draw_inherited(errors, rng, draws.shape[:2]) if errors else (0, None)
+            joined = DrawnWeights(draws + shifts, normals)
+        weights = joined
+        if len(taus) > 1:
+            moments = [
+                replace(gaussian_of_draws(np.concatenate(u), prepared.design.shape), mean=mean)
+                for u, mean in zip(own, joined.means, strict=True)
+            ]
+            weights = replace(joined, moments=GaussianWeights(taus, moments, errors, bridged))
     posterior = Posterior(
         prepared.design,
         taus,

@@ -51,7 +51,7 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
                 against.setdefault(name, []).append(tau)
     return replace(
         posterior,
-        weights=DrawnWeights(draws, drawn.normals),
+        weights=DrawnWeights(draws, drawn.normals, getattr(posterior.weights, "moments", None)),
         law=_with_even_skew(posterior.law, design)
         if posterior.law and taus[1:].size
         else posterior.law,

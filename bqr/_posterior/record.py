@@ -9,7 +9,7 @@ import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate, Problems
-from bqr._terms.prior import Hyperparameter
+from bqr._terms.prior import Hyperparameter, Prior
 
 
 class Digest(NamedTuple):
@@ -56,6 +56,7 @@ class Record:
     `patterned` names the terms along which the residuals hold a pattern.
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
     `undeclared` has the columns in which the noise is correlated, and the argument for each.
+    `weight_priors` are the problems' priors, which files of formats 1 and 2 lack.
     """
 
     method: str
@@ -76,3 +77,4 @@ class Record:
     sampling: dict[str, str] = field(default_factory=dict)
     undeclared: dict[str, str] = field(default_factory=dict)
     sample: Rows | None = None
+    weight_priors: Sequence[Prior] = ()

@@ -196,10 +196,14 @@ def _in_groups(q: Gaussian, groups: np.ndarray, shared: np.ndarray, own: np.ndar
 
 @dataclass(frozen=True)
 class DrawnWeights:
-    """A sampler's draws, with shape (chain, draw, τ, weights), and stage 1's normals for each."""
+    """A sampler's draws, with shape (chain, draw, τ, weights), and stage 1's normals for each.
+
+    A sampler draws each τ on its own. Its `moments` are the Gaussians that couple them.
+    """
 
     draws: np.ndarray
     normals: np.ndarray | None = None
+    moments: GaussianWeights | None = None
 
     @cached_property
     def means(self) -> np.ndarray:

@@ -7,11 +7,11 @@ import pandas as pd
 
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._errors import listing, warn
+from bqr._errors import listing
 from bqr._maths.linalg import chunks
+from bqr._posterior.coupling import coupled
 from bqr._posterior.forecast import Forecast, Sample, affordable, forecasts
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
-from bqr._posterior.weights import DrawnWeights
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
@@ -35,7 +35,7 @@ def spread(
     pair, table = find_pair(posterior, lower, upper, transform, "A spread"), as_table(new)
     probability = check_probability(ci_prob)
     posterior, frame, complete = read(posterior, table)
-    warn_if_not_joint(posterior, "The interval of a spread is too wide")
+    posterior = coupled(posterior)
     flags = posterior.extrapolated(frame, int(complete.sum()))
     sample, figures = Sample.of(posterior, 4 * DEFAULT_DRAWS), np.empty((4, len(flags)))
     for part, block in forecasts(
@@ -112,16 +112,6 @@ def find_pair(
     if low >= high - 1e-9:
         raise ValueError(f"lower must be below upper; got {low:g} and {high:g}.")
     return find_levels(posterior, [low, high], transform)
-
-
-def warn_if_not_joint(posterior: Posterior, consequence: str) -> None:
-    """Warn that a sampler draws each level's own part on its own."""
-    is_sampled = isinstance(posterior.weights, DrawnWeights) and not posterior.drawn_jointly
-    if is_sampled and len(posterior.taus) > 1:
-        warn(
-            f"{consequence}: this method draws each quantile independently, not jointly across τ. "
-            f"Use method='collapsed_vb', whose draws are joint."
-        )
 
 
 def centre_on(mean: np.ndarray, figures: np.ndarray) -> None:

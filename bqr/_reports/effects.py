@@ -10,11 +10,11 @@ from scipy.special import ndtri
 
 from bqr._data.tables import as_table, column
 from bqr._maths.linalg import row_norms
+from bqr._posterior.coupling import coupled
 from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
-from bqr._reports.differences import warn_if_not_joint
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
@@ -90,7 +90,7 @@ def coefficient_draws(
     if draws is not None:
         check_count(draws, "draws")
         check_drawn_values(draws * len(posterior.taus) * posterior.design.dense_size)
-    warn_if_not_joint(posterior, "Differences between levels in these draws vary too much")
+    posterior = coupled(posterior)
     labels, to_raw = coefficient_map(posterior.design, means)
     drawn, (p, groups, _) = (
         posterior.draw_linear(np.random.default_rng(seed), draws),

@@ -8,7 +8,7 @@ from scipy.special import chdtrc
 from bqr._errors import warn
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.weights import GaussianWeights
+from bqr._posterior.weights import DrawnWeights, GaussianWeights
 from bqr._terms.effects import coefficient_map
 
 _MOST_COMPARED = 3000
@@ -48,6 +48,8 @@ def _covariance(posterior: Posterior, linear: sparse.csr_array) -> np.ndarray:
     A sampler draws each level on its own, so its moments are coupled as those of VB are.
     """
     weights, shared = posterior.weights, None
+    if isinstance(weights, DrawnWeights) and weights.moments:
+        weights = weights.moments
     is_bridged = not posterior.calibrated or posterior.design.is_linear
     if isinstance(weights, GaussianWeights):
         roots = [q.mapped(linear).root for q in (weights.marginals if is_bridged else weights.own)]

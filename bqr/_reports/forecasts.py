@@ -15,10 +15,11 @@ from bqr._data.variables import Frame
 from bqr._errors import warn
 from bqr._likelihoods.noise import normal_score
 from bqr._posterior import forecast, levels
+from bqr._posterior.coupling import coupled
 from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Forecast, Sample, forecasts
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
-from bqr._reports.differences import centre_on, find_pair, warn_if_not_joint
+from bqr._reports.differences import centre_on, find_pair
 from bqr._reports.prediction import (
     AS_FITTED,
     INTERVAL,
@@ -177,7 +178,7 @@ def _probabilities(
     posterior, frame, found = read(posterior, table)
     complete = found & ~np.isnan(bounds).any(axis=0)
     frame, bounds = take(frame, complete[found]), bounds[:, complete]
-    warn_if_not_joint(posterior, "The interval of this probability is only approximate")
+    posterior = coupled(posterior)
     mixed, rows, sample = (
         of_y(posterior, frame),
         bounds.shape[1],

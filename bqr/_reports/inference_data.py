@@ -23,23 +23,29 @@ MOST_VALUES = 30_000_000
 _FEWEST_DRAWS = 100
 _DRAWS = ("chain", "draw", "tau")
 _ROWS = (*_DRAWS, "obs")
+_NO_NORMALS = (
+    "This fit was saved by an earlier bqr, so its idata serves ArviZ but not PyMC: z is only a "
+    "placeholder, which PyMC refuses. To use it as a trace of to_pymc(), fit the model again."
+)
 
 
 def inference_data(posterior: Posterior, record: Record) -> Any:
     """Return the groups in the installed ArviZ's container, and warn of anything left out."""
-    found = groups(posterior, record)
+    found = groups(posterior, record, for_pymc=True)
     if note := found["posterior"].attrs.get("note"):
         warn(note)
     return _arviz.container(found)
 
 
 def groups(
-    posterior: Posterior, record: Record, most_values: int = MOST_VALUES
+    posterior: Posterior, record: Record, most_values: int = MOST_VALUES, for_pymc: bool = False
 ) -> dict[str, xr.Dataset]:
     """Return the groups by name, with no array over rows much larger than `most_values`.
 
     Draws are thinned to fit. If too few would be left, or the rows are gone, the standardised
     `weights` stand in for all that has a value for each row. The posterior's `note` then says so.
+
+    PyMC would draw a missing z or θ from its prior, so groups `for_pymc` always have them.
     """
     rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
     drawn, every_group = posterior.draw_weights(rng), np.arange(posterior.design.shape[1])
@@ -71,9 +77,13 @@ def groups(
         unknowns["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
     thetas = [e.theta[kept] if e.theta.ndim > 1 else e.theta for e in estimates]
     # With z and θ, even a θ that was held, PyMC can read these draws as a trace of `to_pymc`.
-    if f is not None and record.problems is not None:
+    if (f is not None or for_pymc) and record.weight_priors:
         unknowns["z"] = ((*_DRAWS, "weight"), _normals(posterior, record, weights, thetas, kept))
-    if f is not None or thetas[0].ndim > 1:
+    elif for_pymc:
+        # With no dimension over the weights, this z makes PyMC raise an error.
+        unknowns["z"] = (_DRAWS[:2], np.zeros(weights.shape[:2]), {"note": _NO_NORMALS})
+        note = f"{note} {_NO_NORMALS}".strip()
+    if f is not None or for_pymc or thetas[0].ndim > 1:
         values = np.stack(
             [np.exp(theta) + np.zeros((*weights.shape[:2], 1)) for theta in thetas], axis=2
         )
@@ -140,19 +150,16 @@ def _normals(
     posterior: Posterior, record: Record, weights: np.ndarray, thetas: list[np.ndarray], kept: Any
 ) -> np.ndarray:
     """Return z = L(θ)⁻¹u. A calibrated fit's u is the departure, before the stages are joined."""
-    assert record.problems is not None
     rng, normals = np.random.default_rng([posterior.seed, 3]), np.empty_like(weights)
-    for k, (problem, estimate) in enumerate(
-        zip(record.problems.on_sample, record.estimates, strict=True)
-    ):
+    for k, (prior, estimate) in enumerate(zip(record.weight_priors, record.estimates, strict=True)):
         u, theta = estimate.weights, thetas[k]
         if isinstance(u, np.ndarray):
             u = u[kept]
         else:
             u = u.draw(rng, weights.shape[:2]) if posterior.calibrated else weights[:, :, k]
-        root = problem.prior.root(theta) if theta.ndim == 1 else None
+        root = prior.root(theta) if theta.ndim == 1 else None
         for index in np.ndindex(u.shape[:2]):
-            normals[(*index, k)] = (root or problem.prior.root(theta[index])).whiten(u[index])
+            normals[(*index, k)] = (root or prior.root(theta[index])).whiten(u[index])
     return normals
 
 

@@ -40,6 +40,7 @@ def _from_version_2(description: Node) -> None:
     for node in gaussians:
         _into_blocks(node, ties)
     record.setdefault("undeclared", {})
+    curves["moments"], record["weight_priors"] = None, []
     for key in ("rows", "sample"):
         if rows := description.setdefault(key, None):
             rows["ends"] = rows.pop("bounds")

@@ -15,6 +15,7 @@ from bqr._posterior.record import Digest, Record
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._storage.container import Node
+from bqr._storage.priors import read_prior, write_prior
 from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
 from bqr._terms.prior import Hyperparameter
@@ -50,18 +51,9 @@ _RECORD = (
 
 def write_posterior(posterior: Posterior) -> Node:
     """Describe all that prediction needs, but for the design."""
-    weights = posterior.weights
-    if isinstance(weights, GaussianWeights):
-        own, inherited, bridged, normals = weights.own, weights.inherited, weights.bridged, None
-    else:
-        own, normals = list(np.moveaxis(weights.draws, 2, 0)), weights.normals
-        inherited, bridged = None, False
     return {name: getattr(posterior, name) for name in _POSTERIOR} | {
         "quantiles": posterior.taus.tolist(),
-        "weights": _write_each(own),
-        "inherited": inherited and _write_each(inherited),
-        "bridged": bridged,
-        "normals": normals,
+        **_write_weights(posterior.weights),
         "reach": _write_covariances(posterior.covariances),
         "law": posterior.law and _write_law(posterior.law),
         "support": posterior.support._asdict(),
@@ -70,22 +62,41 @@ def write_posterior(posterior: Posterior) -> Node:
 
 def read_posterior(node: Node, design: Design) -> Posterior:
     """Rebuild the curves."""
-    taus, own = np.array(node["quantiles"]), _read_each(node["weights"])
-    weights: Weights
-    if isinstance(own[0], Gaussian):
-        inherited = node["inherited"] and _read_each(node["inherited"])
-        weights = GaussianWeights(taus, own, inherited, node["bridged"])
-    else:
-        weights = DrawnWeights(np.stack(own, axis=2), node["normals"])
+    taus = np.array(node["quantiles"])
     return Posterior(
         design=design,
         taus=taus,
-        weights=weights,
+        weights=_read_weights(node, taus),
         covariances=_read_covariances(node["reach"]),
         law=node["law"] and _read_law(node["law"]),
         support=Support(**node["support"]),
         **{name: node[name] for name in _POSTERIOR},
     )
+
+
+def _write_weights(weights: Weights) -> Node:
+    moments = None
+    if isinstance(weights, GaussianWeights):
+        own, inherited, bridged, normals = weights.own, weights.inherited, weights.bridged, None
+    else:
+        own, normals = list(np.moveaxis(weights.draws, 2, 0)), weights.normals
+        inherited, bridged, moments = None, False, weights.moments
+    return {
+        "weights": _write_each(own),
+        "inherited": inherited and _write_each(inherited),
+        "bridged": bridged,
+        "normals": normals,
+        "moments": moments and _write_weights(moments),
+    }
+
+
+def _read_weights(node: Node, taus: np.ndarray) -> Any:
+    own = _read_each(node["weights"])
+    if isinstance(own[0], Gaussian):
+        inherited = node["inherited"] and _read_each(node["inherited"])
+        return GaussianWeights(taus, own, inherited, node["bridged"])
+    moments = node["moments"] and _read_weights(node["moments"], taus)
+    return DrawnWeights(np.stack(own, axis=2), node["normals"], moments)
 
 
 def _write_law(law: Law) -> Node:
@@ -121,6 +132,7 @@ def write_record(record: Record) -> Node:
             h._asdict() | {"prior": asdict(h.prior)} for h in record.hyperparameters
         ],
         "digest": record.digest._asdict(),
+        "weight_priors": list(map(write_prior, record.weight_priors)),
         "estimates": _write_estimates(record.estimates),
     }
 
@@ -138,6 +150,7 @@ def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | No
         rows=rows,
         row_scales=row_scales,
         problems=None,
+        weight_priors=list(map(read_prior, node["weight_priors"])),
         digest=Digest(**node["digest"]),
     )
 

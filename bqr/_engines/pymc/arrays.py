@@ -17,8 +17,8 @@ class Arrays:
     """Makes tensors of arrays.
 
     With no `level`, the graph has all quantiles side by side, on a first axis `tau`. Otherwise it
-    has only the one at that position. An engine makes `level` a shared variable, so that one compile
-    serves every quantile. With `as_data`, named arrays go in `pm.Data`, where users can see them.
+    has only the one at that position. An engine makes `level` a shared variable, so that one
+    compile serves every quantile. With `as_data`, named arrays go in `pm.Data`.
     """
 
     level: Any = None

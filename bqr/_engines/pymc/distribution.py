@@ -2,7 +2,7 @@
 
 θ ~ its priors,    z ~ Normal(0, 1),    weights = L(θ)·z,
 (g, log s, k) = features·weights,    y ~ g + s·e, where e has the skew k and the shape γ.
-"""  # noqa: D400
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +75,7 @@ def _add_weights(candidate: "Candidate", learn: bool, arrays: Arrays) -> tuple[l
 
 
 def _add_inflation(prior: Prior) -> Any:
-    """Add the factor on each group's variance that makes it Student t. Return each weight's in sd."""
+    """Add the variance factors that make groups Student t. Return each sd's factor."""
     nu, everything = GROUP_DEGREES_OF_FREEDOM, np.arange(prior.size)
     positions = np.concatenate([everything[prior.positions(part.place)] for part in prior.student])
     start = np.ones(prior.size) if prior.inflation is None else prior.inflation

@@ -3,7 +3,7 @@
     t = asinh e,    t′ = t cosh k − (√(1 + t²) − 1) sinh k,    logit F(e) = h(t′).
 
 h is a cubic in each of some intervals of t′, with coefficients that are linear in exp(γ).
-"""  # noqa: D400
+"""
 
 from typing import Any
 

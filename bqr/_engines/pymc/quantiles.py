@@ -2,7 +2,7 @@
 
 θ ~ its priors,    z ~ Normal(0, 1),    f = features·(prior mean + L(θ)·z),
 y ~ AsymmetricLaplace(f, σ, τ),    or    w ~ Exponential(1) and y ~ Normal given w.
-"""  # noqa: D205, D400
+"""  # noqa: D400
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,9 @@ from bqr._terms.prior import Hyperparameter
 
 if TYPE_CHECKING:
     from bqr._stages.join import Join
+
+_OPEN = 1e50
+"""`CensoredRows` holds an open end as a number beyond this."""
 
 
 @dataclass(frozen=True)
@@ -161,14 +164,10 @@ class QuantileModel:
         return total - deviation
 
 
-_OPEN = 1e50
-"""`CensoredRows` holds an open end as a number beyond this."""
-
-
 def in_turn(
     problems: list[Problem], guides: list[Estimate], latent: bool, mean_field: bool = False
 ) -> Graph:
-    """Return the graph of one τ at a time. Its `arrays.level` is the shared variable that says which."""
+    """Return a graph of one τ at a time, which `Graph.show` chooses."""
     arrays = Arrays(pytensor.shared(np.array(0), "level"), as_data=False)
     labels = problems[0].prior.hyperparameters
     return QuantileModel(problems, guides, labels, arrays, mean_field=mean_field).graph(latent)

@@ -33,14 +33,15 @@ class DerivedRV(pm.SymbolicRandomVariable):
         return source.copy()
 
     @classmethod
-    def add(cls, name: str, label: str, inputs: list[Any], **options: Any) -> Any:
+    def add(cls, name: str, label: str, inputs: list[Any], dims: Any, **options: Any) -> Any:
         """Add the variable to the model, which shows its distribution as `label`."""
         inputs = list(map(pt.as_tensor, inputs))
         inner = [x.type() for x in inputs]
         drawn = pt.specify_shape(cls.draw(*inner), inner[0].type.shape).astype(inner[0].dtype)
         op = cls(inputs=inner, outputs=[drawn], ndim_supp=0, name=label)
         op._print_name = label, rf"\operatorname{{{label}}}"
-        return pm.modelcontext(None).register_rv(op(*inputs), name, **options)
+        dims = (dims,) if isinstance(dims, str) else dims
+        return pm.modelcontext(None).register_rv(op(*inputs), name, dims=dims, **options)
 
 
 class StandardisedRV(DerivedRV):
@@ -120,7 +121,7 @@ def add_hyperparameters(
     """Add each learnt hyperparameter in the user's units, and return all the entries of θ.
 
     For each of the `priors`, θ has about the posterior mean in `starts`, and its free entries a
-    covariance with one of the `roots`. An entry is standardised given the earlier ones that it moves
+    covariance with one of the `roots`. An entry is standardised given earlier ones that it moves
     with, as a lengthscale does with an amplitude. Where it is held, its variable keeps its prior.
     """
     each, covariances = arrays.each, np.tile(np.eye(len(labels)), (len(priors), 1, 1))
