@@ -10,11 +10,12 @@ the sites' evidence. The whole move is accepted only if the ELBO rises, and is o
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bqr._engines.evidence import improve, proper_update
+from bqr._likelihoods.expected import Expected, Query
 from bqr._maths.gaussian import Gaussian, PriorRoot, Sites, Update, times_root, update
 from bqr._maths.linalg import invert_lower, with_eigenvalues
 from bqr._maths.precision import Precision, flatten
@@ -25,30 +26,6 @@ _LENGTHENING = 1.5
 _PATIENCE = 20
 _LEAST_SHARE = 0.5
 """A step leaves each group at least this share of its precision, in every direction."""
-
-
-class Expected(NamedTuple):
-    """The mean of a log likelihood under q, with its gradient and curvature.
-
-    A likelihood may have a variational `factor` of its own, such as q(σ). `promised` is then what a
-    full step in that factor would gain. A gain below `unresolved` is within the likelihood's own
-    numerical limits, and is not worth a step.
-    """
-
-    value: float
-    gradient: np.ndarray
-    precision: Precision
-    factor: Any = None
-    promised: float = 0.0
-    unresolved: float = 0.0
-
-
-class Query(NamedTuple):
-    """A q at which the likelihood is wanted, which lies a `step` on from the `last` one."""
-
-    q: Gaussian
-    last: Expected | None = None
-    step: float = 0.0
 
 
 class Start(NamedTuple):

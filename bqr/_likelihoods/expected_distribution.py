@@ -16,8 +16,8 @@ import numpy as np
 
 from bqr._data.partitions import Partitions
 from bqr._data.response import Response
-from bqr._engines.elbo import Expected, Query
 from bqr._likelihoods.distribution import LOG_SCALE, DistributionModel, limited
+from bqr._likelihoods.expected import Expected, Query
 from bqr._likelihoods.noise import CENTRES, Noise
 from bqr._likelihoods.observations import Block, Observations
 from bqr._likelihoods.scores import prior_information, scores_at

@@ -20,12 +20,15 @@ from bqr._maths.gaussian import Gaussian, Sites, Update, update
 from bqr._stages.start import least_squares_start
 from bqr._terms import foci
 from bqr._terms.design import Design
-from bqr._terms.gp_term import GPTerm
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
 from bqr._terms.refinement import Fitted, kernels_of
 from bqr._terms.terms import Hyperpriors
 
 STOPPING = Stopping(tolerance=0.1, max_iterations=200, tolerance_per_weight=0.003)
+LONG_STOPPING = Stopping(tolerance=0.5, max_iterations=200, tolerance_per_weight=0.01)
+"""For a long table, where a step is a pass over all the rows. It leaves about 0.15 sds to go."""
+_PRICE_OF_A_WAVE = 5.0
+"""The log prior odds against a wave: about 1 curve in 150 is taken to have one."""
 
 
 class Proposal(NamedTuple):
@@ -43,7 +46,7 @@ class Proposal(NamedTuple):
     @property
     def key(self) -> tuple:
         """What tells it from other models. Designs with the same key differ only in accuracy."""
-        curves = [term for term in self.design.terms if isinstance(term, GPTerm)]
+        curves = self.design.gp_terms
         return self.waves, *(tuple(f.of_spread for f in t.basis.geometry.foci) for t in curves)
 
 
@@ -64,8 +67,9 @@ class Candidate:
     @cached_property
     def log_odds(self) -> float:
         """The log posterior probability of the design, by the ELBO, up to a constant."""
-        curves = [term for term in self.model.design.terms if isinstance(term, GPTerm)]
-        return self.fitted.elbo + sum(foci.log_prior(term.basis.geometry.foci) for term in curves)
+        curves = self.model.design.gp_terms
+        odds = sum(foci.log_prior(term.basis.geometry.foci) for term in curves)
+        return self.fitted.elbo + odds - _PRICE_OF_A_WAVE * len(self.proposal.waves)
 
     @cached_property
     def theta(self) -> dict[str, float]:
@@ -81,7 +85,7 @@ class Candidate:
 
     @cached_property
     def joint(self) -> Update:
-        """The posterior in which γ is correlated with the curves, by the curvature at the maximum."""
+        """The posterior in which γ is correlated with the curves, by the curvature there."""
         precision, shift, _ = self.fitted.sites
         return update(self.fitted.update.prior, Sites(precision, shift))
 
@@ -136,10 +140,9 @@ class CandidateFitter:
     hyperpriors: Hyperpriors
     power: float = 1.0
     held: Mapping[str, float] = field(default_factory=dict)
+    stopping: Stopping = STOPPING
 
-    def fit(
-        self, proposal: Proposal, earlier: Candidate | None, stopping: Stopping = STOPPING
-    ) -> Candidate:
+    def fit(self, proposal: Proposal, earlier: Candidate | None) -> Candidate:
         """Maximise the ELBO, starting from the curves of an `earlier` fit if there is one."""
         likelihood, known = self._likelihood(proposal.design, earlier), dict(proposal.theta)
         if earlier is None or proposal.fresh:
@@ -156,7 +159,7 @@ class CandidateFitter:
         if self.held:
             prior = prior.held(theta, np.flatnonzero([h.label in self.held for h in entries]))
         start = Start(prior, theta, likelihood.sites_near(curves, gamma, self.power))
-        fitted = maximise_elbo(partial(likelihood, power=self.power), start, stopping)
+        fitted = maximise_elbo(partial(likelihood, power=self.power), start, self.stopping)
         return Candidate(proposal, likelihood, self.power, fitted)
 
     def refit(self, earlier: Candidate) -> Candidate:

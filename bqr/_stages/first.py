@@ -16,7 +16,7 @@ from bqr._likelihoods.observations import Observations
 from bqr._maths.distributions import student_factor
 from bqr._maths.gaussian import Gaussian
 from bqr._stages.averaging import averaged
-from bqr._stages.candidate import Candidate, CandidateFitter, Proposal
+from bqr._stages.candidate import LONG_STOPPING, Candidate, CandidateFitter, Proposal
 from bqr._stages.proposals import patterns
 from bqr._stages.selection import select_designs
 from bqr._stages.tempering import adjust_for_sampling, effect_of_copies, tempered
@@ -65,6 +65,8 @@ def fit_distribution(
     for rows in _growing(source, design):
         tick()
         fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
+        if candidates or rows is not source:
+            fitter = replace(fitter, stopping=LONG_STOPPING)
         earlier, others = (candidates[0], candidates[1:]) if candidates else (None, [])
         proposal = earlier.unchanged() if earlier else Proposal(design)
         if rows.rows.sampling.is_dependent:

@@ -42,10 +42,11 @@ class Join(NamedTuple):
     def of(cls, guide: Gaussian, prior: PriorRoot, score: ScoreMoments, error: Gaussian) -> "Join":
         """Find the bracket in the normals of Σ = AAᵀ, where it is I + Aᵀ(J − H)A − MMᵀ for M = AᵀHR.
 
-        That matrix is kept among the shared normals, and among each group's own.
+        It is factored by Cholesky's rule: the shared normals first, and then each group's own given
+        those. Only what it would still tie between two groups is dropped.
         """
         q = update(prior, Sites(score.curvature, error.mean)).posterior
-        (excess, own_excess), moved = score.excess(q), error.cross.shape[2]
+        (excess, own_excess, cross_excess), moved = score.excess(q), error.cross.shape[2]
         # M has four parts: from the shared or the own normals of R, to the shared or the own of A.
         dense, in_groups = times_root(score.curvature, error)
         shared, beside = q.root.T @ dense, q.own.mT @ in_groups
@@ -53,9 +54,9 @@ class Join(NamedTuple):
         if q.own.size:
             shared += flatten(q.cross).T @ flatten(in_groups)
             # These are squared group by group, where noise in the curvature would not cancel.
-            across = flatten(error.own.mT @ times_root(score.smooth_curvature, q)[1])
+            across = error.own.mT @ times_root(score.smooth_curvature, q)[1]
             within = q.own.mT @ score.smooth_curvature.blocks @ error.own
-            explained = across.T @ across
+            explained = flatten(across).T @ flatten(across)
             own_kept, own_cut = _bracket(own_excess, beside @ beside.mT + within @ within.mT)
         kept, cut = _bracket(excess, explained + shared @ shared.T)
         share = max(1 - (1 - score.seen) / _UNSEEN_FOR_NO_CUT, 0)
@@ -69,7 +70,15 @@ class Join(NamedTuple):
             error = replace(
                 error, cross=error.cross + by @ beside[..., :moved], own=error.own + by @ within
             )
-        bracket = q.mixed(kept, own_kept if q.own.size else None)
+        bracket = q.mixed(kept)
+        if q.own.size:
+            # The covariance of each group's own normals with the shared ones, and its factor.
+            tie = (beside @ shared.T + within @ across) @ (np.eye(len(cut)) + cut).T
+            tie = (cross_excess - tie - own_cut @ tie) @ np.linalg.inv(kept).T
+            tie, own = np.linalg.solve(own_kept, tie), q.own @ own_kept
+            left, tie_cut = _bracket(0 * own_excess, tie @ tie.mT)
+            cross = bracket.cross + own @ (tie + tie_cut @ tie)
+            bracket = replace(bracket, cross=cross, own=own @ left)
         return cls(guide, replace(bracket, mean=guide.mean), error)
 
     def own_part(self, weights: Gaussian | np.ndarray) -> Gaussian | np.ndarray:

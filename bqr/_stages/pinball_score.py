@@ -18,11 +18,10 @@ from bqr._likelihoods.expected_loss import FAR_SDS, LEAST_VARIANCE, near_rows, r
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.residuals import levels
 from bqr._likelihoods.scores import density
-from bqr._maths.gaussian import Gaussian, quadratic_form
+from bqr._maths.gaussian import Gaussian, quadratic_form, times_root
 from bqr._maths.precision import Precision
 from bqr._stages.levels import CalibratedLevel, Located, LocatedRows
 from bqr._stages.tempering import within_groups
-from bqr._terms.terms import LinearTerm
 
 _PRIOR_ROWS = 3.0
 """For each weight, stage 1's density counts as this many rows near a line."""
@@ -48,12 +47,14 @@ class ScoreMoments:
     is_scaled: bool
     seen: float
 
-    def excess(self, q: Gaussian) -> tuple[np.ndarray, np.ndarray]:
-        """Return J − H in the shared normals of q, and in each group's own."""
+    def excess(self, q: Gaussian) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+        """Return J − H in the shared normals of q, in each group's own, and between the two."""
+        cross: np.ndarray | float = 0.0
         shared, own = np.zeros((q.root.shape[1],) * 2), np.zeros((len(q.own), *q.own.shape[1:]))
         if self.variance is not self.curvature:
             difference = self.variance.plus(self.curvature, -1)
             shared, own = quadratic_form(q, difference, q), q.own.mT @ difference.blocks @ q.own
+            cross = q.own.mT @ times_root(difference, q)[1]
         if self.dependence:
             shared += self.dependence.excess(
                 [(q.shared_root(), self.is_scaled)], self.kinds[:, None, None]
@@ -61,7 +62,7 @@ class ScoreMoments:
             if q.own.size:
                 effect = self.dependence.effect_along(within_groups(q), self.is_scaled, self.kinds)
                 own += (effect - 1) * q.own.mT @ self.variance.blocks @ q.own
-        return shared, own
+        return shared, own, cross
 
 
 @dataclass(frozen=True)
@@ -140,10 +141,7 @@ class PinballScore:
     def _kernel_shares(self, tau: float) -> tuple[float, float]:
         """Return the kernel's share for the weights that are not pooled, and for all."""
         design, total = self.rows.data.design, self.rows.data.total
-        blocked = design.terms[len(design.terms) - design.blocked :]
-        free = design.dense_size + sum(
-            term.size for term in blocked if isinstance(term, LinearTerm)
-        )
+        free = design.unpooled_size
         near = 2 * _bandwidth(tau, total) * total
         return near / (near + _PRIOR_ROWS * free), near / (near + _PRIOR_ROWS * design.size)
 

@@ -9,11 +9,12 @@ from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.residuals import levels, normal_scores, spread_scores
 from bqr._stages.candidate import Candidate, Proposal
+from bqr._terms.design import Design
 from bqr._terms.foci import MOST_FOCI, Focused, FocusSearch, TermLikelihood
-from bqr._terms.gp_term import ENDLESS, GPTerm
+from bqr._terms.gp_term import ENDLESS
 from bqr._terms.kernels import Focus
 from bqr._terms.patterns import Pattern, find_pattern
-from bqr._terms.refinement import Refiner
+from bqr._terms.refinement import LARGEST_BASIS, Refiner
 
 _FEWEST_TO_ADAPT = 8
 _FOCUS_LENGTHSCALE, _AMPLE = 0.4, 0.5
@@ -26,7 +27,9 @@ def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
     for curve in (LOCATION, LOG_SCALE):
         yield from _other_foci(candidate, refiner, curve)
     for curve, found in enumerate(patterns(candidate, refiner)):
-        if waves := {name: p.half_cycles for name, p in found.items() if p.half_cycles}:
+        # No basis could hold a wave that has more half cycles than the largest has points.
+        waves = {name: p.half_cycles for name, p in found.items() if p.half_cycles < LARGEST_BASIS}
+        if waves := {name: count for name, count in waves.items() if count}:
             yield _with_waves(candidate, refiner, curve, waves)
         if peaks := {name: p.peak for name, p in found.items() if p.peak}:
             yield from _with_peaks(candidate, refiner, curve, peaks)
@@ -38,7 +41,7 @@ def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
 def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]:
     """Find the one-input terms along which the scores of g, and of log s, hold a pattern."""
     rows, data, design = refiner.rows, candidate.likelihood.data, candidate.model.design
-    terms = [term for term in design.terms if isinstance(term, GPTerm) and len(term.numbers) == 1]
+    terms = [term for term in design.gp_terms if len(term.numbers) == 1]
     # Dependent noise and uneven weights make waves and peaks of their own.
     if not terms or not rows.sampling.is_simple:
         return [{}, {}]
@@ -59,24 +62,27 @@ def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]
     ]
 
 
-def _is_adaptive(candidate: Candidate, term: object) -> bool:
+def _adaptive_names(candidate: Candidate, design: Design) -> set[str]:
+    """Name the terms that may have foci."""
     main = candidate.model.location_hyperpriors
-    return (
-        main.adaptive
-        and isinstance(term, GPTerm)
+    return {
+        term.name
+        for term in design.gp_terms
+        if main.adaptive
         and term.adaptive
         and term.size >= _FEWEST_TO_ADAPT
         and not {"lengthscale", f"{term.name} lengthscale"} & set(main.user_priors)
-    )
+    }
 
 
 def _other_foci(candidate: Candidate, refiner: Refiner, j: int) -> Iterator[Proposal]:
     """Search each term of a curve. Every term's first finding makes one proposal, and so on."""
     curve, fitted = candidate.model.curves[j], candidate.fitted
-    findings = {}
-    for term, place in zip(curve.design.terms, curve.design.places, strict=True):
-        if isinstance(term, GPTerm) and _is_adaptive(candidate, term):
-            place = place.moved(curve.columns.start, curve.slots.start)
+    findings, adaptive = {}, _adaptive_names(candidate, curve.design)
+    places = {t.name: at for t, at in zip(curve.design.terms, curve.design.places, strict=True)}
+    for term in curve.design.gp_terms:
+        if term.name in adaptive:
+            place = places[term.name].moved(curve.columns.start, curve.slots.start)
             inputs, theta = refiner.distinct(term)[:, 0], fitted.theta[curve.entries]
             likelihood = TermLikelihood.of(fitted.update, place)
             search = FocusSearch(term, j != LOCATION, inputs, curve.prior, theta, likelihood)
@@ -90,9 +96,9 @@ def _with_peaks(
     candidate: Candidate, refiner: Refiner, j: int, peaks: dict[str, Focus]
 ) -> Iterator[Proposal]:
     """Add a focus at each peak. A peak in g must not be taken for outliers, so it starts afresh."""
-    chosen = {}
-    for term in candidate.model.design.terms:
-        if term.name in peaks and isinstance(term, GPTerm) and _is_adaptive(candidate, term):
+    chosen, adaptive = {}, _adaptive_names(candidate, candidate.model.design)
+    for term in candidate.model.design.gp_terms:
+        if term.name in peaks and term.name in adaptive:
             own = [f for f in term.basis.geometry.foci if f.of_spread == (j != LOCATION)]
             if len(term.basis.geometry.foci) < MOST_FOCI:
                 theta = np.log([_AMPLE, 1.0, *[_FOCUS_LENGTHSCALE] * (1 + len(own))])
@@ -107,8 +113,8 @@ def _refocused(
     """Give terms the foci that were chosen for a curve, beside those of the other curve."""
     design = changed = candidate.model.design
     fit, name, theta = candidate.for_basis_check()[j], candidate.model.curves[j].name, {}
-    for term in design.terms:
-        if term.name not in chosen or not isinstance(term, GPTerm):
+    for term in design.gp_terms:
+        if term.name not in chosen:
             continue
         found, of_spread = chosen[term.name], j != LOCATION
         at_foci = {
@@ -134,8 +140,8 @@ def _with_waves(candidate: Candidate, refiner: Refiner, j: int, waves: dict[str,
     """Give each wave a basis that can hold it, and start from a lengthscale of half a cycle."""
     design = changed = candidate.model.design
     theta, name = {}, candidate.model.curves[j].name
-    for term in design.terms:
-        if term.name in waves and isinstance(term, GPTerm):
+    for term in design.gp_terms:
+        if term.name in waves:
             size = int(_POINTS_A_HALF_CYCLE * waves[term.name])
             if j == LOG_SCALE:
                 size = size**2 // scale_basis_size(size, 1)

@@ -39,7 +39,7 @@ def tempered(
     dependence. If log s has the larger design effect, it is fitted at its own power, and then held
     while g is fitted at a higher one.
     """
-    candidate = fitter.fit(proposal, earlier, STOPPING._replace(max_iterations=0))
+    candidate = replace(fitter, stopping=STOPPING._replace(max_iterations=0)).fit(proposal, earlier)
     pairs = correlation_fitter(candidate.model, candidate.likelihood.data)
     dependence = measure(pairs, candidate.law(candidate.joint.posterior), is_start=earlier is None)
     effects = _design_effects(candidate, dependence)

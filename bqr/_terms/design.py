@@ -129,6 +129,17 @@ class Design:
         return {f for f, variable in self.variables.items() if variable.levels} - closed
 
     @cached_property
+    def gp_terms(self) -> list[GPTerm]:
+        """The ``gp()`` terms, whose bases a fit may change."""
+        return [term for term in self.terms if isinstance(term, GPTerm)]
+
+    @property
+    def unpooled_size(self) -> int:
+        """The number of dense weights, and of the linear terms' weights in the blocks."""
+        blocked = self.terms[len(self.terms) - self.blocked :]
+        return self.dense_size + sum(t.size for t in blocked if isinstance(t, LinearTerm))
+
+    @cached_property
     def is_linear(self) -> bool:
         """Whether it has inputs, and only linear terms of them."""
         return len(self.terms) > 1 and all(isinstance(term, LinearTerm) for term in self.terms)
