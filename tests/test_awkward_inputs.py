@@ -401,8 +401,8 @@ def test_tied_rows_may_come_in_any_order():
     np.testing.assert_allclose(a[BANDS], b[BANDS], atol=1e-6)
 
 
-def test_a_curve_that_all_but_meets_the_rows_is_recorded_for_every_engine():
+def test_a_curve_that_all_but_meets_the_rows_keeps_some_noise():
     x = np.linspace(0, 1, 30)
     y = np.sin(12 * x) + 0.05 * np.random.default_rng(5).normal(size=30)
-    data = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, 0.5)._fitter.prepared.first.data
-    assert data.is_close and data.most_noise_amplitude == 0.3
+    low, high = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, [0.1, 0.9]).fit().predict().groupby("tau")
+    assert 0.04 < np.median(high[1]["mean"].to_numpy() - low[1]["mean"].to_numpy()) < 0.4

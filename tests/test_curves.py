@@ -212,9 +212,9 @@ def test_each_rows_sigma_is_the_one_that_calibrates():
     # Stage 1 gives most of a band, so coverage alone hardly shows a σ that is too small.
     data = wave(3000)
     model = bqr.Model("y ~ gp(x)", data, TAUS)
-    for tau, problem in zip(TAUS, model._fitter.prepared.problems, strict=True):
+    for tau, problem in zip(TAUS, model._fitter.prepared.problems.whole, strict=True):
         density = stats.norm.pdf(stats.norm.ppf(tau)) / (0.15 + 0.3 * data["x"])
-        sigmas = model._fitter.rows.scale * problem.sigma.value * problem.row_scale
+        sigmas = model._fitter.response.scale * problem.sigma.value * problem.rows.row_scale
         assert_allclose(sigmas, tau * (1 - tau) / density, rtol=0.25)
 
 

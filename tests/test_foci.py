@@ -8,9 +8,9 @@ from scipy import optimize, stats
 
 import bqr
 from bqr._maths.gaussian import update
-from bqr._models.hyperpriors import main_hyperpriors
-from bqr._stages import first
-from bqr._terms.foci import Focused, FocusSearch, Likelihood
+from bqr._stages import candidate
+from bqr._terms.foci import Focused, FocusSearch, TermLikelihood
+from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.kernels import Focus
 
 GRID = np.linspace(0.01, 0.99, 400)
@@ -51,8 +51,13 @@ def test_a_skewed_input_needs_no_transform():
 
 
 def test_a_very_skewed_input_is_never_tried_on_a_huge_basis(monkeypatch):
-    sizes, climb = [], first.climb
-    monkeypatch.setattr(first, "climb", lambda m, *a: sizes.append(m.design.size) or climb(m, *a))
+    sizes, fit = [], candidate.CandidateFitter.fit
+
+    def recorded(self, proposal, earlier):
+        sizes.append(proposal.design.size)
+        return fit(self, proposal, earlier)
+
+    monkeypatch.setattr(candidate.CandidateFitter, "fit", recorded)
     for seed in range(10, 30):
         u, level = np.random.default_rng(seed).uniform(size=(2, 500))
         x = (1 - u) ** -1.2
@@ -86,29 +91,32 @@ def test_it_stays_stationary(truth, terms, options):
 def gaussian_fit():
     """A fit of two terms under known noise, with the first one's design, prior and rows."""
     model = bqr.Model("y ~ gp(x) + gp(z)", table(SHARP["step"], 80))
-    design, rows = model._design, model._fitter.rows
+    design, rows = model._fitter.design, model._fitter.source.rows
     prior = design.prior(main_hyperpriors(1.0, {}, True))
     features = design.features(rows.frame, 80, training=True)
     fitted = update(prior.root(prior.start), features.sites(np.full(80, 25.0), 25 * rows.y))
-    return design, prior, fitted, features.matrix, rows.y
+    return design, prior, fitted, features.to_dense(), rows.y
 
 
 def test_a_terms_likelihood_gives_the_evidence_of_all_the_rows():
     design, prior, fitted, features, y = gaussian_fit()
-    own, differences = design.columns[1], []
+    own, differences = design.places[1].columns, []
     for shift in ([0, 0], [1, -2], [-1, -3]):
-        covariance = prior.covariance(prior.start + np.pad(shift, (0, 4)))
+        covariance = prior.covariance(prior.start + np.pad(shift, (0, 4)))[0]
         exact = stats.multivariate_normal(cov=features @ covariance @ features.T + np.eye(80) / 25)
-        found = Likelihood.of(fitted, own).whitened(covariance[own, own])[2]
+        found = TermLikelihood.of(fitted, design.places[1])[0].whitened(covariance[own, own])[2]
         differences.append(found - exact.logpdf(y))
     assert np.ptp(differences) < 0.05
 
 
-def test_the_search_has_the_right_gradient():
+def focus_search():
     design, prior, fitted, *_ = gaussian_fit()
-    term, entries = design.terms[1], prior.hyperparameters[:2]
-    inputs = term.basis.points[:, 0]
-    search = FocusSearch(term, inputs, entries, prior.start[:2], fitted, design.columns[1])
+    term, likelihood = design.terms[1], TermLikelihood.of(fitted, design.places[1])
+    return FocusSearch(term, False, term.basis.points[:, 0], prior, prior.start, likelihood)
+
+
+def test_the_search_has_the_right_gradient():
+    search = focus_search()
 
     def objective(step):
         widths = np.array([0.05, 0.2])
@@ -120,10 +128,7 @@ def test_the_search_has_the_right_gradient():
 
 
 def test_the_search_ends_where_a_general_optimiser_does():
-    design, prior, fitted, *_ = gaussian_fit()
-    term, entries = design.terms[1], prior.hyperparameters[:2]
-    inputs = term.basis.points[:, 0]
-    search = FocusSearch(term, inputs, entries, prior.start[:2], fitted, design.columns[1])
+    search = focus_search()
     start = Focused((Focus(0.1, 0.1),), np.array([0.0, -1.0, -0.5]))
     found = search._optimised(start)
 
@@ -133,3 +138,21 @@ def test_the_search_ends_where_a_general_optimiser_does():
     here = [*found.theta, found.foci[0].centre, np.log(found.foci[0].width)]
     best = optimize.minimize(cost, here, bounds=optimize.Bounds(*search._limits(start)))
     assert search.objective(start)[0] + 1 < found.objective > -best.fun - 0.5
+
+
+def test_a_wave_in_the_spread_is_found():
+    rng = np.random.default_rng(3)
+    x, spread = rng.uniform(size=1000), lambda x: np.exp(0.6 * np.sin(50 * x))
+    fit = bqr.Model("y ~ gp(x)", {"x": x, "y": rng.normal(x, spread(x))}, 0.9).fit()
+    found, truth = fit.predict({"x": GRID}), pd.Series(GRID + 1.2816 * spread(GRID))
+    assert truth.between(found["lower"], found["upper"]).mean() > 0.8
+    assert np.std(found["mean"] - truth) < 0.3
+
+
+def test_copies_of_rows_are_not_taken_for_detail():
+    rng = np.random.default_rng(0)
+    x, size = rng.uniform(size=150), rng.integers(1, 31, 150)
+    data = {"x": x, "y": rng.normal(0.3 * x, 0.2 / np.sqrt(size))}
+    with pytest.warns(bqr.BqrWarning, match="weights"):
+        fit = bqr.Model("y ~ gp(x)", data, weights=size).fit()
+    assert np.abs(fit.predict({"x": GRID})["mean"] - 0.3 * GRID).max() < 0.1

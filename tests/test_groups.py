@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._terms.prior import Correlated
+from bqr._terms.components import Correlated
 
 
 def subjects(count, visits, wiggle=0.0):
@@ -112,7 +112,10 @@ def test_a_saved_fit_predicts_the_same(terms, tmp_path):
     pd.testing.assert_frame_equal(bqr.load(tmp_path / "fit.nc").predict(new), fit.predict(new))
 
 
-@pytest.mark.parametrize(("terms", "count"), [("x", 901), ("gp(x)", 301)])
-def test_too_many_groups_are_refused(terms, count):
-    with pytest.raises(ValueError, match=r"limit is 1,800. Use \(1 \| g\)"):
-        bqr.Model(f"y ~ x + ({terms} | g)", subjects(count, 6))
+def test_groups_with_their_own_spreads_are_covered():
+    rng, g = np.random.default_rng(5), np.repeat(np.arange(600), 5)
+    height, spread = rng.normal(size=600), np.exp(0.5 * rng.normal(size=600))
+    data = {"g": g, "y": rng.normal(height[g], spread[g])}
+    table = bqr.Model("y ~ (1 | g)", data, 0.9).fit().predict({"g": np.arange(600)})
+    truth = pd.Series(height + 1.2816 * spread)
+    assert 0.88 < truth.between(table["lower"], table["upper"]).mean() < 0.99

@@ -12,8 +12,6 @@ import numpy as np
 
 from bqr._engines.elbo import (
     Approximation,
-    Expected,
-    Query,
     Start,
     Stopping,
     maximise_together,
@@ -21,6 +19,7 @@ from bqr._engines.elbo import (
 )
 from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, LevelRows, Problem, Problems, conjugate_sigma
+from bqr._likelihoods.expected import Expected, Query
 from bqr._likelihoods.expected_loss import Reach, Sums, Totals, expected_sums, first_sigma
 from bqr._maths.distributions import InverseGamma, Known
 from bqr._maths.gaussian import Gaussian, Sites

@@ -18,7 +18,7 @@ from bqr._data.partitions import Partitions
 from bqr._data.response import Response
 from bqr._likelihoods.distribution import LOG_SCALE, DistributionModel, limited
 from bqr._likelihoods.expected import Expected, Query
-from bqr._likelihoods.noise import CENTRES, Noise
+from bqr._likelihoods.noise import CENTRES, MOST_LOG_SCALE, MOST_SKEW, Noise
 from bqr._likelihoods.observations import Block, Observations
 from bqr._likelihoods.scores import prior_information, scores_at
 from bqr._maths.cubature import AXES, GRID, curvature, row_cholesky, sigma_points
@@ -31,9 +31,8 @@ LEAST_SD = 1e-4
 """Added to each curve's sd at a row, so noise below this share of y's spread is not resolved."""
 _MANY_ROWS_A_WEIGHT = 25
 """With more, a row's curves vary so little that six sigma points do as well as sixteen."""
+_LIMITS = np.reshape([MOST_LOG_SCALE, MOST_SKEW], (2, 1, 1))
 _ROWS_A_PIECE, _POINTS_IN_CACHE = 2**14, 2**14
-_POINTS_FOR_GAMMA = 2
-"""γ's information needs no more than one opposite pair of the sigma points."""
 
 
 class Piece(NamedTuple):
@@ -64,7 +63,8 @@ class DistributionLikelihood:
         self.model, self.data = model, data
         self.sample = data.sample._replace(ends=data.response.widen_heaps(data.sample.ends))
         rows = len(self.sample.counts)
-        self.rule = AXES if rows > _MANY_ROWS_A_WEIGHT * model.design.size else GRID
+        is_narrow = min(rows, data.total) > _MANY_ROWS_A_WEIGHT * model.design.size
+        self.rule = AXES if is_narrow else GRID
         self._places = list(_pieces(self.sample))
         self._pieces = Partitions(self._places, self._piece, rows).kept(sum(model.shape[::2]))
 
@@ -180,7 +180,8 @@ def _row_terms(
     covariances: np.ndarray,
 ) -> _RowTerms:
     """Average over the sigma points, a few rows at a time so that the arrays stay in the cache."""
-    points = rule.shape[1]
+    # γ's information needs only the first few points, which are symmetric under y → −y.
+    points, few = rule.shape[1], 4 if rule is GRID else 2
     lower = row_cholesky(covariances + LEAST_SD**2 * np.eye(3)[..., None])
     value, by_gamma, products = 0.0, 0.0, 0.0
     by_curves = np.empty((3, points, len(counts)))
@@ -192,12 +193,14 @@ def _row_terms(
         scores = scores_at(noise, ends[:, rows], curves)
         value += (scores.log_likelihood @ weights).sum() / points
         by_gamma += scores.gamma_total(weights / points)
-        some = scores.by_curves[:, :_POINTS_FOR_GAMMA].reshape(3, -1)
-        both = np.hstack([some.T, scores.by_gamma(_POINTS_FOR_GAMMA)])
-        both *= np.tile(np.sqrt(weights / _POINTS_FOR_GAMMA), _POINTS_FOR_GAMMA)[:, None]
+        some = scores.by_curves[:, :few].reshape(3, -1)
+        both = np.hstack([some.T, scores.by_gamma(few)])
+        both *= np.tile(np.sqrt(weights / few), few)[:, None]
         products += both.T @ both
         np.multiply(scores.by_curves, weights, out=by_curves[..., rows])
         by_curves[0, :, rows] *= np.exp(-curves[LOG_SCALE])
+        # The likelihood is flat in a curve that is held at its limit.
+        by_curves[1:, :, rows] *= np.abs(curves[1:]) < _LIMITS
     gradient = by_curves.sum(axis=1) / points
     return _RowTerms(value, gradient, curvature(by_curves, lower, rule), by_gamma, products)
 

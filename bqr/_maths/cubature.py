@@ -10,7 +10,7 @@ import numpy as np
 
 _INNER, _OUTER = 0.2**0.5, 1.8**0.5
 
-GRID = np.array(list(product([_OUTER, _INNER], [1, -1], [1, -1]))).T
+GRID = np.array(list(product([_OUTER, _INNER], [1, -1], [1, -1]))).T[[0, 2, 1]]
 GRID = np.stack([GRID, -GRID], axis=2).reshape(3, -1)
 """Sixteen points for the median, the log scale and the skew: a grid of 4 by 2 by 2.
 

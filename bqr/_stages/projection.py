@@ -17,7 +17,7 @@ from bqr._maths.precision import Precision, flatten
 from bqr._stages.levels import Located
 from bqr._terms.kernels import JITTER
 
-STRENGTH = 1000.0
+STRENGTH = 300.0
 """The projection treats each row's value as this many times as precise as the row itself."""
 _SKEW_SPACING = 0.5
 _SHARES = {LOCATION: 0.01, LOG_SCALE: 1.0, SKEW: 1.0}

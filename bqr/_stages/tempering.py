@@ -77,7 +77,7 @@ def effect_of_copies(source: RowSource) -> float:
         for keys in (inputs, pd.util.hash_array(inputs) ^ pd.util.hash_array(rows.y))
     )
     pairs, alike = (sizes @ np.maximum(sizes - 1, 0) for sizes in (cells, copies))
-    effect = 1 + alike**2 / (pairs * rows.total) if alike else 1.0
+    effect = 1 + alike**2 / (pairs * rows.total) if alike >= 1 else 1.0
     # Where other inputs have the same y too, it is rounding that makes rows alike.
     return 1 + (effect - 1) * len(pd.unique(rows.y)) / len(copies)
 
