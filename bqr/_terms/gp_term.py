@@ -265,7 +265,10 @@ class GPTerm(Term):
             theta = np.array([0.0] + [entry.start for entry in lengthscales])
             prior.add(place, first, Scaled(component.matrix(theta)))
         if hyperpriors.trend is not None and self.period is None and self.amplitude is None:
-            trend = hyperpriors.hyperparameter(self.name, "trend", hyperpriors.trend, unit=unit)
+            # As in a linear term, a line in log s or k must stay moderate at a far input.
+            reach = 1.0 if hyperpriors.main else max(float(np.abs(points).max()), 1.0)
+            default = hyperpriors.trend.times(1 / reach)
+            trend = hyperpriors.hyperparameter(self.name, "trend", default, unit=unit)
             prior.add(place, prior.declare(trend), Scaled(points @ points.T))
         if self.multipliers:
             # The intercept carries the height of a curve, but not that of a coefficient.

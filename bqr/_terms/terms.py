@@ -276,6 +276,11 @@ class Number(NamedTuple):
         sd = math.sqrt((unit - mean) ** 2 @ counts / total)
         return cls(factor, low + mean * (high - low), sd * (high - low), low, high)
 
+    @property
+    def reach(self) -> float:
+        """Its range as a multiple of eight sds, and at least 1."""
+        return max((self.high - self.low) / (8 * self.spread), 1.0)
+
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe it for a saved fit."""
         factor, centre, spread, *ends = self
@@ -404,7 +409,9 @@ class LinearTerm(Term):
         """Give the weights a wide prior, or one whose sd is learnt if there is a prior for it."""
         shape = self._even_shape() if place.groups is None else np.ones((1, 1))
         if self.factors and hyperpriors.coefficient is not None:
-            amplitude = hyperpriors.hyperparameter(self.name, "amplitude", hyperpriors.coefficient)
+            # A line in log s or k that reached a far input could give its row any density at all.
+            default = hyperpriors.coefficient.times(1 / math.prod(n.reach for n in self.numbers))
+            amplitude = hyperpriors.hyperparameter(self.name, "amplitude", default)
             prior.add(place, prior.declare(amplitude), Scaled(shape))
         elif place.groups is None:
             sd = WIDE_SD if self.factors else hyperpriors.intercept_sd
