@@ -8,7 +8,7 @@ from sklearn.metrics import mean_pinball_loss
 
 import bqr
 from bqr._maths.distributions import HalfGIG, InverseGamma
-from bqr._maths.features import Features
+from bqr._maths.features import Features, quadratic_forms, weighted_gram
 from bqr._maths.gaussian import PriorRoot, update
 from bqr._maths.linalg import pivoted_cholesky
 from bqr._maths.pinball import laplace_log_density
@@ -174,3 +174,16 @@ def test_the_gaussian_update_matches_dense_algebra(rows, dense, groups):
         np.linalg.cholesky(covariance), (found.posterior.draw(rng, (20_000,)) - mean).T
     )
     assert_allclose(white @ white.T / 20_000, identity, atol=0.04)
+
+
+@pytest.mark.parametrize("width", [5, 120])
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_products_that_use_symmetry_are_the_plain_ones(kind, width):
+    rng = np.random.default_rng(0)
+    x, (a, weights) = (
+        rng.normal(size=(width, width)),
+        np.split(rng.normal(size=(width + 1, width)), [-1]),
+    )
+    assert_allclose(weighted_gram(kind(x), weights[0]), x.T * weights @ x, atol=1e-10)
+    assert_allclose(quadratic_forms(kind(x), a + a.T), np.diag(x @ (a + a.T) @ x.T), atol=1e-10)
+    assert_allclose(Features(kind(x), a).to_dense(), x @ a, atol=1e-10)

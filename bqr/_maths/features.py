@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from bqr._maths.gaussian import Gaussian, Sites
-from bqr._maths.linalg import chunks, row_norms
+from bqr._maths.linalg import chunks, row_norms, times_lower
 from bqr._maths.precision import Precision, flatten
 
 Matrix = Any
@@ -16,6 +16,8 @@ Matrix = Any
 
 _NO_GROUPS, _NO_VALUES = np.empty(0, dtype=np.int32), np.empty((0, 0))
 _VALUES_A_CHUNK = 2**20
+_DENSE_SHARE, _WIDE = 0.15, 80
+"""BLAS beats a sparse product from this share of entries, and symmetry pays from this width."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,11 @@ class Features:
         """Return the same features with no `mixing`, as sums of squares need them."""
         if self.mixing is None:
             return self
-        return replace(self, matrix=self.matrix @ self.mixing, mixing=None)
+        return replace(self, matrix=_product(self.matrix, self.mixing), mixing=None)
 
     def transformed(self, dense: Matrix, blocks: np.ndarray) -> "Features":
         """Return X·T, where T has a `dense` part and `blocks` of shape (G, b, new b)."""
-        matrix = self.matrix @ (dense if self.mixing is None else self.mixing @ dense)
+        matrix = _product(self.matrix, dense if self.mixing is None else self.mixing @ dense)
         if not blocks.size:
             return Features(matrix)
         return replace(self, matrix=matrix, mixing=None, local=self.by_group @ flatten(blocks))
@@ -109,7 +111,7 @@ class Features:
         total = Precision.zeros(self.dense_size, self.group_count, self.local.shape[1])
         for rows in self._chunks():
             part, (dense, cross, blocks) = self.take(rows).multiplied_out(), total
-            dense += as_array(part.matrix.T @ (part.matrix * weights[rows, None]))
+            dense += weighted_gram(part.matrix, weights[rows])
             if self.group_count:
                 by_group = part.weighted_by_group(weights[rows]).T
                 cross += as_array(by_group @ part.matrix).reshape(cross.shape)
@@ -126,7 +128,7 @@ class Features:
         variance, moved = np.empty(len(self)), weights.cross.shape[2]
         for rows in self._chunks(root.shape[1]):
             part = self.take(rows)
-            slopes, variance[rows] = part.matrix @ root, 0.0
+            slopes, variance[rows] = _product(part.matrix, root), 0.0
             if self.group_count:
                 slopes[:, :moved] += part.by_group @ flatten(weights.cross)
                 variance[rows] = row_norms(part.by_group @ flatten(weights.own))
@@ -156,3 +158,28 @@ def as_array(matrix: Matrix) -> np.ndarray:
 def row_products(a: np.ndarray, b: Matrix) -> np.ndarray:
     """Return the inner product of each row of `a` with that of `b`."""
     return np.einsum("ij,ij->i", a, b) if isinstance(b, np.ndarray) else (b * a).sum(axis=1)
+
+
+def weighted_gram(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
+    """Return Xᵀ·diag(weights)·X. NumPy computes only half of a product of the form AᵀA."""
+    if not isinstance(matrix, np.ndarray) or matrix.shape[1] < _WIDE:
+        return as_array(matrix.T @ (matrix * weights[:, None]))
+    scaled = matrix * np.sqrt(np.abs(weights))[:, None]
+    negative = scaled[weights < 0]
+    return scaled.T @ scaled - 2 * (negative.T @ negative)
+
+
+def quadratic_forms(matrix: Matrix, symmetric: np.ndarray) -> np.ndarray:
+    """Return xᵀ·symmetric·x for each row x, for which one triangle is enough."""
+    if not isinstance(matrix, np.ndarray) or matrix.shape[1] < _WIDE:
+        return row_products(matrix @ symmetric, matrix)
+    lower = np.tril(symmetric) + np.tril(symmetric, -1)
+    return row_products(times_lower(lower, matrix.T).T, matrix)
+
+
+def _product(matrix: Matrix, other: Matrix) -> Matrix:
+    """Multiply, by way of arrays if a sparse `matrix` is too full to gain by being so."""
+    is_full = sparse.issparse(matrix) and matrix.nnz > _DENSE_SHARE * np.prod(matrix.shape)
+    if is_full and isinstance(other, np.ndarray) and other.shape[1] >= _WIDE:
+        return matrix.toarray() @ other
+    return matrix @ other

@@ -1,11 +1,11 @@
 """The features of several curves at the same rows, when one posterior has the weights of all."""
 
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 
-from bqr._maths.features import Features, as_array, row_products
+from bqr._maths.features import Features, as_array, quadratic_forms, row_products, weighted_gram
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.precision import Precision, flatten
 
@@ -34,7 +34,9 @@ class JointFeatures:
         """Return the covariance of the curves at each row."""
         (dense, cross, blocks), count = q.covariance, len(self.curves)
         found = np.empty((count, count, len(self.curves[0])))
-        for i, j in combinations_with_replacement(range(count), 2):
+        for i, (features, columns) in enumerate(zip(self.curves, self.columns, strict=True)):
+            found[i, i] = quadratic_forms(features.matrix, dense[columns, columns])
+        for i, j in combinations(range(count), 2):
             part = self.curves[i].matrix @ dense[self.columns[i], self.columns[j]]
             found[i, j] = found[j, i] = row_products(part, self.curves[j].matrix)
         for i in self._grouped:
@@ -58,14 +60,15 @@ class JointFeatures:
 
     def add_precision(self, weights: np.ndarray, total: Precision) -> None:
         """Add Σ xᵢ·weights[i, j]·xⱼᵀ, over the rows and every pair of curves, to a `total`."""
-        for i, j in combinations_with_replacement(range(len(self.curves)), 2):
+        for i, (features, columns) in enumerate(zip(self.curves, self.columns, strict=True)):
+            total.dense[columns, columns] += weighted_gram(features.matrix, weights[i, i])
+        for i, j in combinations(range(len(self.curves)), 2):
             if not weights[i, j].any():
                 continue
             weighted = self.curves[j].matrix * weights[i, j, :, None]
             part = as_array(self.curves[i].matrix.T @ weighted)
             total.dense[self.columns[i], self.columns[j]] += part
-            if i != j:
-                total.dense[self.columns[j], self.columns[i]] += part.T
+            total.dense[self.columns[j], self.columns[i]] += part.T
         for i in self._grouped:
             own = self.groups, self.slots[i]
             for j, other in enumerate(self.curves):
