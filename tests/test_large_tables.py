@@ -104,7 +104,14 @@ def plain():
         ("Surv(time, event) ~ gp(x) + (1 | g)", {}),
     ],
 )
-def test_sums_over_partitions_give_the_fit_of_all_rows(formula, arguments):
+def test_sums_over_partitions_give_the_fit_of_all_rows(monkeypatch, formula, arguments):
+    """The mean reads every row, but an sd rests on the sample's curvature.
+
+    About a tenth of 2,000 rows bear on one point of a curve, so an sd has the relative error
+    ½/√200 = 0.035. Under sampling weights the score's variance is sampled too, and needs more rows.
+    """
+    if "sampling_weights" in arguments:
+        monkeypatch.setattr(source, "ROWS_AT_HAND", 3000)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The weights or repeats")
         whole = fit(formula, DATA, whole=True, **arguments)
