@@ -134,3 +134,11 @@ def test_one_term_needs_only_its_own_inputs(fit):
     assert len(fit.effects({"z": [1.0, 2.0]}, term="gp(z)")) == 4
     with pytest.raises(ValueError, match=r"Did you mean 'gp\(z\)'"):
         fit.effects(term="gp(zz)")
+
+
+def test_tables_follow_the_formula_when_a_category_has_many_levels(data, tmp_path):
+    bqr.Model("y ~ C(k) + z + a", data).fit().save(tmp_path / "fit.nc")
+    fit = bqr.load(tmp_path / "fit.nc")
+    levels = [f"k[{level}]" for level in range(1, 60)]
+    assert fit.coefficients()["term"].tolist() == ["Intercept", *levels, "z", "a"]
+    assert fit.effects(data[:1])["term"].tolist() == ["Intercept", "k", "z", "a"]

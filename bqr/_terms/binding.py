@@ -27,8 +27,10 @@ _COLLINEAR = 0.1
 
 def bind(formula: Formula, rows: Rows) -> Design:
     """Bind a formula to the rows that it is fitted to."""
-    terms, blocked = _blocks_last(_economical(list(_bind_terms(formula, rows)), rows.frame))
-    design = Design(formula, rows.response, rows.variables, tuple(terms), None, blocked)
+    terms = _economical(list(_bind_terms(formula, rows)), rows.frame)
+    order = tuple(dict.fromkeys(term.effect_name for term in terms))
+    terms, blocked = _blocks_last(terms)
+    design = Design(formula, rows.response, rows.variables, tuple(terms), None, blocked, order)
     if refusal := design.refusal(len(rows.y)):
         raise ValueError(refusal)
     labels = {f: rows.frame[f] for f, variable in rows.variables.items() if variable.levels}

@@ -62,7 +62,7 @@ class Design:
     largest group needs, so some weights may belong to no term.
 
     `collinear` is the prior covariance that the linear terms need beyond their own, if their inputs
-    move together.
+    move together. `order` names the effects as the formula lists them, which tables follow.
     """
 
     formula: Formula
@@ -71,6 +71,7 @@ class Design:
     terms: tuple[Term, ...]
     collinear: np.ndarray | None = None
     blocked: int = 0
+    order: tuple[str, ...] = ()
 
     @cached_property
     def places(self) -> list[Place]:
@@ -249,6 +250,7 @@ class Design:
             "variables": [variable.to_json() for variable in self.variables.values()],
             "terms": [{"name": t.name, "type": t.kind} | t.to_json(positions) for t in self.terms],
             "blocked": self.blocked,
+            "order": list(self.order),
         }
 
     @classmethod
@@ -259,7 +261,9 @@ class Design:
         censoring = node.get("censoring") and Censoring.from_json(node["censoring"])
         formula = Formula(node["formula"], response.factor, (), censoring)
         by_factor = {variable.factor: variable for variable in variables}
-        return cls(formula, response, by_factor, terms, None, node["blocked"])
+        return cls(
+            formula, response, by_factor, terms, None, node["blocked"], tuple(node.get("order", ()))
+        )
 
     def with_terms(self, terms: "list[Term | None]") -> "Design":
         """Replace each term by another of the same kind, or leave it out."""

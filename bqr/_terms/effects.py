@@ -15,7 +15,7 @@ from scipy import sparse
 from bqr._errors import unknown
 from bqr._terms.design import Design
 from bqr._terms.gp_term import GPTerm
-from bqr._terms.terms import LinearTerm
+from bqr._terms.terms import LinearTerm, Term
 
 Monomial = frozenset[tuple[str, str | None]]
 """A product of raw inputs: (name, None) is a number, and (name, level) is a level's indicator."""
@@ -23,7 +23,13 @@ Monomial = frozenset[tuple[str, str | None]]
 
 def effect_names(design: Design) -> list[str]:
     """Name the effects, the intercept first. The curves of a ``by=`` are one effect."""
-    return list(dict.fromkeys(term.effect_name for term in design.terms))
+    return list(dict.fromkeys(term.effect_name for _, term in _as_listed(design)))
+
+
+def _as_listed(design: Design) -> list[tuple[int, Term]]:
+    """Return each term with its position in the design, in the order of the formula."""
+    ranks = {name: rank for rank, name in enumerate(design.order)}
+    return sorted(enumerate(design.terms), key=lambda pair: ranks.get(pair[1].effect_name, 0))
 
 
 def isolated(
@@ -79,7 +85,7 @@ def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], spars
     """
     features = [
         (column, term, label, cell)
-        for j, term in enumerate(design.terms)
+        for j, term in _as_listed(design)
         if isinstance(term, LinearTerm)
         for column, label, cell in zip(
             _positions(design, [j]), term.labels(), _cells(term), strict=True
