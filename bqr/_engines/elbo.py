@@ -112,7 +112,6 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
     trace = (elbo(prior, theta, fitted, expected),)
     here, step = Approximation(prior, theta, sites, fitted, expected, trace), 1.0
     while np.isfinite(here.elbo):
-        precision = _steadied(here)
         left = promised_gain(here.posterior, here.sites, _sites_at(here, here.expected.precision))
         left += here.expected.promised
         allowed = stopping.tolerance_per_weight * here.update.degrees_of_freedom()
@@ -121,7 +120,7 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
         # On a ridge that the rows cannot see along, a full step promises more than any step gains.
         is_flat = len(here.trace) > _PATIENCE and here.elbo - here.trace[-_PATIENCE] < tolerance
         while True:
-            prior, theta, sites, fitted, promised = _move(here, precision, step, stopping.tolerance)
+            prior, theta, sites, fitted, promised = _move(here, step, stopping.tolerance)
             converged = (is_near and promised < tolerance) or is_flat
             if converged or step < SHORTEST_STEP or len(here.trace) > stopping.max_iterations:
                 return here._replace(converged=converged)
@@ -135,12 +134,13 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
 
 
 def _move(
-    here: Approximation, precision: Precision, step: float, tolerance: float
+    here: Approximation, step: float, tolerance: float
 ) -> tuple[Prior, np.ndarray, Sites, Update, float]:
     """Move the sites, the groups' inflation and θ by a `step`. Also returns what θ promised.
 
     If the new precision would be improper, less of it is taken, while the mean takes its step.
     """
+    precision = _steadied(here, step)
     prior = here.prior.reweighted(here.theta, here.posterior, step)
     root, share = here.update.prior if prior is here.prior else prior.root(here.theta), 1.0
     while True:
@@ -164,20 +164,20 @@ def _sites_at(here: Approximation, precision: Precision) -> Sites:
     return here.sites._replace(precision=precision, shift=shift)
 
 
-def _steadied(here: Approximation) -> Precision:
-    """Return the likelihood's curvature, raised in any group that it would leave too uncertain.
+def _steadied(here: Approximation, step: float) -> Precision:
+    """Return the likelihood's curvature, raised in any group that a step would leave too uncertain.
 
     A few rows can have negative curvature, and one such group should not shorten the step of all.
-    The change vanishes with the step, so it does not move the maximum.
+    The change need not ascend, but it vanishes as the step shortens, and at the maximum.
     """
     precision, own = here.expected.precision, here.posterior.own
     if not own.size:
         return precision
     # A group's new precision, in coordinates that whiten its present one, is I + change.
-    change = own.mT @ (precision.blocks - here.sites.precision.blocks) @ own
+    change = step * own.mT @ (precision.blocks - here.sites.precision.blocks) @ own
     (doubtful,) = np.nonzero(np.einsum("gij,gij->g", change, change) > (1 - _LEAST_SHARE) ** 2)
     values, axes = np.linalg.eigh(change[doubtful])
-    lacking = np.maximum(_LEAST_SHARE - 1 - values, 0)
+    lacking = np.maximum(_LEAST_SHARE - 1 - values, 0) / step
     whitener, blocks = np.linalg.inv(own[doubtful]), precision.blocks.copy()
     blocks[doubtful] += whitener.mT @ with_eigenvalues(axes, lacking) @ whitener
     return precision._replace(blocks=blocks)

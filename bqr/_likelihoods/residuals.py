@@ -4,9 +4,10 @@ import numpy as np
 from scipy.special import expit, ndtri
 
 from bqr._likelihoods.noise import CENTRES, Noise
-from bqr._likelihoods.scores import scores_at
+from bqr._likelihoods.scores import prior_information, scores_at
 
 _POINTS = 8
+_MOST_LEVERAGE = 0.8
 _NEAREST_END = 1e-12
 
 
@@ -18,6 +19,12 @@ def levels(noise: Noise, ends: np.ndarray, curves: np.ndarray) -> np.ndarray:
     if not is_exact:
         found = found[0] + (np.arange(_POINTS)[:, None] + 0.5) / _POINTS * (found[1] - found[0])
     return np.minimum(np.maximum(found, _NEAREST_END), 1 - _NEAREST_END)
+
+
+def without_leverage(ends: np.ndarray, g: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """Inflate residuals by 1/√(1 − h), where the leverage h comes from g's `sd` in units of s."""
+    leverage = np.minimum(prior_information()[0][0] * sd**2, _MOST_LEVERAGE)
+    return g + (ends - g) / np.sqrt(1 - leverage)
 
 
 def row_scores(noise: Noise, ends: np.ndarray, curves: np.ndarray) -> np.ndarray:

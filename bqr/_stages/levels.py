@@ -12,14 +12,13 @@ from bqr._data.censoring import stand_in
 from bqr._data.partitions import Partitions
 from bqr._engines.problem import LevelRows, Problem, Problems
 from bqr._likelihoods.censored import CensoredRows
-from bqr._likelihoods.distribution import LOCATION, limited
+from bqr._likelihoods.distribution import limited
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.observations import Block, Observations
 from bqr._likelihoods.quantile_rows import QuantileRows
-from bqr._likelihoods.scores import prior_information
+from bqr._likelihoods.residuals import without_leverage
 from bqr._maths.gaussian import PriorRoot, update
 
-_MOST_LEVERAGE = 0.8
 _LEAST_SEEN = 0.02
 _NONE = np.empty((0, 0))
 
@@ -64,8 +63,7 @@ class Locator:
         curves = g, s, k = limited(block.features.dot(self.means).T.copy())
         np.exp(s, out=s)
         if self.inflate:
-            leverage = np.minimum(prior_information()[0][LOCATION] * (sd / s) ** 2, _MOST_LEVERAGE)
-            block = block._replace(ends=g + (block.ends - g) / np.sqrt(1 - leverage))
+            block = block._replace(ends=without_leverage(block.ends, g, sd / s))
         rows = Located.of(block, sd)
         own = rows.intervals
         logits = self.noise.logits((block.ends[:, own] - g[own]) / s[own], k[own])

@@ -7,7 +7,7 @@ import numpy as np
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, scale_basis_size
 from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
-from bqr._likelihoods.residuals import levels, normal_scores, spread_scores
+from bqr._likelihoods.residuals import levels, normal_scores, spread_scores, without_leverage
 from bqr._stages.candidate import Candidate, Proposal
 from bqr._terms.design import Design
 from bqr._terms.foci import MOST_FOCI, Focused, FocusSearch, TermLikelihood
@@ -50,7 +50,13 @@ def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]
     if np.median(curves[LOG_SCALE]) < np.log(10 * LEAST_SD):
         # Residuals this small are the error of the basis.
         return [{}, {}]
-    found = levels(Noise(candidate.gamma), data.response.widen_heaps(block.ends), curves)
+    ends = data.response.widen_heaps(block.ends)
+    if block.features.group_count:
+        # A group's own weights take most from its precise rows, which would pass for a wave in s.
+        own = candidate.model.curve_posteriors(candidate.fitted.posterior)[LOCATION].given_shared()
+        sd = np.sqrt(block.features.variance(own))
+        ends = without_leverage(ends, curves[LOCATION], sd * np.exp(-curves[LOG_SCALE]))
+    found = levels(Noise(candidate.gamma), ends, curves)
     inputs = [(t, t.inputs(rows.frame)[:, 0], t.rows(rows.frame)) for t in terms]
     return [
         {
