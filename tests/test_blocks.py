@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bqr
+from bqr._engines import elbo
 from bqr._engines.elbo import promised_gain
 from bqr._engines.evidence import derivatives, hyperparameter_root
 from bqr._maths import features
@@ -104,12 +105,13 @@ def assert_agree(fast, plain, shift, width):
     ],
 )
 def test_the_fit_is_that_of_dense_algebra(monkeypatch, terms, calibrate, tolerance):
-    # A departure's prior and a line's curvature both depend on which weights are dense. Without
-    # those parts the two layouts are one model.
+    # A limit on a group's step, a departure's prior and a line's curvature depend on which weights
+    # are dense. Without them the two layouts take the same steps.
+    monkeypatch.setattr(elbo, "_LEAST_SHARE", -1e9)
     monkeypatch.setattr(Prior, "include", lambda *_: None)
     monkeypatch.setattr(pinball_score, "_PRIOR_ROWS", 1e9)
     new = pd.concat([table()[::5], table()[::50].assign(x=1.3)])
-    found = [own.fit(tolerance=1e-8).predict(new) for own in layouts(terms, calibrate)]
+    found = [own.fit().predict(new) for own in layouts(terms, calibrate)]
     assert_agree(*found, tolerance, tolerance)
 
 
@@ -117,8 +119,8 @@ def test_the_fit_is_that_of_dense_algebra(monkeypatch, terms, calibrate, toleran
 def test_the_first_stage_is_that_of_dense_algebra(terms):
     found = []
     for own in layouts(terms, True):
-        first = own._fitter.prepared.first
-        x, curves = first.data.sample.features, first.law.curves
+        stage = own._fitter.prepared.first
+        x, curves = stage.data.sample.features, stage.law.curves
         moments = np.hstack([[x.dot(q.mean), x.variance(q) ** 0.5] for q in curves])
         found.append(dict(zip(["mean", "sd"], moments, strict=True)))
     assert_agree(*found, 0.002, 0.002)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import bqr
 from bqr._likelihoods import expected_loss, observations
 from bqr._maths.gaussian import Sites, update
-from bqr._stages import first
+from bqr._stages import candidate, first
 from bqr._terms import binding, design
 
 NEW = pd.DataFrame({"x": np.tile(np.linspace(0.01, 0.99, 25), 3), "g": np.repeat([*"abc"], 25)})
@@ -98,7 +98,7 @@ def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(terms, noise, cal
 @pytest.mark.parametrize(
     ("terms", "noise", "rare", "shift", "width"),
     [
-        ("gp(x) + g", "skewed", 8, 0.2, 0.1),
+        ("gp(x) + g", "skewed", 8, 0.2, 0.25),
         ("gp(x) + (1 | g)", "normal", 8, 0.1, 0.03),
         ("x + g", "normal", 3, 0.01, 0.25),
     ],
@@ -108,10 +108,11 @@ def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, noise, rare, sh
 
     Each may stop √(2·0.003) = 0.08 sds from the maximum. The curvature comes from 8,000 rows, of
     which a tenth bear on one point of a curve, so an sd has the relative error ½/√800 = 0.018.
+    Where the noise has an edge, only the few rows beside it give the curvature.
     """
+    monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
     data = table(26_000, rare, noise)
     assert len(data) > 2 * observations._SAMPLE_ROWS
     fast = predict(terms, data)
     monkeypatch.setattr(observations, "_SAMPLE_ROWS", len(data))
-    monkeypatch.setattr(first, "_FIRST_ROWS", len(data))
     assert_agree(fast, predict(terms, data), shift, width)

@@ -16,6 +16,7 @@ from scipy import signal
 import bqr
 from bqr._data import dask_table, sampler, source
 from bqr._dependence import pairs
+from bqr._stages import candidate, first
 from bqr._terms import design
 
 ROWS, TAUS = 9000, [0.1, 0.7]
@@ -110,6 +111,7 @@ def test_sums_over_partitions_give_the_fit_of_all_rows(monkeypatch, formula, arg
     About a tenth of 2,000 rows bear on one point of a curve, so an sd has the relative error
     ½/√200 = 0.035. Under sampling weights the score's variance is sampled too, and needs more rows.
     """
+    monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
     if "sampling_weights" in arguments:
         monkeypatch.setattr(source, "ROWS_AT_HAND", 3000)
     with warnings.catch_warnings():
