@@ -147,12 +147,13 @@ def test_a_row_alone_is_as_in_a_batch(fit, name):
     )
 
 
-def test_draws_give_the_reports_of_their_gaussian(fit):
+def test_draws_that_are_not_joint_say_so(fit):
     draws = fit._posterior.draw_linear(np.random.default_rng(0))
     weights = DrawnWeights(draws.dense, draws.normals)
     drawn = bqr.Fit(replace(fit._posterior, weights=weights), fit._record)
     for name in ("spread", "centile", "exceedance"):
-        table = REPORTS[name](drawn, NEW)
+        with pytest.warns(bqr.BqrWarning, match="not jointly"):
+            table = REPORTS[name](drawn, NEW)
         np.testing.assert_allclose(table["mean"], REPORTS[name](fit, NEW)["mean"], atol=0.01)
 
 

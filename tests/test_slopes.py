@@ -125,9 +125,14 @@ def test_a_samplers_independent_levels_are_coupled_for_the_test(lines):
     draws = np.stack([q.draw(rng, (1, 20_000)) for q in marginals], axis=2)
     drawn = bqr.Fit(replace(lines._posterior, weights=DrawnWeights(draws)), lines._record)
     np.testing.assert_allclose(drawn.equal_slopes(), lines.equal_slopes(), rtol=0.1, atol=0.05)
+
+
+def test_a_samplers_coefficient_draws_are_joint_across_levels(data):
+    model = bqr.Model("y ~ x", data[:400], TAUS)
+    sampled = model.fit("gibbs", draws=1000, tune=100, chains=2, random_seed=0)
     gaps = [
         fit.coefficient_draws(draws=4000, random_seed=0).diff("tau").std(["chain", "draw"])
-        for fit in (drawn, lines)
+        for fit in (sampled, model.fit(random_seed=0))
     ]
     np.testing.assert_allclose(*gaps, rtol=0.08)
 

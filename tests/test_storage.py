@@ -65,7 +65,9 @@ def differences(one, other, path):
     if dataclasses.is_dataclass(one) or hasattr(one, "_fields"):
         assert type(one) is type(other), path
         names = getattr(one, "_fields", None) or [field.name for field in dataclasses.fields(one)]
-        for name in set(names) - ONLY_FOR_FITTING:
+        # A saved prior of the weights is only K(θ), without the priors of θ.
+        unsaved = {"hyperparameters"} if "weight_priors" in path else set()
+        for name in set(names) - ONLY_FOR_FITTING - unsaved:
             yield from differences(getattr(one, name), getattr(other, name), f"{path}.{name}")
     elif isinstance(one, dict):
         assert list(one) == list(other), path
