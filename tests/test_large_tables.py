@@ -27,7 +27,6 @@ CUTS = [0, 0, 3, 2500, 6000, ROWS]
 
 def shrink(patch):
     patch.setattr(source, "ROWS_AT_HAND", 2000)
-    patch.setattr(sampler, "_SAMPLED_ROWS_A_RANGE_ROW", 100)
     patch.setattr(source, "ROWS_A_BLOCK", 4000)
     patch.setattr(dask_table, "ROWS_A_BLOCK", 4000)
     patch.setattr(pairs, "_MOST_TIMES", 4500)
@@ -136,7 +135,8 @@ def test_worker_processes_give_the_same_fit(plain, tmp_path):
         assert_agree(fit("y ~ gp(x) + g", dd.read_parquet(tmp_path)), plain[0], 1e-6, 1e-6)
 
 
-def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table():
+def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table(monkeypatch):
+    monkeypatch.setattr(sampler, "_SAMPLED_ROWS_A_RANGE_ROW", 100)
     skewed = DATA.assign(x=np.random.default_rng(1).pareto(1.5, ROWS))
     rows = bqr.Model("y ~ gp(x) + g", skewed)._fitter.source.rows
     sample = rows.table.assign(count=rows.counts)
