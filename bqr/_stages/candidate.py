@@ -68,8 +68,9 @@ class Candidate:
     def log_odds(self) -> float:
         """The log posterior probability of the design, by the ELBO, up to a constant."""
         curves = self.model.design.gp_terms
-        odds = sum(foci.log_prior(term.basis.geometry.foci) for term in curves)
-        return self.fitted.elbo + odds - _PRICE_OF_A_WAVE * len(self.proposal.waves)
+        details = [foci.log_prior(term.basis.geometry.foci, len(curves)) for term in curves]
+        waves = len(self.proposal.waves) * (_PRICE_OF_A_WAVE + np.log(max(len(curves), 1)))
+        return self.fitted.elbo + sum(details) - waves
 
     @cached_property
     def theta(self) -> dict[str, float]:
@@ -159,12 +160,17 @@ class CandidateFitter:
         if self.held:
             prior = prior.held(theta, np.flatnonzero([h.label in self.held for h in entries]))
         start = Start(prior, theta, likelihood.sites_near(curves, gamma, self.power))
-        fitted = maximise_elbo(partial(likelihood, power=self.power), start, self.stopping)
+        fitted = maximise_elbo(partial(likelihood, power=self.power), start, self._stopping_for(proposal.design))
         return Candidate(proposal, likelihood, self.power, fitted)
 
     def refit(self, earlier: Candidate) -> Candidate:
         """Fit a candidate's design again, to these rows and at this power."""
         return self.fit(earlier.unchanged(), earlier)
+
+    def _stopping_for(self, design: Design) -> Stopping:
+        """The gain that is left adds up over the terms, so each may leave the tolerance."""
+        terms = max(len({term.effect_name for term in design.terms}) - 1, 1)
+        return self.stopping._replace(tolerance=terms * self.stopping.tolerance)
 
     def _likelihood(self, design: Design, earlier: Candidate | None) -> DistributionLikelihood:
         model = DistributionModel(design, self.hyperpriors)

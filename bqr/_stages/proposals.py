@@ -27,9 +27,10 @@ def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
     for curve in (LOCATION, LOG_SCALE):
         yield from _other_foci(candidate, refiner, curve)
     for curve, found in enumerate(patterns(candidate, refiner)):
-        # No basis could hold a wave that has more half cycles than the largest has points.
-        waves = {name: p.half_cycles for name, p in found.items() if p.half_cycles < LARGEST_BASIS}
-        if waves := {name: count for name, count in waves.items() if count}:
+        # A wave takes a large basis, so only the clearest is tried, if any basis can hold it.
+        fine = [name for name, p in found.items() if 0 < p.half_cycles < LARGEST_BASIS]
+        if name := max(fine, key=lambda name: found[name].excess, default=None):
+            waves = {name: found[name].half_cycles}
             yield _with_waves(candidate, refiner, curve, waves)
         if peaks := {name: p.peak for name, p in found.items() if p.peak}:
             yield from _with_peaks(candidate, refiner, curve, peaks)
@@ -63,6 +64,7 @@ def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]
             term.name: pattern
             for term, x, own in inputs
             if (pattern := find_pattern(x, refiner.distinct(term)[:, 0], rows.counts[own], z[own]))
+            and (pattern.is_clear or len(terms) == 1)
         }
         for z in (normal_scores(found).mean(axis=0), spread_scores(found).mean(axis=0))
     ]
@@ -92,7 +94,7 @@ def _other_foci(candidate: Candidate, refiner: Refiner, j: int) -> Iterator[Prop
             inputs, theta = refiner.distinct(term)[:, 0], fitted.theta[curve.entries]
             likelihood = TermLikelihood.of(fitted.update, place)
             search = FocusSearch(term, j != LOCATION, inputs, curve.prior, theta, likelihood)
-            findings[term.name] = search.run()
+            findings[term.name] = search.run(len(candidate.model.design.gp_terms))
     for k in range(max(map(len, findings.values()), default=0)):
         chosen = {name: found[k] for name, found in findings.items() if k < len(found)}
         yield from _refocused(candidate, refiner, j, chosen)

@@ -13,7 +13,7 @@ MOST_FITS = 16
 def select_designs(
     fitter: CandidateFitter, refiner: Refiner, first: list[Candidate], tick: Callable[[], None]
 ) -> list[Candidate]:
-    """Fit what the candidates propose, the best one's first. Returns those to average, best first.
+    """Fit what the best candidate proposes, until it has no more. Returns those to average.
 
     Candidates with one key are one model, so a later one replaces an earlier one if its ELBO is
     higher, or if it only has larger bases.
@@ -22,10 +22,8 @@ def select_designs(
     pending: dict[tuple, Iterator[Proposal]] = {k: proposals(c, refiner) for k, c in pool.items()}
     tried, fits = set(), 0
     while fits < MOST_FITS:
-        best = max(candidate.log_odds for candidate in pool.values())
-        if not (open_keys := [key for key in pending if pool[key].log_odds > best - CLOSE]):
+        if (key := max(pool, key=lambda key: pool[key].log_odds)) not in pending:
             break
-        key = max(open_keys, key=lambda key: pool[key].log_odds)
         if (proposal := next(pending[key], None)) is None:
             del pending[key]
         elif proposal.key == key or (key, proposal.key) not in tried:

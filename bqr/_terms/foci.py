@@ -38,9 +38,12 @@ _NARROWEST = 0.5
 """A width, in gaps between the inputs there. The rows cannot show a narrower focus."""
 
 
-def log_prior(foci: tuple[Focus, ...]) -> float:
-    """Return the log prior odds of some foci. One of width w has about 1/w places to choose from."""
-    return sum(float(np.log(focus.width)) - _PRICE for focus in foci)
+def log_prior(foci: tuple[Focus, ...], curves: int) -> float:
+    """Return the log prior odds of some foci, in a formula with so many `curves`.
+
+    One of width w has about 1/w places to choose from, in each of the curves.
+    """
+    return sum(float(np.log(focus.width / curves)) - _PRICE for focus in foci)
 
 
 class TermLikelihood(NamedTuple):
@@ -114,8 +117,13 @@ class FocusSearch:
         self.rest = lower @ lower.T - kernel
         self._hyperpriors: dict[int, LogDensity] = {}
 
-    def run(self) -> list[Focused]:
-        """Return the foci that are worth a fit: better ones, and then any that are `CLOSE`."""
+    def run(self, curves: int) -> list[Focused]:
+        """Return the foci that are worth a fit: better ones, and then any that are close.
+
+        Of so many `curves` in the formula, each has its share of the margin `CLOSE`, so that the
+        number of fits does not grow with theirs.
+        """
+        price, margin = _PRICE + np.log(curves), CLOSE / curves
         best = now = self.now
         close: list[Focused] = []
         if now.foci:
@@ -124,22 +132,22 @@ class FocusSearch:
         is_better = best.objective > now.objective + _WORTH_MOVING
         for j in reversed(range(len(now.foci))):
             fewer = Focused(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
-            fewer = self._optimised(fewer, best.objective - _PRICE - CLOSE)
-            if fewer.objective + _PRICE > best.objective:
+            fewer = self._optimised(fewer, best.objective - price - margin)
+            if fewer.objective + price > best.objective:
                 best, is_better = fewer, True
-            elif fewer.objective + _PRICE > best.objective - CLOSE:
+            elif fewer.objective + price > best.objective - margin:
                 close.append(fewer)
         while len(best.foci) < MOST_FOCI:
             score, focus = self._most_promising(best)
-            if score < _LEAST_SCORE:
+            if score < _LEAST_SCORE + np.log(curves):
                 break
             if not best.foci:
                 best = best._replace(objective=self.objective(best)[0])
             theta = np.append(best.theta, np.log(0.4))
             theta[1] += 0.5
             more = self._optimised(Focused((*best.foci, focus), theta))
-            if more.objective - _PRICE < best.objective:
-                if more.objective - _PRICE > best.objective - CLOSE:
+            if more.objective - price < best.objective:
+                if more.objective - price > best.objective - margin:
                     close.append(more)
                 break
             best, is_better = more, True

@@ -21,11 +21,19 @@ _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
 
 
 class Pattern(NamedTuple):
-    """The number of half cycles of a wave, or 0; and the place of a peak, or None."""
+    """The number of half cycles of a wave, or 0; and the place of a peak, or None.
+
+    `excess` is the number of sds by which the stronger passes its limit.
+    """
 
     half_cycles: int
     peak: Focus | None
-    is_clear: bool
+    excess: float
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is well past its limit."""
+        return self.excess > _CLEAR_SDS
 
 
 def find_pattern(
@@ -43,7 +51,7 @@ def find_pattern(
     (wave, half_cycles), (excess, peak) = _wave(means), _peak(means, edges, len(distinct))
     if wave <= 0 and excess <= 0:
         return None
-    return Pattern(half_cycles * (wave > 0), peak, max(wave, excess) > _CLEAR_SDS)
+    return Pattern(half_cycles * (wave > 0), peak, max(wave, excess))
 
 
 def _wave(means: np.ndarray) -> tuple[float, int]:
