@@ -65,7 +65,7 @@ def fit_distribution(
     for rows in _growing(source, design):
         tick()
         fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
-        if candidates or rows is not source:
+        if rows is not source or not Observations(design, response, rows).drawn.is_whole:
             fitter = replace(fitter, stopping=LONG_STOPPING)
         earlier, others = (candidates[0], candidates[1:]) if candidates else (None, [])
         proposal = earlier.unchanged() if earlier else Proposal(design)
