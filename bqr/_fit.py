@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from bqr._errors import warn
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Record
+from bqr._posterior.record import Additive, Record
 from bqr._reports import (
     checks,
     convergence,
@@ -30,6 +31,7 @@ from bqr._reports import (
     tallies,
     wording,
 )
+from bqr._reports.display import NotedTable
 from bqr._reports.findings import Findings
 from bqr._reports.least_squares import mean_coefficients
 from bqr._reports.partitioned import row_by_row
@@ -172,6 +174,7 @@ class Fit:
             q(w) ∝ w^−½ exp(−(a·w + b/w)/2).
         """
         rows = self._rows("Fit again, in memory, to see w.")
+        rows = self._posterior.domain.latent_rows(rows)[0]
         return parameters.latent(self._posterior, self._record, rows)
 
     def coefficients(
@@ -199,13 +202,15 @@ class Fit:
         pandas.DataFrame
             One block for each τ: ``term``, ``tau``, ``mean``, ``sd``, ``lower`` and ``upper``.
         """
-        design, means = self._posterior.design, self._digest.feature_means
-        table = effects.coefficients(self._posterior, means, ci_prob)
+        posterior, means = self._additive
+        table = effects.coefficients(posterior, means, ci_prob)
         if least_squares:
             rows = self._rows("Least squares needs them, so leave least_squares= out.")
-            block = mean_coefficients(design, rows, means, ci_prob)
+            if not self._posterior.domain.hides_link:
+                rows = self._posterior.domain.latent_rows(rows)[0]
+            block = mean_coefficients(posterior.design, rows, means, ci_prob)
             table = pd.concat([table, block], ignore_index=True)
-        return laid_out(table, wide)
+        return self._noted(laid_out(table, wide), "Coefficients")
 
     def coefficient_draws(
         self, *, draws: int | None = None, random_seed: Any = None
@@ -223,8 +228,7 @@ class Fit:
             Dimensions ``(chain, draw, tau, term)``. For a sampler or ADVI with several quantiles,
             they are one chain from normals that have its moments, coupled across τ.
         """
-        means, seed = self._digest.feature_means, self._seed(random_seed)
-        return effects.coefficient_draws(self._posterior, means, draws, seed)
+        return effects.coefficient_draws(*self._additive, draws, self._seed(random_seed))
 
     def equal_slopes(self) -> pd.DataFrame:
         """Test whether each coefficient but the intercept is the same at every fitted level.
@@ -235,7 +239,7 @@ class Fit:
             A row for each term of `coefficients`, and ``"all"`` for the joint test. It has Wald's
             χ² ``statistic`` under the joint posterior across τ, its ``df`` and its ``p_value``.
         """
-        return equal_slopes.equal_slopes(self._posterior, self._digest.feature_means)
+        return equal_slopes.equal_slopes(*self._additive)
 
     def predict(
         self,
@@ -552,10 +556,8 @@ class Fit:
         pandas.DataFrame
             For each term in turn, a table like that of `predict`, with the column ``term``.
         """
-        means = self._digest.feature_means
-        return self._answer(
-            partial(effects.effects, self._posterior, means, term=term, ci_prob=ci_prob), new
-        )
+        answer = partial(effects.effects, *self._additive, term=term, ci_prob=ci_prob)
+        return self._noted(self._answer(answer, new), "Effects")
 
     def calibration(
         self, rows: Any = None, *, x: str | None = None, bins: int = 8, ci_prob: float = 0.95
@@ -823,7 +825,9 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter().effect(self._digest.feature_means, term, x, tau, at, ci_prob, ax)
+        return self._term_painter().effect(
+            self._additive.feature_means, term, x, tau, at, ci_prob, ax
+        )
 
     def plot_coefficients(
         self,
@@ -853,7 +857,7 @@ class Fit:
         matplotlib.axes.Axes
         """
         table = self.coefficients(ci_prob=ci_prob, least_squares=least_squares)
-        return self._painter().coefficients(table, terms, ci_prob, panels, ax)
+        return self._term_painter().coefficients(table, terms, ci_prob, panels, ax)
 
     def plot_calibration(
         self,
@@ -970,6 +974,27 @@ class Fit:
     @cached_property
     def _digest(self) -> Digest:
         return digest_of(self._posterior.design, self._record)
+
+    @property
+    def _additive(self) -> Additive:
+        """The curves whose terms are reported: those of the link's scale."""
+        if self._record.on_scale_of_y:
+            return self._record.on_scale_of_y[0]
+        return Additive(self._posterior.latent, self._digest.feature_means)
+
+    def _noted(self, table: Any, title: str) -> Any:
+        """Say under a table of terms which scale they are on, if that is not plain."""
+        note = wording.scale_of_terms(self._posterior)
+        if note and isinstance(table, pd.DataFrame):
+            attrs, table = table.attrs, NotedTable(table)
+            table.attrs = attrs | {"title": title, "notes": [note]}
+        return table
+
+    def _term_painter(self) -> "Painter":
+        painter, domain = self._painter(), self._posterior.domain
+        label = painter.ylabel if domain.hides_link else domain.link.describe(painter.ylabel)
+        slicer = replace(painter.slicer, posterior=self._additive.posterior)
+        return replace(painter, slicer=slicer, ylabel=label)
 
     @property
     def _ranges(self) -> dict[Variable, Any]:

@@ -1,27 +1,32 @@
 """Running an engine on a model, and recording how it went."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from bqr._data.domain import Domain
 from bqr._data.response import Response
 from bqr._data.source import RowSource
 from bqr._engines import registry
 from bqr._engines.limits import check_room
 from bqr._engines.problem import Estimate, Problems
-from bqr._errors import unknown
+from bqr._errors import BqrWarning, ConvergenceWarning, unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
-from bqr._posterior.assembly import assemble
+from bqr._posterior.assembly import assemble, assemble_mass
 from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Deferred, Record
+from bqr._posterior.record import Additive, Deferred, Record
+from bqr._posterior.support import Support
 from bqr._reports.checks import warn_if_bad
 from bqr._runtime import blas_threads, progress, seed_from
+from bqr._stages.first import FirstStage
+from bqr._stages.masses import fit_mass
 from bqr._stages.preparation import Preparation, calibrated, prepare
 from bqr._stages.sampled import with_draws
 from bqr._stages.undeclared import undeclared
@@ -37,11 +42,13 @@ class Fitter:
     """A model's checked parts. It prepares once, for all engines.
 
     The default engine reads the rows in blocks, and the others need them all at once. So they
-    refuse a table that was given `on_dask`.
+    refuse a table that was given `on_dask`. `given` has the rows with their own y, and `source`
+    those of the latent u.
     """
 
     design: Design
     response: Response
+    given: RowSource
     source: RowSource
     on_dask: bool
     taus: np.ndarray
@@ -49,6 +56,16 @@ class Fitter:
     noncrossing: bool
     priors: Mapping[str, Family]
     _prepared: tuple[Preparation, float] | None = field(default=None, init=False)
+
+    @cached_property
+    def masses(self) -> list[FirstStage | None]:
+        """The fit of each side's mass."""
+        return [
+            fit_mass(self.design, self.response, self.given, side, self.priors, lambda: None)
+            if has_mass
+            else None
+            for side, has_mass in enumerate(self.response.domain.masses)
+        ]
 
     @property
     def prepared(self) -> Preparation:
@@ -92,12 +109,11 @@ class Fitter:
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
             prepared, seconds = self._prepare(tick)
             started = time.perf_counter()
-            held, figures = self._held(prepared, hyperparameters), {}
+            held, figures, masses = self._held(prepared, hyperparameters), {}, self.masses
             if registry.ENGINES[method].samples_first and self.calibrate:
-                draws, figures = registry.module(method).sample_first(
-                    prepared.first.best, held is None, rng, tick, **options
-                )
-                first = with_draws(prepared.first, draws["weights"], draws["theta"])
+                sample = partial(_sampled, method, held is None, rng, tick, options)
+                first, figures = sample(prepared.first)
+                masses = [mass and sample(mass)[0] for mass in masses]
                 prepared = calibrated(first, self.taus, lambda text, steps=0: tick(text, 0))
             problems = prepared.problems if held is None else prepared.problems.held(held)
             if is_default and not isinstance(problems.on_sample[0].sigma, LogDensity):
@@ -106,6 +122,7 @@ class Fitter:
                 estimates = registry.run(method, problems, prepared.guides, rng, tick, options)
                 estimates = [replace(e, stats=e.stats | figures) for e in estimates]
             posterior = assemble(prepared, estimates, self.noncrossing, seed, rng)
+            posterior = self.with_domain(posterior, masses)
             seconds += time.perf_counter() - started
             return self.finish(
                 posterior, prepared, problems, estimates, method, options, seconds, held is None
@@ -114,6 +131,13 @@ class Fitter:
     def posterior(self, prepared: Preparation, estimates: list[Estimate], seed: int) -> Posterior:
         """Assemble estimates that no engine has just made."""
         return assemble(prepared, estimates, self.noncrossing, seed, np.random.default_rng(seed))
+
+    def with_domain(self, latent: Posterior, masses: list[FirstStage | None]) -> Posterior:
+        """Add all that makes y from the latent curves."""
+        rng = np.random.default_rng([latent.seed, 4])
+        lower, upper = (mass and assemble_mass(mass, latent.seed, rng) for mass in masses)
+        support = Support.of(self.given.rows)
+        return replace(latent, support=support, domain=self.response.domain, masses=(lower, upper))
 
     def finish(
         self,
@@ -131,6 +155,7 @@ class Fitter:
             treatment = "optimised"
         else:
             treatment = "integrated" if estimates[0].theta.ndim > 1 else "held"
+        stages = [prepared.first, *filter(None, self.masses)]
         record = Record(
             method=method,
             options=options,
@@ -139,28 +164,43 @@ class Fitter:
             estimates=estimates,
             hyperparameters=prepared.hyperparameters(),
             pilot_hyperparameters=prepared.first_hyperparameters(),
-            pilot_converged=not self.calibrate or prepared.first.best.fitted.converged,
+            pilot_converged=not self.calibrate or all(own.best.fitted.converged for own in stages),
             patterned=prepared.first.patterned,
             undeclared=undeclared(prepared.first),
             short_bases=prepared.short_bases,
             user_priors={key: repr(prior) for key, prior in self.priors.items()},
-            rows=self.source.rows,
+            rows=self.given.rows,
             row_scales=Deferred(partial(_row_scales, problems), len(estimates)),
             problems=problems,
             weight_priors=[problem.prior for problem in problems.on_sample],
             sampling=self.source.rows.sampling.names,
         )
+        if posterior.domain.hides_link:
+            asked = (method, options) if "from_trace" not in options else (_DEFAULT, {})
+            fit = partial(self._on_scale_of_y, *asked, posterior.seed)
+            # A table on Dask may be gone by the time that its coefficients are asked for.
+            record = replace(record, on_scale_of_y=fit() if self.on_dask else Deferred(fit, 1))
         # A large table is checked, and described, by its weighted sample.
         warn_if_bad(posterior, record)
-        if self.on_dask or not self.source.at_hand.is_whole:
+        if self.on_dask or not self.given.at_hand.is_whole:
             record = replace(
-                record, digest=digest_of(posterior.design, record), rows=self.source.contiguous
+                record, digest=digest_of(posterior.design, record), rows=self.given.contiguous
             )
         if self.on_dask:
-            sample = self.source.at_hand.simple()
+            sample = self.given.at_hand.simple()
             sample = sample.take(np.random.default_rng(0).permutation(len(sample.y))[:_SHOWN_ROWS])
             record = replace(record, rows=None, row_scales=None, problems=None, sample=sample)
         return Fit(posterior, record)
+
+    def _on_scale_of_y(self, method: str, options: dict[str, Any], seed: int) -> list[Additive]:
+        """Fit the terms to y itself, so that each is the best of its form through the quantile."""
+        response = Response.learn(self.given.rows, Domain())
+        with warnings.catch_warnings():
+            # The checks of the rows have been made once already.
+            warnings.simplefilter("ignore", BqrWarning)
+            warnings.simplefilter("default", ConvergenceWarning)
+            plain = replace(self, response=response, source=self.given)
+            return [plain.fit(method, seed, False, "learn", options)._additive]
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:
         """Run the default fit once, and return it with the time that it took."""
@@ -204,3 +244,16 @@ class Fitter:
 
 def _row_scales(problems: Problems) -> list[np.ndarray]:
     return [problem.rows.row_scale for problem in problems.whole]
+
+
+def _sampled(
+    method: str,
+    learn: bool,
+    rng: np.random.Generator,
+    tick: Callable[..., None],
+    options: dict[str, Any],
+    first: FirstStage,
+) -> tuple[FirstStage, dict[str, Any]]:
+    """Sample a stage 1, and return it with the figures of its chains."""
+    draws, figures = registry.module(method).sample_first(first.best, learn, rng, tick, **options)
+    return with_draws(first, draws["weights"], draws["theta"]), figures

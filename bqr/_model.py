@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqr._data import dask_table
+from bqr._data.domain import Domain
 from bqr._data.expressions import Factor
 from bqr._data.reading import Reader
 from bqr._data.response import Response
@@ -23,7 +24,8 @@ from bqr._reports.prediction import check_count
 from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
-from bqr._terms.binding import bind
+from bqr._stages.domain_reading import Asked, read_domain
+from bqr._terms.binding import bind, with_curves_in_offsets
 from bqr._terms.collinearity import collinear_terms
 from bqr._terms.formula import parse
 from bqr._terms.hyperpriors import main_hyperpriors
@@ -66,6 +68,16 @@ class Model:
     sampling_weights : str or array_like, optional
         A survey's weights, or their column: one over each row's chance of being sampled, times any
         constant.
+    bounds : "auto" or (float, float), default "auto"
+        The least and the greatest value that y can take. An infinite end is open. By default they
+        are read from the data, and `Fit.summary` says how. If many rows sit on a bound, the chance
+        of that gets a curve of its own.
+    discrete : "auto" or bool, default "auto"
+        Whether y is a count or a short scale, whose quantiles are whole numbers. False reads whole
+        numbers as a rounded measurement.
+    link : {"identity", "log", "logit", "auto"}, default "identity"
+        The scale on which the terms add up, and on which coefficients and effects are reported.
+        ``"auto"`` learns a power of y. Predictions are always in the units of y.
 
     Examples
     --------
@@ -89,13 +101,16 @@ class Model:
         cluster: str | ArrayLike | None = None,
         serial: str | ArrayLike | None = None,
         sampling_weights: str | ArrayLike | None = None,
+        bounds: str | tuple[float, float] = "auto",
+        discrete: str | bool = "auto",
+        link: str = "identity",
     ) -> None:
         for name, flag in (("calibrate", calibrate), ("noncrossing", noncrossing)):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False; got {flag!r}.")
         self._taus = ascending_levels(quantiles)
         self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
-        parsed = parse(formula)
+        parsed, self._asked = parse(formula), Asked.checked(bounds, discrete, link)
         declared = {"sampling_weights": sampling_weights, "cluster": cluster, "serial": serial}
         for name, value in declared.items():
             if value is not None and not calibrate:
@@ -107,7 +122,21 @@ class Model:
             parsed.response, parsed.censoring, parsed.inputs, declared | {"weights": weights}
         )
         source = _read(reader, data, [term.factors for term in parsed.terms])
-        self._design, response = bind(parsed, source.rows), Response.learn(source.rows)
+        self._design, domain = bind(parsed, source.rows), Domain()
+        if calibrate:
+            # An amplitude is stated on the link's scale, so it rules out any other.
+            stated = [
+                *(priors or ()),
+                *(h for t in self._design.terms for h in t.fixed_hyperparameters),
+            ]
+            has_amplitude = any("amplitude" in str(key) for key in stated)
+            domain = read_domain(self._asked, self._design, source, has_amplitude)
+        else:
+            self._asked.refuse_in_the_papers_model(self._design)
+        if domain.offsets and domain.has_ties:
+            self._design = bind(with_curves_in_offsets(parsed, source.rows), source.rows)
+        latent = source.mapped(domain.latent_rows)
+        response = Response.learn(latent.rows, domain)
         for finding in collinear_terms(self._design, source.rows.frame, len(source.rows.y)):
             warn(finding)
         self._priors = {}
@@ -120,6 +149,7 @@ class Model:
             self._design,
             response,
             source,
+            latent,
             is_lazy(data),
             self._taus,
             self._calibrate,
@@ -202,8 +232,10 @@ class Model:
         latent : bool, optional
             Whether to write the scale mixture, with ``w ~ Exponential(1)`` and a Normal likelihood,
             as the quantiles are by default. False integrates w out, which samples faster.
-        part : {"quantiles", "distribution"}, default "quantiles"
-            ``"distribution"`` gives the calibrated model's first stage, the law of y.
+        part : {"quantiles", "distribution", "lower mass", "upper mass"}, default "quantiles"
+            ``"distribution"`` gives the calibrated model's first stage, the law of y. The last two
+            give the curve for the chance of a mass at a bound. The others then have only the rows
+            outside the masses, and all are on the scale that `Fit.summary` names.
         new : DataFrame or dict, optional
             Rows at which to add the curves ``f_new``.
 
@@ -272,7 +304,7 @@ class Model:
                 "This model's rows are on Dask. Give prior_draws a few inputs as new=."
             )
         check_count(draws, "draws")
-        table = fitter.source.contiguous.table if new is None else as_table(new)
+        table = fitter.given.contiguous.table if new is None else as_table(new)
         check_drawn_values(draws * len(self._taus) * len(table))
         seed, prepared = seed_from(random_seed), fitter.prepared
         prior = prepared.design.prior(prepared.first.model.location_hyperpriors)
@@ -282,14 +314,14 @@ class Model:
             )
 
     def _card(self) -> Card:
-        rows = self._fitter.source.rows.total
+        rows = self._fitter.given.rows.total
         return model_card(
             self._design,
             self._taus,
             rows,
             self._calibrate,
             self._noncrossing,
-            self._fitter.source.rows.sampling.names,
+            self._fitter.given.rows.sampling.names,
         )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from bqr._engines.pymc.graph import Graph
 
+_PARTS = ("quantiles", "distribution", "lower mass", "upper mass")
 _UNKNOWNS = ("u", "theta", "sigma", "w")
 
 
@@ -36,8 +37,8 @@ class Writer:
         """Return the graph of one stage."""
         if latent is not None:
             registry.check_value("latent", latent)
-        if not isinstance(part, str) or part not in ("quantiles", "distribution"):
-            raise unknown("part", part, ["quantiles", "distribution"])
+        if not isinstance(part, str) or part not in _PARTS:
+            raise unknown("part", part, _PARTS)
         if part == "quantiles":
             graph = self._quantiles(latent is None or bool(latent))
             if new is not None:
@@ -48,12 +49,13 @@ class Writer:
                 "The paper's model (calibrate=False) has no distribution of y. Leave out part=."
             )
         if latent or new is not None:
-            raise ValueError(
-                "part='distribution' has no w and no new rows. Leave out latent= and new=."
-            )
+            raise ValueError(f"part={part!r} has no w and no new rows. Leave out latent= and new=.")
         from bqr._engines.pymc.distribution import distribution_graph
 
-        return distribution_graph(self.fitter.prepared.first.best).model
+        first = [self.fitter.prepared.first, *self.fitter.masses][_PARTS.index(part) - 1]
+        if first is None:
+            raise ValueError(f"This response has no {part}. Use part='distribution'.")
+        return distribution_graph(first.best).model
 
     def from_trace(self, trace: Any) -> Fit:
         """Return the fit whose curves are the trace's own."""
@@ -79,6 +81,7 @@ class Writer:
             normals = draws["z_pilot"][..., : prepared.joins[0].error.root.shape[1]]
         joined, rng = DrawnWeights(draws["weights"], normals), np.random.default_rng(0)
         posterior = assemble(prepared, estimates, fitter.noncrossing, 0, rng, joined)
+        posterior = fitter.with_domain(posterior, fitter.masses)
         method = "nuts" if "diverging" in stats else "trace" if is_chain else "advi"
         options = {"from_trace": True}
         return fitter.finish(

@@ -1,9 +1,10 @@
 """How the response is read: its standardisation, and the interval that each row stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from bqr._data.domain import Domain
 from bqr._data.rows import Rows
 
 _FEWEST_TIED = 3
@@ -15,7 +16,9 @@ _HEAP = 3.0
 
 @dataclass(frozen=True)
 class Response:
-    """The model is fitted to (y − centre)/scale.
+    """The `domain` maps y to a latent u, and the model is fitted to (u − centre)/scale.
+
+    The methods take rows whose y is already that u.
 
     A row at one of the `tied` values, which ascend, was rounded to it from within `rounding` on
     either side. For a heap of rows, the distribution model takes the wider reach `heaping`.
@@ -26,11 +29,12 @@ class Response:
     tied: np.ndarray
     rounding: np.ndarray
     heaping: np.ndarray
+    domain: Domain = field(default_factory=Domain)
 
     @classmethod
-    def learn(cls, rows: Rows) -> "Response":
+    def learn(cls, rows: Rows, domain: Domain) -> "Response":
         """Read it from the rows at hand."""
-        return cls(rows.centre, rows.scale, *_ties(rows))
+        return cls(rows.centre, rows.scale, *_ties(rows), domain)
 
     def without_ties(self) -> "Response":
         """Take every tied value as exact."""

@@ -56,6 +56,19 @@ class Rows:
         """Keep some of these rows, marked in the table as it was given."""
         return replace(self.take(np.flatnonzero(kept[self.kept])), kept=kept)
 
+    def where(self, chosen: np.ndarray) -> "Rows":
+        """Do as `among` does, for a mask over these rows."""
+        if chosen.all():
+            return self
+        kept = self.kept.copy()
+        kept[kept] = chosen
+        return self.among(kept)
+
+    @property
+    def intervals(self) -> np.ndarray:
+        """Each y as (low, high], with shape (2, rows). An exact y has equal ends."""
+        return np.broadcast_to(self.y, (2, len(self.y))) if self.ends is None else self.ends
+
     def followed_by(self, other: "Rows") -> "Rows":
         """Join two parts of a table."""
 
@@ -81,9 +94,8 @@ class Rows:
         """The rows that are not censored, if there are any."""
         if self.ends is None:
             return self
-        kept = self.kept.copy()
-        kept[kept] = self.ends[0] == self.ends[1]
-        return replace(self.among(kept), ends=None) if kept.any() else None
+        is_exact = self.ends[0] == self.ends[1]
+        return replace(self.where(is_exact), ends=None) if is_exact.any() else None
 
     @cached_property
     def total(self) -> float:

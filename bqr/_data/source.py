@@ -5,9 +5,11 @@ choice of bases and the checks, reads those that are *at hand*: all of a small t
 sample of a large one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+
+import numpy as np
 
 from bqr._data.expressions import Factor
 from bqr._data.partitions import Partitions
@@ -85,6 +87,22 @@ class RowSource:
         sampler = Sampler(census, self.cells, size, rows_a_cell)
         return sampler.sample(blocks.total(sampler.draw, sampler.merge), self.at_hand.mean_count)
 
+    def mapped(self, change: Callable[[Rows], tuple[Rows, np.ndarray]]) -> "RowSource":
+        """Change every block. `change` returns the rows that it keeps, and a mask of them."""
+        rows, kept = change(self.rows)
+        if rows is self.rows:
+            return self
+        if self.at_hand.is_whole:
+            sampling = rows.sampling if kept.all() else rows.sampling.renumbered()
+            return RowSource.of_whole(replace(rows, sampling=sampling), self.cells)
+        even = self.at_hand.even[kept]  # type: ignore[index]
+        return RowSource(
+            self.blocks.map(partial(_changed, change)),
+            self.at_hand._replace(rows=rows, even=even),
+            change(self.contiguous)[0],
+            self.cells,
+        )
+
     def of_sample(self, sample: Sample) -> "RowSource":
         """Return a sample as a table of its own, like a smaller one from the same population."""
         rows = sample.alone()
@@ -113,3 +131,8 @@ def check_cells(count: int) -> None:
 
 def _taken(rows: Rows, part: slice) -> Iterator[Rows]:
     yield rows if part.stop - part.start == len(rows.y) else rows.take(part)
+
+
+def _changed(change: Callable[[Rows], tuple[Rows, np.ndarray]], rows: Rows) -> Iterator[Rows]:
+    if len((changed := change(rows)[0]).y):
+        yield changed

@@ -24,6 +24,7 @@ from bqr._terms.terms import Hyperpriors
 
 LOCATION, LOG_SCALE, SKEW = range(3)
 """The places of the curves."""
+_HELD_SD = 1e-3
 _MOST_SKEW_WEIGHTS = 50
 """A term with more levels than this has too few rows in each to show a skew."""
 
@@ -57,10 +58,13 @@ class DistributionModel:
         """g, log s and k. The last two are smoother than g, so they have smaller bases."""
         design, main = self.design, self.location_hyperpriors
         scale, skew = (hyperpriors.with_lengthscales_of(main, h) for h in hyperpriors.SHAPE)
+        most = np.inf, _MOST_SKEW_WEIGHTS
+        if main.only_location:
+            most, scale, skew = (0, 0), *[replace(scale, intercept_sd=_HELD_SD)] * 2
         parts = [
             ("", design, None, replace(main, student_groups=True)),
-            ("log-scale ", *design.coarsened(scale_basis_size, np.inf), scale),
-            ("skew ", *design.coarsened(_skew_basis_size, _MOST_SKEW_WEIGHTS), skew),
+            ("log-scale ", *design.coarsened(scale_basis_size, most[0]), scale),
+            ("skew ", *design.coarsened(_skew_basis_size, most[1]), skew),
         ]
         curves, column, slot, entry = [], 0, 0, 0
         for name, own, lift, defaults in parts:
@@ -85,7 +89,7 @@ class DistributionModel:
     @cached_property
     def prior(self) -> Prior:
         """The prior of all the weights."""
-        return Prior.side_by_side([*(curve.prior for curve in self.curves), _gamma_prior()])
+        return Prior.side_by_side([*(curve.prior for curve in self.curves), self._noise_prior])
 
     @cached_property
     def hyperparameters(self) -> list[Hyperparameter]:
@@ -93,12 +97,18 @@ class DistributionModel:
         named = [
             h._replace(kind=c.name + h.kind) for c in self.curves for h in c.prior.hyperparameters
         ]
-        return named + _gamma_prior().hyperparameters
+        return named + self._noise_prior.hyperparameters
 
     @cached_property
     def amplitude_limits(self) -> dict[str, float]:
         """The most that the user allows each term's amplitude to be, where there is a limit."""
         return self.location_hyperpriors.amplitude_limits(self.curves[LOCATION].prior)
+
+    @property
+    def _noise_prior(self) -> Prior:
+        if self.location_hyperpriors.only_location:
+            return Prior(_HELD_SD**2 * np.eye(len(CENTRES)))
+        return _gamma_prior()
 
     def joint_features(self, features: Features) -> JointFeatures:
         """Return every curve's features, from those of the design."""

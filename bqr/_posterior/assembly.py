@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from bqr._engines.problem import Estimate
+from bqr._likelihoods.distribution import LOCATION
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.moments import gaussian_of_draws
 from bqr._posterior.monotone import constrained
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
+from bqr._stages.first import FirstStage
 from bqr._stages.preparation import Preparation
 
 
@@ -67,6 +68,16 @@ def assemble(
         prepared.second is not None,
         seed,
         prepared.second.law if prepared.second else None,
-        Support.of(data.source.rows),
     )
     return constrained(posterior, rng)
+
+
+def assemble_mass(first: FirstStage, seed: int, rng: np.random.Generator) -> Posterior:
+    """Return the curve behind a mass, which is the median of its latent value."""
+    law, taus = first.law, np.array([0.5])
+    weights = GaussianWeights(taus, [law.curves[LOCATION]], None)
+    covariances = [law.covariances[LOCATION]]
+    posterior = Posterior(
+        first.model.design, taus, 0.0, 1.0, weights, covariances, False, True, seed
+    )
+    return replace(constrained(posterior, rng), contradictions=())

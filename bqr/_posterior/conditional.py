@@ -24,12 +24,13 @@ class Conditional(NamedTuple):
     noises: Noise
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
-        """Return (levels, rows, draws), for levels of shape (levels, rows or 1)."""
-        if logits.shape[1] == 1 and self.s.shape[1] > 1:
-            return self._shared_quantiles(logits[:, 0])
-        passed = np.searchsorted(self.fitted_logits, logits, "right")[..., None]
-        e_start, y_start, slope = self._segments(passed)
-        e = unwarp(self.noises.invert(logits[..., None]), self.k)
+        """Return (levels, rows, draws), for levels of that shape or of (levels, rows or 1)."""
+        if logits.ndim == 2:
+            if logits.shape[1] == 1 and self.s.shape[1] > 1:
+                return self._shared_quantiles(logits[:, 0])
+            logits = logits[..., None]
+        e_start, y_start, slope = self._segments(self.fitted_logits.searchsorted(logits, "right"))
+        e = unwarp(self.noises.invert(logits), self.k)
         return y_start + slope * (e - e_start)
 
     def logits(self, y: np.ndarray) -> np.ndarray:

@@ -14,14 +14,15 @@ from bqr._terms.terms import take
 def inputs(design: Design) -> list[Variable]:
     """List the columns that the terms read, each as it is before any transform."""
     found: dict[Factor, Variable] = {}
-    for term in design.terms:
-        for factor in term.factors:
-            if factor.expression.operation is None:
-                found[factor] = design.variables[factor]
-                continue
-            for name in factor.expression.columns():
-                bare = Factor(Expression(name))
-                found.setdefault(bare, Variable(bare, "number"))
+    for factor in [*(f for term in design.terms for f in term.factors), *design.formula.offsets]:
+        if factor not in design.variables:
+            continue
+        if factor.expression.operation is None:
+            found[factor] = design.variables[factor]
+            continue
+        for name in factor.expression.columns():
+            bare = Factor(Expression(name))
+            found.setdefault(bare, Variable(bare, "number"))
     return list(found.values())
 
 

@@ -1,4 +1,4 @@
-"""The fit's one distribution of y at some rows, in the user's units: its estimate and draws."""
+"""The fit's one distribution of the latent u at some rows: its estimate and draws."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -64,7 +64,7 @@ def affordable(posterior: Posterior, most: int) -> int | None:
     return min(most, max(room, DEFAULT_DRAWS // 2))
 
 
-def forecasts(
+def _blocks(
     posterior: Posterior, frame: Frame, rows: int, width: int
 ) -> Iterator[tuple[slice, "Forecast"]]:
     """Yield blocks of rows, small enough for `width` values in each row."""
@@ -82,7 +82,7 @@ def simulate(
     if posterior.averaged and rows:
         maps = posterior.new_rows(frame, rows).maps(posterior.law.covariances[:SKEW])
         effects = [_group_effects(posterior, frame, row_map, count, rng) for row_map in maps]
-    for part, forecast in forecasts(posterior, frame, rows, 8 * count):
+    for part, forecast in _blocks(posterior, frame, rows, 8 * count):
         values[:, part] = forecast.simulate(values[:, part], *(e[:, part] for e in effects))
     return values
 
@@ -125,13 +125,21 @@ class Forecast:
         self, levels: np.ndarray, sample: Sample, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """Return (levels, rows, draws). With `rng`, the remainders are joint over the rows."""
-        fitted = self._fitted(sample, rng)
         if (found := self.posterior.positions(levels)) is not None:
-            return self._to_user(fitted[found])
-        drawn, logits = self._conditional(sample, fitted), logit(levels)[:, None]
+            return self._to_user(self._fitted(sample, rng)[found])
+        return self.draws_at_logits(logit(levels)[:, None], sample, rng)
+
+    def draws_at_logits(
+        self, logits: np.ndarray, sample: Sample, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """Do as `quantile_draws` does, at logits of shape (levels, 1) or (levels, rows, draws)."""
+        drawn = self._conditional(sample, self._fitted(sample, rng))
         values = drawn.quantiles(logits)
         if self._population:
-            mixed = self._population.quantile_draws(logits, drawn, self._sd_ratios(sample))
+            middle = np.median(logits, axis=2) if logits.ndim == 3 else logits
+            mixed = self._population.quantile_draws(middle, drawn, self._sd_ratios(sample))
+            if logits.ndim == 3:
+                mixed += values - drawn.quantiles(middle)
             values = np.where(self._mixed[:, None], np.sort(mixed, axis=0), values)
         return self._to_user(values)
 

@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
+from bqr._data.domain import Domain
 from bqr._data.variables import Frame
-from bqr._posterior.forecast import Sample, forecasts
+from bqr._posterior.forecast import Sample
 from bqr._posterior.posterior import DEFAULT_DRAWS, Bands, Posterior
+from bqr._posterior.response_forecast import forecasts
 
 _DRAWS = 4 * DEFAULT_DRAWS
+_SCORES = ndtri((np.arange(64) + 0.5) / 64)
 
 
 def means(posterior: Posterior, frame: Frame, rows: int, levels: np.ndarray) -> np.ndarray:
@@ -30,7 +33,43 @@ def bands(
     probability: float,
     simultaneous: bool,
 ) -> Bands:
-    """Summarise the curves at ascending levels. A fitted level is as in `Posterior.bands`.
+    """Summarise the quantiles of y at ascending levels."""
+    domain = posterior.domain
+    if not any(domain.masses):
+        found = _latent_bands(posterior.latent, frame, rows, levels, probability, simultaneous)
+        return found if domain.is_plain else _mapped(found, domain, domain.offset(frame))
+    blocks = partial(forecasts, posterior, frame, rows)
+    figures = from_draws(posterior, blocks, rows, levels, probability, simultaneous, DEFAULT_DRAWS)
+    figures[2:] = np.clip(np.sort(figures[2:], axis=1), *domain.bounds)
+    if domain.discrete:
+        figures[2], figures[3] = np.floor(figures[2] + 1e-9), np.ceil(figures[3] - 1e-9)
+    return Bands._make([*figures, posterior.extrapolated(frame, rows)])
+
+
+def _mapped(latent: Bands, domain: Domain, offset: Any) -> Bands:
+    """Map bands of u to y. A count's quantile moves in steps, so it is averaged over the band."""
+    centre, sd = latent.mean + offset, latent.sd
+    lower, upper = (domain.from_latent(end + offset) for end in (latent.lower, latent.upper))
+    if not domain.discrete:
+        spread = (domain.from_latent(centre + sd) - domain.from_latent(centre - sd)) / 2
+        return Bands(domain.from_latent(centre), spread, lower, upper, latent.extrapolated)
+    middle, (gaps, squares) = domain.from_latent(centre), np.zeros((2, *centre.shape))
+    for score in _SCORES:
+        gap = domain.from_latent(centre + score * sd) - middle
+        gaps, squares = gaps + gap / len(_SCORES), squares + gap**2 / len(_SCORES)
+    mean = np.clip(np.sort(middle + gaps, axis=0), lower, upper)
+    return Bands(mean, np.sqrt(np.maximum(squares - gaps**2, 0)), lower, upper, latent.extrapolated)
+
+
+def _latent_bands(
+    posterior: Posterior,
+    frame: Frame,
+    rows: int,
+    levels: np.ndarray,
+    probability: float,
+    simultaneous: bool,
+) -> Bands:
+    """Summarise the curves of u. A fitted level is as in `Posterior.bands`.
 
     A far tail's draws may have no variance, so `sd` is half the width of their central 68%.
     """
@@ -79,17 +118,21 @@ def from_draws(
     levels: np.ndarray,
     probability: float,
     simultaneous: bool,
+    draws: int = _DRAWS,
 ) -> np.ndarray:
     """Stack the mean, sd, lower and upper. `blocks` does as `forecasts` does, given a width."""
-    sample, figures = Sample.of(posterior, _DRAWS), np.empty((4, len(levels), rows))
+    sample, figures = Sample.of(posterior, draws), np.empty((4, len(levels), rows))
     width, (mean, sd, lower, upper) = (
         len(sample.weights) * (len(levels) + len(posterior.taus)),
         figures,
     )
     shares = [0.5 - probability / 2, 0.5 + probability / 2, *ndtr([-1, 1])]
     for part, forecast in blocks(width):
-        ends = np.quantile(np.sort(forecast.quantile_draws(levels, sample)), shares, axis=-1)
+        drawn = np.sort(forecast.quantile_draws(levels, sample))
+        ends = np.quantile(drawn, shares, axis=-1)
         mean[:, part], sd[:, part] = forecast.quantiles(levels), (ends[3] - ends[2]) / 2
+        if posterior.domain.discrete:
+            mean[:, part] = np.clip(drawn.mean(axis=-1), ends[0], ends[1])
         lower[:, part] = np.minimum(ends[0], mean[:, part])
         upper[:, part] = np.maximum(ends[1], mean[:, part])
     if simultaneous:

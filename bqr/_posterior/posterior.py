@@ -1,13 +1,14 @@
 """Prediction: the quantile curves at new rows, for every engine, in the user's units."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
+from bqr._data.domain import Domain
 from bqr._data.variables import Frame
 from bqr._likelihoods.law import Law
 from bqr._maths.linalg import chunks
@@ -47,6 +48,9 @@ class Posterior:
 
     Under ``monotone=`` the weights are always draws. `drawn_jointly` says that they are joint
     across τ, and `contradictions` say where the data go against the constraint.
+
+    The curves here are those of the latent u. The `domain` makes y from it, with the chance of each
+    side's mass from `masses`: see `response_forecast`.
     """
 
     design: Design
@@ -63,6 +67,22 @@ class Posterior:
     averaged: tuple[int, ...] = ()
     drawn_jointly: bool = False
     contradictions: Sequence[str] = ()
+    domain: Domain = field(default_factory=Domain)
+    masses: "tuple[Posterior | None, Posterior | None]" = (None, None)
+
+    @property
+    def latent(self) -> "Posterior":
+        """The same curves, taken as those of y."""
+        return self if self.domain.is_plain else self._latent
+
+    @cached_property
+    def _latent(self) -> "Posterior":
+        return replace(self, domain=Domain(), masses=(None, None))
+
+    def mass(self, side: int) -> "Posterior | None":
+        """Return the curve behind one side's mass, for the same groups as these curves."""
+        own = self.masses[side]
+        return own and replace(own, averaged=self.averaged)
 
     def row_maps(self, frame: Frame, rows: int) -> Iterator[RowMap]:
         """Yield the map of each τ."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate, Problems
+from bqr._posterior.posterior import Posterior
 from bqr._terms.prior import Hyperparameter, Prior
 
 
@@ -24,6 +25,13 @@ class Digest(NamedTuple):
     input_ranges: np.ndarray
     total: np.ndarray
     row_scale_means: np.ndarray
+
+
+class Additive(NamedTuple):
+    """Curves whose terms add up, and the `feature_means` of their `Digest`."""
+
+    posterior: Posterior
+    feature_means: np.ndarray
 
 
 class Deferred(Sequence):
@@ -57,6 +65,7 @@ class Record:
     `sampling` names the column behind each of ``cluster=``, ``serial=`` and ``sampling_weights=``.
     `undeclared` has the columns in which the noise is correlated, and the argument for each.
     `weight_priors` are the problems' priors, which files of formats 1 and 2 lack.
+    `on_scale_of_y` holds, if the domain hides its link, the fit from which terms are reported.
     """
 
     method: str
@@ -78,3 +87,4 @@ class Record:
     undeclared: dict[str, str] = field(default_factory=dict)
     sample: Rows | None = None
     weight_priors: Sequence[Prior] = ()
+    on_scale_of_y: Sequence[Additive] = ()

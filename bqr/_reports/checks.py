@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from bqr._data.expressions import quote
 from bqr._data.rows import Rows
 from bqr._errors import ConvergenceWarning, listing, warn
 from bqr._maths.linalg import thin
@@ -119,12 +118,11 @@ def _undeclared(posterior: Posterior, record: Record) -> list[str]:
 
 
 def _response_problems(posterior: Posterior, record: Record) -> list[str]:
+    """Check the paper's model, which reads every y as continuous and unbounded."""
     rows = record.rows or record.sample
-    if rows is None:
+    if rows is None or posterior.calibrated:
         return []
     found = response.heavy_ties(rows) + _negative_quantiles(posterior, rows, record)
-    if posterior.calibrated:
-        return found
     # An outlier weighs most at one of the two outer quantiles.
     outer = sorted({0, len(posterior.taus) - 1})
     for tau, curve in zip(
@@ -138,8 +136,10 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
 
 def _curves(posterior: Posterior, rows: Rows, record: Record, chosen: list[int]) -> np.ndarray:
     """Return some curves at the training rows, from the fit's own features if it has them."""
-    if record.problems and len(features := record.problems.on_sample[0].rows.features) == len(
-        rows.y
+    if (
+        posterior.domain.is_plain
+        and record.problems
+        and len(features := record.problems.on_sample[0].rows.features) == len(rows.y)
     ):
         means = posterior.weights.means
         return posterior.centre + posterior.scale * features.dot(means[chosen].T).T
@@ -159,9 +159,7 @@ def _negative_quantiles(posterior: Posterior, rows: Rows, record: Record) -> lis
     bands = posterior.bands(take(rows.frame, some), len(some), 0.5, False)
     if (bands.mean + bands.sd).min() >= 0:
         return []
-    name = quote(response.name)
     return [
         f"{response.name!r} is never negative, but its {posterior.taus[0]:g} quantile falls to "
-        f"{curve.min():.3g}. Fit {'log' if rows.y.min() > 0 else 'sqrt'}({name}) in its place, and "
-        f"get the curves back with scale='response'."
+        f"{curve.min():.3g}. The paper's model has no bounds. Fit with calibrate=True."
     ]

@@ -10,8 +10,9 @@ from bqr._data.transform import Transform
 from bqr._errors import listing
 from bqr._maths.linalg import chunks
 from bqr._posterior.coupling import coupled
-from bqr._posterior.forecast import Forecast, Sample, affordable, forecasts
+from bqr._posterior.forecast import Sample, affordable
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
@@ -76,7 +77,7 @@ def contrast(
     cost *= -(-len(taus) // len(posterior.taus))
     for part in chunks(complete.sum(), cost, min(_CELLS, _MOST_PAIRS * cost)):
         piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
-        block = Forecast(posterior, piece, 2 * count)
+        block = ResponseForecast(posterior, piece, 2 * count)
         draws = transform.quantiles(block.quantile_draws(taus, sample, rng))
         gaps = np.moveaxis(draws[:, :count] - draws[:, count:], 2, 0)
         figures[..., part], means = summarise_draws(gaps, probability), block.quantiles(taus)

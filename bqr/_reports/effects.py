@@ -34,7 +34,7 @@ def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
     """Return one term's effect, as curves that read only the inputs of that term."""
     kept, design, matrix = isolated(posterior.design, means, name)
     return replace(
-        posterior,
+        posterior.latent,
         design=design,
         centre=posterior.centre if kept == [0] else 0.0,
         weights=_mapped(posterior.weights, matrix, design.shape[2]),

@@ -14,11 +14,12 @@ from bqr._data.transform import Transform
 from bqr._data.variables import Frame
 from bqr._errors import warn
 from bqr._likelihoods.noise import normal_score
-from bqr._posterior import forecast, levels
+from bqr._posterior import levels, response_forecast
 from bqr._posterior.coupling import coupled
 from bqr._posterior.draws import check_drawn_values
-from bqr._posterior.forecast import Forecast, Sample, forecasts
+from bqr._posterior.forecast import Sample
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._reports.differences import centre_on, find_pair
 from bqr._reports.prediction import (
     AS_FITTED,
@@ -97,7 +98,7 @@ def exceedance(
         )
     results = _probabilities(posterior, table, np.array([y, y]), ci_prob, above=not transform.falls)
     del results["z"]
-    if not transform.steps:
+    if not transform.steps and posterior.domain.is_only_cut:
         response = posterior.design.response.factor.expression
         warn_of_other_units(response, y, posterior.centre, posterior.scale)
     return beside_inputs(posterior, table, {"threshold": given} | results)
@@ -114,7 +115,9 @@ def simulate(
     posterior, frame, complete = read(posterior, table)
     # A stream of its own, or y would echo data that were simulated under the same seed.
     rng = np.random.default_rng([seed, 2])
-    values = forecast.simulate(of_y(posterior, frame), frame, int(complete.sum()), draws, rng)
+    values = response_forecast.simulate(
+        of_y(posterior, frame), frame, int(complete.sum()), draws, rng
+    )
     values = restore_rows(transform.undo(values), complete)
     return labelled(values, ["draw"], {"obs": labels_of(table)}, "y")
 
@@ -136,7 +139,7 @@ def of_y(posterior: Posterior, frame: Frame) -> Posterior:
 
 def logits_between(posterior: Posterior, frame: Frame, bounds: np.ndarray) -> np.ndarray:
     """Return logit F at both ends of each row's y, for a fit with a law."""
-    logits = np.empty(bounds.shape)
+    logits, bounds = np.empty(bounds.shape), posterior.domain.cells(bounds)
     for part, block in forecasts(posterior, frame, bounds.shape[1], 16):
         logits[:, part] = [block.logits(end) for end in bounds[:, part]]
     return logits
@@ -195,9 +198,11 @@ def _probabilities(
         z = ndtri(np.clip(figures[0], np.finfo(float).tiny, 1 - np.finfo(float).epsneg))
         centre_on(figures[0], figures)
     else:
-        logits = sign * part_way(logits_between(mixed, frame, bounds), 0.5)
-        z = normal_score(logits)
-        centre_on(expit(logits), figures)
+        # The z-score of a tied value is at the middle of that value's share.
+        ends = logits_between(mixed, frame, bounds)
+        middle = sign * part_way(ends, 0.5)
+        z = normal_score(middle)
+        centre_on(expit(np.where(censored, middle, sign * ends[1])), figures)
     outer = levels.means(mixed, frame, rows, np.unique(posterior.taus[[0, -1]]))
     beyond = (bounds[1] < outer.min(axis=0)) | (bounds[0] > outer.max(axis=0))
     flags = posterior.extrapolated(frame, rows)
@@ -209,7 +214,9 @@ def _probabilities(
     }
 
 
-def _probability_draws(block: Forecast, y: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
+def _probability_draws(
+    block: ResponseForecast, y: np.ndarray, sample: Sample, sign: int
+) -> np.ndarray:
     if block.posterior.law is not None:
         return expit(sign * block.logit_draws(y, sample))
     taus = block.posterior.taus

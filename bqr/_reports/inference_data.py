@@ -12,7 +12,7 @@ from bqr._errors import warn
 from bqr._likelihoods.censored import log_probability
 from bqr._maths.distributions import HalfGIG, Known
 from bqr._maths.pinball import laplace_log_density
-from bqr._posterior import forecast
+from bqr._posterior import response_forecast
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._posterior.weights import GaussianWeights
@@ -48,6 +48,7 @@ def groups(
     PyMC would draw a missing z or θ from its prior, so groups `for_pymc` always have them.
     """
     rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
+    given, (posterior, rows) = posterior, _on_the_latent_scale(posterior, rows)
     drawn, every_group = posterior.draw_weights(rng), np.arange(posterior.design.shape[1])
     step, note = _thinning(rows, len(drawn), len(posterior.taus), most_values)
     if not step and every_group.size and isinstance(posterior.weights, GaussianWeights):
@@ -113,7 +114,10 @@ def groups(
             ends = dict(zip(["low", "high"], rows.ends, strict=True))
             variables["constant_data"] |= {name: ("obs", end.copy()) for name, end in ends.items()}
         elif f is not None and posterior.law is not None:
-            y = forecast.simulate(posterior, rows.frame, len(rows.y), f[..., 0, 0].size, rng)
+            simulated = given if given.domain.is_only_cut else posterior
+            y = response_forecast.simulate(
+                simulated, rows.frame, len(rows.y), f[..., 0, 0].size, rng
+            )
             variables["posterior_predictive"] = {
                 "y": (("chain", "draw", "obs"), y.reshape(f[:, :, 0].shape))
             }
@@ -140,10 +144,17 @@ def groups(
         "method": record.method,
         "hyperparameters": record.treatment,
     }
+    if not given.domain.is_only_cut:
+        attrs["scale"] = given.domain.link.describe(given.design.response.factor.name)
     found = {name: _labelled(group, coords, attrs) for name, group in variables.items() if group}
     if note:
         found["posterior"].attrs["note"] = note
     return found
+
+
+def _on_the_latent_scale(posterior: Posterior, rows: Rows | None) -> tuple[Posterior, Rows | None]:
+    """Return the curves and the rows as the likelihood has them, and as `to_pymc` writes them."""
+    return posterior.latent, rows and posterior.domain.latent_rows(rows)[0]
 
 
 def _normals(

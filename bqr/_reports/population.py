@@ -42,7 +42,7 @@ def misfit(posterior: Posterior, rows: Rows) -> list[str]:
     """Test, in bins of each number, that half the rows lie between the population's quartiles."""
     design, rng = posterior.design, np.random.default_rng(0)
     rows = rows.take(rng.permutation(len(rows.y))[:_MOST_ROWS])
-    bounds = np.array([rows.y, rows.y]) if rows.ends is None else rows.ends
+    bounds = rows.intervals
     ends = logits_between(*averaged(posterior, rows.frame, design.groupings, len(rows.y)), bounds)
     # A censored row gets a random level within its interval.
     inside = np.abs(part_way(ends, rng.uniform(1e-12, 1, len(rows.y)))) < np.log(3)

@@ -16,8 +16,9 @@ from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels
 from bqr._posterior.draws import check_drawn_values
-from bqr._posterior.forecast import Forecast, Sample
+from bqr._posterior.forecast import Sample
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.response_forecast import ResponseForecast
 from bqr._posterior.weights import DrawnWeights
 from bqr._terms.design import Design
 
@@ -256,7 +257,8 @@ def predict_draws(
     table, rng = as_table(new), np.random.default_rng(seed)
     posterior, frame, complete = read(posterior, table)
     rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
-    is_fitted, taus = quantiles is None and not posterior.averaged, len(posterior.taus)
+    domain, taus = posterior.domain, len(posterior.taus)
+    is_fitted = quantiles is None and not posterior.averaged and not any(domain.masses)
     # At other levels, the warp holds several arrays of the result's size at once.
     values_a_draw = max(
         rows * (taus + 8 * len(levels) * (not is_fitted)), taus * posterior.design.dense_size
@@ -265,9 +267,10 @@ def predict_draws(
     drawn = posterior.draw_weights(rng, draws)
     if is_fitted:
         values = np.moveaxis(posterior.draws(frame, rows, drawn, rng), 2, 0)
+        values = values if domain.is_plain else domain.from_latent(values + domain.offset(frame))
     else:
         sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
-        values = Forecast(posterior, frame, rows).quantile_draws(levels, sample, rng)
+        values = ResponseForecast(posterior, frame, rows).quantile_draws(levels, sample, rng)
         values = values.swapaxes(1, 2).reshape(len(levels), *drawn.shape, rows)
     values = restore_rows(np.moveaxis(transform.quantiles(values), 0, 2), complete)
     last = {"tau": transform.levels(levels), "obs": labels_of(table)}

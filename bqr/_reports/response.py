@@ -30,8 +30,8 @@ def heavy_ties(rows: Rows) -> list[str]:
         return []
     return [
         f"{rows.response.factor.name!r} has heavy ties: {cause}. Its true quantiles move in "
-        f"steps, so near a tied value the bands do not have their stated coverage. Give rounded "
-        f"values as between(low, high), or jitter counts by uniform noise on (−0.5, 0.5)."
+        f"steps, so near a tied value the bands do not have their stated coverage. Fit with "
+        f"calibrate=True, which has a model for counts, zeros and rounding."
     ]
 
 

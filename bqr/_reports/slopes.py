@@ -13,8 +13,9 @@ from bqr._data.transform import Transform
 from bqr._data.variables import Frame, Variable
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
-from bqr._posterior.forecast import Forecast, Sample, forecasts
+from bqr._posterior.forecast import Sample
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._posterior.support import Support
 from bqr._reports import prediction
 from bqr._reports.prediction import Curves
@@ -52,7 +53,12 @@ class Slopes(NamedTuple):
         name, is_time = variable.factor.name, variable.kind != "number"
         design = differentiated(posterior.design, name)
         own = replace(
-            posterior, design=design, centre=0.0, noncrossing=False, law=None, support=Support()
+            posterior.latent,
+            design=design,
+            centre=0.0,
+            noncrossing=False,
+            law=None,
+            support=Support(),
         )
         size, unit, span = (
             _read_per(per, is_time),
@@ -61,6 +67,8 @@ class Slopes(NamedTuple):
         )
         points = max(t.grid_size(span) * (variable.factor in t.factors) for t in design.terms)
         step = span / max(_FEWEST_STEPS, _STEPS_PER_POINT * points)
+        # A count's quantile moves in steps, and its slope is that of the curve through them.
+        posterior = replace(posterior, domain=replace(posterior.domain, discrete=False))
         return cls(posterior, own, name, size, unit if size == 1 else f"{size:g} {unit}s", step)
 
     def at(
@@ -76,7 +84,8 @@ class Slopes(NamedTuple):
         posterior, rows = self.curves, len(numbers[self.x])
         probability = prediction.check_probability(ci_prob)
         taus = prediction.find_levels(posterior, quantiles, transform)
-        if transform.steps or (found := posterior.positions(taus)) is None:
+        is_mapped = transform.steps or not posterior.domain.is_only_cut
+        if is_mapped or (found := posterior.positions(taus)) is None:
             figures = levels.from_draws(
                 posterior,
                 lambda width: self._differences(frame, numbers, transform, width),
@@ -92,11 +101,20 @@ class Slopes(NamedTuple):
             if posterior.noncrossing:
                 # Each level takes the slope of the curve that sorting puts there.
                 heights = levels.means(
-                    replace(posterior, noncrossing=False), frame, rows, posterior.taus
+                    replace(posterior.latent, noncrossing=False), frame, rows, posterior.taus
                 )
                 figures = np.take_along_axis(figures, heights.argsort(0, kind="stable")[None], 1)
             figures = figures[:, found]
-        beyond = posterior.support.excludes(taus, levels.means(posterior, frame, rows, taus))
+        heights = levels.means(posterior, frame, rows, taus)
+        beyond = posterior.support.excludes(taus, heights)
+        if posterior.domain.is_only_cut:
+            # A curve is flat where it is cut, and its band still reaches the slope that was cut.
+            is_cut = np.isin(heights, posterior.domain.bounds)
+            figures[0, is_cut] = 0
+            figures[2:, is_cut] = (
+                np.minimum(figures[2, is_cut], 0),
+                np.maximum(figures[3, is_cut], 0),
+            )
         beyond = beyond[:: -1 if transform.falls else 1]
         return Curves._make([transform.levels(taus), *self.per * figures, flags | beyond, beyond])
 
@@ -116,18 +134,29 @@ class Slopes(NamedTuple):
             for at in (x - steps, x + steps)
         ]
         for part, own in forecasts(self.own, frame, len(x), 2 * width):
-            low, high = (Forecast(self.curves, take(side, part), own.rows) for side in sides)
+            low, high = (
+                ResponseForecast(self.curves, take(side, part), own.rows) for side in sides
+            )
             # A difference holds only the part of a slope's remainder that moves with the height's.
-            held = (high.remainder_sds() - low.remainder_sds()) / (2 * steps[part])
-            rest = np.sqrt(np.maximum(own.remainder_sds() ** 2 - held**2, 0))
+            held = (high.latent.remainder_sds() - low.latent.remainder_sds()) / (2 * steps[part])
+            rest = np.sqrt(np.maximum(own.latent.remainder_sds() ** 2 - held**2, 0))
+            if not self.curves.domain.is_only_cut:
+                rest *= _link_slopes(low)
             yield part, _Difference(low, high, steps[part], rest, transform)
+
+
+def _link_slopes(block: ResponseForecast) -> np.ndarray:
+    """Return dy/du at the fitted curves, which is zero at a bound."""
+    domain, y = block.posterior.domain, block.quantiles(block.posterior.taus)
+    with np.errstate(divide="ignore"):
+        return np.where(np.isin(y, domain.bounds), 0, np.exp(-domain.link.log_derivative(y)))
 
 
 class _Difference(NamedTuple):
     """A block of rows at x ∓ step. `rest` is the sd of each τ's slope that their draws lack."""
 
-    low: Forecast
-    high: Forecast
+    low: ResponseForecast
+    high: ResponseForecast
     steps: np.ndarray
     rest: np.ndarray
     transform: Transform

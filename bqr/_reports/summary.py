@@ -110,4 +110,6 @@ def _scores(rows: Observed, sigmas: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _notes(posterior: Posterior, record: Record) -> list[str]:
-    return failures(posterior.taus, record) + wording.caveats(posterior.calibrated, record)
+    notes = failures(posterior.taus, record) + wording.caveats(posterior.calibrated, record)
+    name = posterior.design.response.factor.name
+    return [posterior.domain.describe(name), *notes] if posterior.calibrated else notes

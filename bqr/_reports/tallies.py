@@ -43,7 +43,7 @@ class Observed(NamedTuple):
     @classmethod
     def training(cls, posterior: Posterior, rows: Rows) -> "Observed":
         """Take the rows that were fitted."""
-        ends = np.array([rows.y, rows.y]) if rows.ends is None else rows.ends
+        ends = rows.intervals
         return cls(posterior, rows.frame, ends, rows.counts, rows.sampling)
 
     def curves(self) -> np.ndarray:
@@ -55,7 +55,7 @@ class Observed(NamedTuple):
     ) -> shares.Marks:
         """Place each y against each curve. With `slack`, one that is near it is tied with it.
 
-        If a curve passes through a censored row's interval, the fitted law gives the chance that y
+        If a curve passes through a censored row's interval, or a count's, the fitted law gives the chance that y
         is below it. With no law the row may count either way, as a tied one does.
 
         With the curves' posterior `sd`, each mark is its mean over the posterior. A fitted curve
@@ -64,9 +64,10 @@ class Observed(NamedTuple):
         one, so a share τ of the rows lies below it.
         """
         (low, high), posterior = self.ends, self.posterior
-        exact, widths = low == high, np.zeros(len(low))
+        exact, widths = np.equal(*posterior.domain.cells(self.ends)), np.zeros(len(low))
         if slack is not None and exact.any():
-            widths[exact] = shares.tie_widths(low[exact], posterior.scale, slack)
+            scale = posterior.scale if posterior.domain.link.is_identity else 0.0
+            widths[exact] = shares.tie_widths(low[exact], scale, slack)
         if sd is None:
             below, not_above = curves > high + widths, curves >= low - widths
         else:
@@ -147,8 +148,12 @@ def calibration(binned: Binned, ci_prob: float) -> pd.DataFrame:
 def misses(posterior: Posterior, rows: Rows) -> list[str]:
     """Say where the curves miss the training rows: overall, along each input, and in pairs."""
     observed, taus = Observed.training(posterior, rows), posterior.taus
-    bands = posterior.bands(rows.frame, len(rows.y), 0.5, False)
-    marks, found = observed.marks(bands.mean, _NEGLIGIBLE_MISS, bands.sd), []
+    if posterior.domain.has_ties:
+        marks, found = observed.marks(observed.curves(), _NEGLIGIBLE_MISS), []
+    else:
+        bands = levels.bands(posterior, rows.frame, len(rows.y), taus, 0.5, False)
+        sd = np.maximum(bands.sd, np.finfo(float).tiny ** 0.5)
+        marks, found = observed.marks(bands.mean, _NEGLIGIBLE_MISS, sd), []
     checked = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
     budget = _FALSE_ALARM_RATE / (1 + len(checked))
     passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}

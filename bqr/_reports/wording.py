@@ -1,6 +1,7 @@
 """How tables, reprs and plots name the model and the method, and the caveats that they share."""
 
 from bqr._engines.registry import ENGINES
+from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 
 MEAN_FIELD = (
@@ -41,6 +42,20 @@ def caveats(calibrated: bool, record: Record) -> list[str]:
     if is_mean_field(record):
         return [*found, MEAN_FIELD]
     return [*found, _GUIDED] if _is_diagonal_advi(record) else found
+
+
+def scale_of_terms(posterior: Posterior) -> str | None:
+    """Say what coefficients and effects describe, if that is not simply the quantile of y."""
+    domain, y = posterior.domain, posterior.design.response.factor.name
+    if domain.hides_link:
+        return (
+            f"Each is that of the best curve of this form through the quantile of {y}, by the "
+            f"pinball loss. Predictions come from a model that keeps to the values that {y} can take."
+        )
+    if domain.link.is_identity and not domain.has_ties:
+        return None
+    rows = f", among the rows where {y} is not at a bound" * any(domain.masses)
+    return f"They are on the scale {domain.link.describe(y)}{rows}."
 
 
 def _is_diagonal_advi(record: Record) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from bqr._data.response import Response
 from bqr._data.source import RowSource
 from bqr._engines.elbo import Approximation, Start, Stopping, maximise_elbo
-from bqr._likelihoods.distribution import DistributionModel, limited, scale_basis_size
+from bqr._likelihoods.distribution import LOG_SCALE, DistributionModel, limited, scale_basis_size
 from bqr._likelihoods.expected_distribution import DistributionLikelihood
 from bqr._likelihoods.law import Law
 from bqr._likelihoods.noise import CENTRES
@@ -126,6 +126,7 @@ class Candidate:
         return [
             Fitted(kernels_of(c.prior, theta[c.entries]), information[c.columns.start], count, size)
             for c, size in zip(self.model.curves, (None, scale_basis_size), strict=False)
+            if c.lift is None or not self.model.location_hyperpriors.only_location
         ]
 
 
@@ -148,6 +149,7 @@ class CandidateFitter:
         likelihood, known = self._likelihood(proposal.design, earlier), dict(proposal.theta)
         if earlier is None or proposal.fresh:
             curves, learnt = least_squares_start(likelihood, known, keep_outliers=proposal.fresh)
+            curves[LOG_SCALE] *= not self.hyperpriors.only_location
             known, gamma = known | learnt, np.zeros(len(CENTRES))
         else:
             features, rows = likelihood.sample.features, likelihood.data.drawn.rows
@@ -160,7 +162,9 @@ class CandidateFitter:
         if self.held:
             prior = prior.held(theta, np.flatnonzero([h.label in self.held for h in entries]))
         start = Start(prior, theta, likelihood.sites_near(curves, gamma, self.power))
-        fitted = maximise_elbo(partial(likelihood, power=self.power), start, self._stopping_for(proposal.design))
+        fitted = maximise_elbo(
+            partial(likelihood, power=self.power), start, self._stopping_for(proposal.design)
+        )
         return Candidate(proposal, likelihood, self.power, fitted)
 
     def refit(self, earlier: Candidate) -> Candidate:

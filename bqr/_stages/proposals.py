@@ -43,8 +43,9 @@ def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]
     """Find the one-input terms along which the scores of g, and of log s, hold a pattern."""
     rows, data, design = refiner.rows, candidate.likelihood.data, candidate.model.design
     terms = [term for term in design.gp_terms if len(term.numbers) == 1]
-    # Dependent noise and uneven weights make waves and peaks of their own.
-    if not terms or not rows.sampling.is_simple:
+    only_location = candidate.model.location_hyperpriors.only_location
+    # Dependent noise, uneven weights and yes-or-no rows make waves and peaks of their own.
+    if not terms or not rows.sampling.is_simple or only_location:
         return [{}, {}]
     block = data.at_hand()
     curves = candidate.curves_at(block.features)

@@ -40,7 +40,7 @@ def least_squares_start(
     theta = np.array(
         [
             known.get(h.label, t)
-            for h, t in zip(prior.hyperparameters, _flexible(prior), strict=True)
+            for h, t in zip(prior.hyperparameters, flexible_theta(prior), strict=True)
         ]
     )
     precision = counts / _FIRST_NOISE
@@ -65,7 +65,7 @@ def least_squares_start(
     return curves, {h.label: t for h, t in zip(prior.hyperparameters, theta, strict=True)}
 
 
-def _flexible(prior: Prior) -> np.ndarray:
+def flexible_theta(prior: Prior) -> np.ndarray:
     """Return a θ with ample amplitudes and short lengthscales.
 
     From any other start the fit can settle on a flat curve that calls the signal noise.

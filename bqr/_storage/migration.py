@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bqr._data.domain import Domain
 from bqr._posterior.support import Support
 from bqr._storage.container import Node
 
@@ -40,6 +41,8 @@ def _from_version_2(description: Node) -> None:
     for node in gaussians:
         _into_blocks(node, ties)
     record.setdefault("undeclared", {})
+    design["offsets"], record["on_scale_of_y"] = [], []
+    curves["domain"], curves["masses"] = Domain().to_json({}), [None, None]
     curves["moments"], record["weight_priors"] = None, []
     for key in ("rows", "sample"):
         if rows := description.setdefault(key, None):

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from bqr._data.domain import Domain
 from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
 from bqr._likelihoods.law import Law
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.record import Digest, Record
+from bqr._posterior.record import Additive, Digest, Record
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._storage.container import Node
@@ -51,18 +52,30 @@ _RECORD = (
 
 def write_posterior(posterior: Posterior) -> Node:
     """Describe all that prediction needs, but for the design."""
+    positions = {factor: j for j, factor in enumerate(posterior.design.variables)}
     return {name: getattr(posterior, name) for name in _POSTERIOR} | {
         "quantiles": posterior.taus.tolist(),
         **_write_weights(posterior.weights),
         "reach": _write_covariances(posterior.covariances),
         "law": posterior.law and _write_law(posterior.law),
         "support": posterior.support._asdict(),
+        "domain": posterior.domain.to_json(positions),
+        "masses": [mass and _write_with_design(mass) for mass in posterior.masses],
     }
+
+
+def _write_with_design(posterior: Posterior) -> Node:
+    return {"design": posterior.design.to_json(), "curves": write_posterior(posterior)}
+
+
+def _read_with_design(node: Node) -> Posterior:
+    return read_posterior(node["curves"], Design.from_json(node["design"]))
 
 
 def read_posterior(node: Node, design: Design) -> Posterior:
     """Rebuild the curves."""
     taus = np.array(node["quantiles"])
+    lower, upper = (mass and _read_with_design(mass) for mass in node["masses"])
     return Posterior(
         design=design,
         taus=taus,
@@ -70,6 +83,8 @@ def read_posterior(node: Node, design: Design) -> Posterior:
         covariances=_read_covariances(node["reach"]),
         law=node["law"] and _read_law(node["law"]),
         support=Support(**node["support"]),
+        domain=Domain.from_json(node["domain"], list(design.variables)),
+        masses=(lower, upper),
         **{name: node[name] for name in _POSTERIOR},
     )
 
@@ -134,6 +149,10 @@ def write_record(record: Record) -> Node:
         "digest": record.digest._asdict(),
         "weight_priors": list(map(write_prior, record.weight_priors)),
         "estimates": _write_estimates(record.estimates),
+        "on_scale_of_y": [
+            _write_with_design(own.posterior) | {"feature_means": own.feature_means}
+            for own in record.on_scale_of_y
+        ],
     }
 
 
@@ -152,6 +171,9 @@ def read_record(node: Node, rows: Rows | None, row_scales: list[np.ndarray] | No
         problems=None,
         weight_priors=list(map(read_prior, node["weight_priors"])),
         digest=Digest(**node["digest"]),
+        on_scale_of_y=[
+            Additive(_read_with_design(own), own["feature_means"]) for own in node["on_scale_of_y"]
+        ],
     )
 
 

@@ -39,6 +39,17 @@ def bind(formula: Formula, rows: Rows) -> Design:
     return replace(design, collinear=_collinear(design, rows))
 
 
+def with_curves_in_offsets(formula: Formula, rows: Rows) -> Formula:
+    """Give each offset that varies a ``gp()``, which shrinks away where it is not needed.
+
+    A count's spread, and the chance of a zero, change with its exposure. So its quantiles are not
+    in proportion to that.
+    """
+    read = {term.inputs for term in formula.terms if isinstance(term, GPSpec)}
+    varied = [f for f in formula.offsets if np.ptp(rows.frame[f]) and (f,) not in read]
+    return formula._replace(terms=(*formula.terms, *(GPSpec((f,), adaptive=False) for f in varied)))
+
+
 def _blocks_last(terms: list[Term]) -> tuple[list[Term], int]:
     """Put last the terms of the categories that split the most weights, and count those terms."""
     families: dict[tuple[Factor, ...], list[Term]] = {}
@@ -97,7 +108,7 @@ def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
                 yield LinearTerm.bind(spec, variables, frame, counts, present)
         elif isinstance(spec, GroupSpec):
             yield from bind_groups(spec, variables, frame, counts)
-        else:
+        elif isinstance(spec, GPSpec):
             name = spec.name
             names[name] += 1
             name += f" #{names[name]}" if names[name] > 1 else ""

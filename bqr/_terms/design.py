@@ -249,6 +249,7 @@ class Design:
             "censoring": self.formula.censoring and self.formula.censoring.to_json(),
             "variables": [variable.to_json() for variable in self.variables.values()],
             "terms": [{"name": t.name, "type": t.kind} | t.to_json(positions) for t in self.terms],
+            "offsets": [positions[factor] for factor in self.formula.offsets],
             "blocked": self.blocked,
             "order": list(self.order),
         }
@@ -259,7 +260,8 @@ class Design:
         response, *variables = map(Variable.from_json, [node["response"], *node["variables"]])
         terms = tuple(_KINDS[entry["type"]].from_json(entry, variables) for entry in node["terms"])
         censoring = node.get("censoring") and Censoring.from_json(node["censoring"])
-        formula = Formula(node["formula"], response.factor, (), censoring)
+        offsets = tuple(variables[position].factor for position in node["offsets"])
+        formula = Formula(node["formula"], response.factor, (), censoring, offsets)
         by_factor = {variable.factor: variable for variable in variables}
         return cls(
             formula, response, by_factor, terms, None, node["blocked"], tuple(node.get("order", ()))
@@ -277,10 +279,11 @@ class Design:
         """Return a design for a smoother curve, and the map from its weights to this one's.
 
         `basis_size` gives a GP's new size, from its size and its number of inputs. A term that
-        still has more than `most_weights` is left out.
+        still has more than `most_weights` is left out, but for the intercept.
         """
         pairs = [term.coarsened(basis_size) for term in self.terms]
         terms = [term if term and term.size <= most_weights else None for term, _ in pairs]
+        terms[0] = self.terms[0]
         coarse = replace(self.with_terms(terms), collinear=None)
         maps = {j: run for j, (_, run) in enumerate(pairs) if terms[j]}
         return coarse, self.map_from(coarse, maps)

@@ -93,7 +93,18 @@ class GroupSpec(NamedTuple):
         return self.slopes + (self.curve.inputs if self.curve else ()) + self.grouping
 
 
-TermSpec = LinearSpec | GroupSpec | GPSpec
+class OffsetSpec(NamedTuple):
+    """``offset(x)``: a number that is added to the other terms, with no coefficient."""
+
+    factor: Factor
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The one factor that it reads."""
+        return (self.factor,)
+
+
+TermSpec = LinearSpec | GroupSpec | GPSpec | OffsetSpec
 
 
 class Formula(NamedTuple):
@@ -103,6 +114,7 @@ class Formula(NamedTuple):
     response: Factor
     terms: tuple[TermSpec, ...]
     censoring: Censoring | None = None
+    offsets: tuple[Factor, ...] = ()
 
     @property
     def inputs(self) -> dict[Factor, bool]:
@@ -111,7 +123,8 @@ class Formula(NamedTuple):
         numeric = {factor for term in curves for factor in term.inputs + term.multipliers}
         groups = [term for term in self.terms if isinstance(term, GroupSpec)]
         numeric |= {f for term in groups for f in term.factors if f not in term.grouping}
-        return {factor: factor in numeric for term in self.terms for factor in term.factors}
+        read = {factor: factor in numeric for term in self.terms for factor in term.factors}
+        return read | dict.fromkeys(self.offsets, True)
 
 
 def parse(text: str) -> Formula:
@@ -150,7 +163,9 @@ def parse(text: str) -> Formula:
         if any(outcome <= set(factor.expression.columns()) for factor in term.factors):
             raise parser.error(f"The response {response.name!r} cannot also be an input.")
     parser.check_monotone(list(unique.values()))
-    return Formula(text, response, tuple(unique.values()), censoring)
+    offsets = tuple(term.factor for term in unique.values() if isinstance(term, OffsetSpec))
+    others = tuple(term for term in unique.values() if not isinstance(term, OffsetSpec))
+    return Formula(text, response, others, censoring, offsets)
 
 
 class _Parser:
@@ -233,6 +248,8 @@ class _Parser:
                 spec = self.gp(node)
                 # Each level needs its own height, so that its curve can be centred.
                 return [LinearSpec((spec.by,)), spec] if spec.by else [spec]
+            case ast.Call(ast.Name(name), [argument], []) if self.names[name] == "offset":
+                return [OffsetSpec(Factor(self.expression(argument)))]
         return [LinearSpec((self.factor(node),))]
 
     def groupings(self, node: ast.expr) -> list[tuple[Factor, ...]]:
@@ -320,7 +337,7 @@ class _Parser:
                 return Expression(f" {sign} ".join(map(_bracketed, parts)), sign, parts)
             case ast.Call(ast.Name(name), arguments, keywords):
                 function = self.names[name]
-                if function in ("gp", "C"):
+                if function in ("gp", "C", "offset"):
                     raise self.error(f"{function}() cannot be used this way.")
                 if function in SPELLINGS:
                     raise self.error(
@@ -328,7 +345,7 @@ class _Parser:
                         f"in Surv(log(time), event)."
                     )
                 if function not in FUNCTIONS:
-                    raise unknown("function", function, ["gp", "C", *FUNCTIONS])
+                    raise unknown("function", function, ["gp", "C", "offset", *FUNCTIONS])
                 if len(arguments) != 1 or keywords:
                     raise self.error(f"{function}() takes one argument.")
                 argument = self.expression(arguments[0])

@@ -30,6 +30,7 @@ class Hyperpriors:
     fixed amplitudes and the user's priors (in the user's units) apply to it alone.
     `adaptive` says that its GPs may be given foci, and `student_groups` that the heights of groups
     are Student t. `least_at_foci` has, by term, the least lengthscale at each focus.
+    `only_location` says that the scale, the skew and the shape of the noise are held.
     """
 
     amplitude: LogDensity
@@ -41,6 +42,7 @@ class Hyperpriors:
     main: bool = False
     adaptive: bool = False
     student_groups: bool = False
+    only_location: bool = False
     response_scale: float = 1.0
     user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
     least_at_foci: Mapping[str, np.ndarray] = field(default_factory=dict)

@@ -45,7 +45,7 @@ def line_up(
         )
     for item in models.values():
         item._fitter.refuse_dask("cross_validate")
-    read = {name: item._fitter.source.contiguous for name, item in models.items()}
+    read = {name: item._fitter.given.contiguous for name, item in models.items()}
     kept = _shared_rows(read)
     first = next(iter(models.values()))
     own = {name: each.among(kept) for name, each in read.items()}
@@ -78,12 +78,13 @@ def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
 
 def _alike(a: Rows, b: Rows) -> bool:
     """Compare responses and weights. Sampling weights count only up to a factor."""
-    ends = [np.array([rows.y, rows.y]) if rows.ends is None else rows.ends for rows in (a, b)]
+    ends = [rows.intervals for rows in (a, b)]
     weights = [[r.sampling.frequencies(r.counts), r.counts / r.counts.sum()] for r in (a, b)]
     return np.array_equal(ends[0], ends[1]) and np.allclose(weights[0], weights[1], 1e-12, 0)
 
 
 def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
+    bounds, discrete, link = model._asked
     rebuild = partial(
         Model,
         model.formula,
@@ -91,6 +92,9 @@ def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
         calibrate=model.calibrate,
         noncrossing=model.noncrossing,
         priors=model._priors,
+        bounds=bounds or "auto",
+        discrete="auto" if discrete is None else discrete,
+        link=link,
     )
     levels = {
         factor.name: rows.frame[factor]

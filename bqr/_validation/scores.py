@@ -50,7 +50,7 @@ class Scorer:
     """Scores curves at the rows `held`. A y between two finite ends is spread evenly over them."""
 
     def __init__(self, rows: Rows, held: np.ndarray) -> None:
-        low, high = np.array([rows.y, rows.y]) if rows.ends is None else rows.ends
+        low, high = rows.intervals
         self.upper = UpperLimits(rows.y, np.isinf(high), rows.counts)
         self.lower = UpperLimits(-rows.y, np.isinf(low), rows.counts)
         width = np.where(np.isinf(high - low), 0, high - low)
