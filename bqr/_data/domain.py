@@ -26,8 +26,8 @@ LOWER, UPPER = range(2)
 class Domain:
     """The `bounds` of y, whether it is `discrete`, and which bounds hold `masses`.
 
-    `asked_link` is the user's. If that is the identity, counts and masses are still modelled on a
-    `link` that suits them. A continuous y that lies at or outside `limits` only says that u is
+    `asked_link` is the user's. If that is the identity, counts, masses and shares may still be modelled
+    on a `link` that suits them. A continuous y that lies at or outside `limits` only says that u is
     beyond them. The `offsets` are added to u.
     """
 
@@ -57,7 +57,7 @@ class Domain:
     @property
     def hides_link(self) -> bool:
         """Whether the terms are to be reported on the scale of y, but are not modelled on it."""
-        return self.asked_link == "identity" and self.has_ties
+        return self.asked_link == "identity" and (self.has_ties or not self.link.is_identity)
 
     @property
     def inner_bounds(self) -> tuple[float, float]:

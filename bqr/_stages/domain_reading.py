@@ -264,7 +264,15 @@ class _Reader:
         high += domain.discrete
         if name in ("log", "logit"):
             return Link(0.0) if name == "log" else Link(low, high)
-        if name == "identity" and (self.keeps_scale or not domain.has_ties):
+        is_share = high in (1, 100) and self._range[LOWER] > 0 and not domain.has_ties
+        if is_share and not self.asked.bounds:
+            low = max(low, 0.0)
+        # A single curve has no other to add up with, so a share may take it on any scale.
+        terms = self.design.terms[1:]
+        is_free = np.isfinite(high - low) and len(terms) == len(self.design.gp_terms) == 1
+        if name == "identity" and (
+            self.keeps_scale or domain.offsets or not (domain.has_ties or is_free)
+        ):
             return Link()
         if name == "auto" and not np.isfinite(domain.bounds).any() and self._range[LOWER] > 0:
             low = 0.0
