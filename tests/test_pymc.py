@@ -470,6 +470,14 @@ def test_nuts_with_w_agrees_with_gibbs(small):
     assert np.min(az.bfmi(nuts.idata["sample_stats"]["energy"].sel(tau=0.2).values)) > 0.3
 
 
+def test_pymcs_own_nuts_agrees_with_gibbs(small):
+    model, gibbs = small
+    nuts = model.fit("nuts", nuts_sampler="pymc", chains=1, draws=1000, **QUIET)
+    row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
+    assert (row["shift"] < 4 * row["shift_mcse"]).all()
+    assert (np.abs(row["sd_ratio"] - 1) < 4 * row["sd_ratio_mcse"]).all()
+
+
 def test_nuts_samples_both_stages_and_says_when_the_first_has_not_mixed():
     rng = np.random.default_rng(0)
     model = bqr.Model("y ~ 1", {"y": rng.normal(size=100)}, 0.3)

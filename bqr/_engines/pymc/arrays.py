@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bqr._engines.pymc.linalg import split_last
 from bqr._maths.features import Features, as_array
 
 MOST_FEATURE_ENTRIES = 100_000_000
@@ -69,26 +70,3 @@ class Arrays:
         local = self.data(f"{prefix}group_features", features.local, "obs", f"{prefix}slot")
         own = in_groups[..., (width * group[:, None] + np.arange(width)).ravel()]
         return values + (split_last(own, len(features), width) * local).sum(axis=-1)
-
-
-def times(matrix: Any, vector: Any) -> Any:
-    """Multiply a matrix and a vector, or stacks of them."""
-    if matrix.ndim == 2 and vector.ndim == 1:
-        return pt.dot(matrix, vector)
-    return (matrix * vector[..., None, :]).sum(axis=-1)
-
-
-def split_last(x: Any, *shape: int) -> Any:
-    """Reshape the last axis."""
-    return x.reshape((*shape_of(x)[:-1], *shape))
-
-
-def join_last(x: Any) -> Any:
-    """Make one axis of the last two."""
-    *others, rows, columns = shape_of(x)
-    return x.reshape((*others, rows * columns))
-
-
-def shape_of(x: Any) -> tuple[Any, ...]:
-    """Return a tensor's shape, as numbers where they are known."""
-    return tuple(x.shape[axis] if n is None else n for axis, n in enumerate(x.type.shape))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from bqr._engines.pymc.arrays import Arrays
 
 IN_PYTHON = Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt")
 """Runs a graph by calls to NumPy, with nothing to compile. Fused steps would loop in Python."""
+_SIMPLIFY = ("inline_ofg_expansion", "canonicalize")
 _DRAWS_AT_ONCE = 25
 Draws = dict[str, np.ndarray]
 
@@ -46,7 +48,9 @@ def in_passing() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        with pytensor.config.change_flags(mode="FAST_COMPILE"), warnings.catch_warnings():
+            # That concerns PyTensor's C backend, which no engine uses.
+            warnings.filterwarnings("ignore", "PyTensor could not link to a BLAS")
             yield
     finally:
         logger.setLevel(level)
@@ -60,7 +64,7 @@ class Evaluator:
         stacks = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in plain.values()}
         self.names, self.dtypes = list(outputs), [x.dtype for x in inputs]
         with in_passing():
-            tensors = rewrite_graph(clone_replace(list(outputs.values()), plain))
+            tensors = rewrite_graph(clone_replace(list(outputs.values()), plain), _SIMPLIFY)
             # An output that no input moves would lack the axis of the draws.
             count = next(iter(stacks.values())).shape[0]
             pairs = zip(vectorize_graph(tensors, stacks), tensors, strict=True)

@@ -10,7 +10,7 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from bqr._engines.pymc.arrays import shape_of
+from bqr._engines.pymc.linalg import shape_of
 from bqr._engines.pymc.variables import DerivedRV, add_positive
 
 _FARTHEST = 1e30

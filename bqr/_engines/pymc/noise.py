@@ -11,13 +11,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bqr._engines.pymc.arrays import shape_of
+from bqr._engines.pymc.linalg import shape_of
 from bqr._engines.pymc.variables import DerivedRV
 from bqr._likelihoods.noise import INTERVALS, KNOTS, PIECES, SPACING
 from bqr._likelihoods.scores import MOST_LOGIT, OUTLIER_SHARE
 
 _NEWTON_STEPS = 5
-_SIDES = np.array([[-1.0], [1.0]])
 
 
 def add_observed(y: Any, curves: list[Any], gamma: Any, counts: Any, ends: list[Any]) -> Any:
@@ -53,27 +52,26 @@ class Noise(pm.Distribution):
 
     def logp(y: Any, _: Any, g: Any, s: Any, k: Any, gamma: Any, counts: Any, *ends: Any) -> Any:
         """Return each row's count times its log density, or its interval's log probability."""
-        points = y[None]
+        cubics, points = _cubics(gamma), [y]
         if ends:
-            is_interval, is_open = ends[0] < ends[1], pt.isinf(pt.stack(ends))
-            points = pt.switch(is_interval & ~is_open, pt.stack(ends), points)
-        e = (points - g) / s
+            is_interval, is_open = ends[0] < ends[1], list(map(pt.isinf, ends))
+            points = [pt.switch(is_interval & ~is_open[j], ends[j], y) for j in range(2)]
+        e = (points[0] - g) / s
         t = pt.arcsinh(e)
-        root = pt.sqrt(1 + t * t)
-        h, slope = _logit(t * pt.cosh(k) - (root - 1) * pt.sinh(k), gamma)
-
-        # p(t) = F(1 − F)·h′·dt′/dt, and dy/dt = s·√(1 + e²).
-        stretch = pt.cosh(k) - t[0] / root[0] * pt.sinh(k)
-        odds = pt.exp(-pt.abs(h[0]))
-        law = odds / (1 + odds) ** 2 * slope[0] * stretch
-        likelihood = _with_outliers(law, 1 / (1 + t[0] * t[0])) / (s * pt.sqrt(1 + e[0] * e[0]))
+        h, slope = _logit(t, k, cubics)
+        # p(t) = F(1 − F)·dh/dt, and dy/dt = s·√(1 + e²).
+        odds = pt.exp(-pt.abs(h))
+        likelihood = _with_outliers(odds / (1 + odds) ** 2 * slope, 1 / (1 + t * t))
+        likelihood /= s * pt.sqrt(1 + e * e)
         if ends:
-            h = pt.switch(is_open, _SIDES * MOST_LOGIT, h)
-            angle = pt.switch(is_open, _SIDES * np.pi / 2, pt.arctan(t))
-            # F(b) − F(a) = F(b)·(1 − F(a))·(1 − exp(h(a) − h(b))), which is exact in both tails.
-            law = -pt.expm1(h[0] - h[1]) * pt.sigmoid(h[1]) * pt.sigmoid(-h[0])
-            chance = _with_outliers(law, angle[1] - angle[0])
-            likelihood = pt.switch(is_interval, chance, likelihood)
+            upper_t = pt.arcsinh((points[1] - g) / s)
+            a = pt.switch(is_open[0], -MOST_LOGIT, h)
+            b = pt.switch(is_open[1], MOST_LOGIT, _logit(upper_t, k, cubics)[0])
+            angle = pt.switch(is_open[1], np.pi / 2, pt.arctan(upper_t))
+            angle -= pt.switch(is_open[0], -np.pi / 2, pt.arctan(t))
+            # Between the logits a and b lies F(b)·(1 − F(a))·(1 − exp(a − b)), even in the tails.
+            law = -pt.expm1(a - b) * pt.sigmoid(b) * pt.sigmoid(-a)
+            likelihood = pt.switch(is_interval, _with_outliers(law, angle), likelihood)
         return counts * pt.log(likelihood)
 
 
@@ -81,13 +79,14 @@ def _with_outliers(law: Any, cauchy: Any) -> Any:
     return np.float64(1 - OUTLIER_SHARE) * law + np.float64(OUTLIER_SHARE / np.pi) * cauchy
 
 
-def _logit(warped: Any, gamma: Any) -> tuple[Any, Any]:
-    """Return h(t′) and its slope."""
-    position = warped.ravel() / np.float64(SPACING) + (INTERVALS / 2 + 1)
+def _logit(t: Any, k: Any, cubics: Any) -> tuple[Any, Any]:
+    """Return logit F = h(t′), and its slope in t."""
+    root, spacing = pt.sqrt(1 + t * t), np.float64(SPACING)
+    position = (t * pt.cosh(k) - (root - 1) * pt.sinh(k)) / spacing + (INTERVALS / 2 + 1)
     # The second limit keeps the index in range even if a trial step has made t′ NaN.
     interval = pt.clip(pt.clip(position, 0, INTERVALS + 1).astype("int64"), 0, INTERVALS + 1)
-    h, slope = _cubic(_cubics(gamma)[interval], position - interval)
-    return h.reshape(shape_of(warped)), slope.reshape(shape_of(warped)) / np.float64(SPACING)
+    h, slope = _cubic(cubics[interval], position - interval)
+    return h, slope / spacing * (pt.cosh(k) - t / root * pt.sinh(k))
 
 
 def _cubics(gamma: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 
-from bqr._engines.pymc.arrays import Arrays, join_last, shape_of, split_last, times
+from bqr._engines.pymc.arrays import Arrays
+from bqr._engines.pymc.linalg import cholesky, join_last, shape_of, split_last, times
 from bqr._terms.components import Correlated, Repeated, Scaled, Stationary
 from bqr._terms.kernels import JITTER
 from bqr._terms.prior import RELATIVE_JITTER, Prior
@@ -79,13 +80,6 @@ def covariance(priors: list[Prior], theta: list[Any], arrays: Arrays) -> tuple[A
     if not priors[0].fixed_in_groups.size:
         return dense, None
     return dense, pt.specify_shape(blocks, shapes[1]) * (1 + RELATIVE_JITTER * np.eye(block))
-
-
-def cholesky(matrix: Any) -> Any:
-    """Return the lower factor. It is NaN if there is none, which a sampler rejects."""
-    if matrix.type.shape[-1] == 1:
-        return pt.sqrt(matrix)
-    return pt.specify_shape(pt.linalg.cholesky(matrix), matrix.type.shape)
 
 
 def _matrix(components: list[Any], theta: list[Any], arrays: Arrays) -> Any:

@@ -16,8 +16,9 @@ from scipy import optimize
 from bqr._engines import guided
 from bqr._engines.problem import Estimate, Problem
 from bqr._engines.pymc import laplace
-from bqr._engines.pymc.arrays import Arrays, join_last, split_last, times
+from bqr._engines.pymc.arrays import Arrays
 from bqr._engines.pymc.graph import Graph
+from bqr._engines.pymc.linalg import join_last, split_last, times
 from bqr._engines.pymc.prior import prior_root
 from bqr._engines.pymc.variables import add_hyperparameters, add_positive, family_of
 from bqr._engines.pymc.whitening import StandIn, add_weights

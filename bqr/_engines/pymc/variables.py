@@ -13,7 +13,8 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Transform
 
 from bqr._engines.naming import variable_names
-from bqr._engines.pymc.arrays import Arrays, shape_of
+from bqr._engines.pymc.arrays import Arrays
+from bqr._engines.pymc.linalg import shape_of
 from bqr._maths.distributions import LogDensity
 from bqr._terms.prior import Hyperparameter, Prior
 

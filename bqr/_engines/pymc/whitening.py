@@ -14,8 +14,9 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Transform
 
-from bqr._engines.pymc.arrays import Arrays, join_last, shape_of, split_last, times
-from bqr._engines.pymc.prior import Root, cholesky
+from bqr._engines.pymc.arrays import Arrays
+from bqr._engines.pymc.linalg import around, cholesky, join_last, shape_of, solve, split_last, times
+from bqr._engines.pymc.prior import Root
 from bqr._engines.pymc.variables import StandardisedRV
 from bqr._maths.gaussian import Gaussian, Sites
 from bqr._maths.linalg import with_eigenvalues
@@ -110,8 +111,7 @@ def add_weights(root: Root, stand_ins: list[StandIn], arrays: Arrays, dim: str) 
 def _factor(root: Any, precision: Any) -> Any:
     """Return C. The excess on the diagonal outweighs rounding when the data have little noise."""
     identity = np.eye(root.type.shape[-1])
-    inner = root * precision * root if len(identity) == 1 else root.mT @ (precision @ root)
-    reverse = pt.specify_shape(inner[..., ::-1, ::-1], root.type.shape)
+    reverse = pt.specify_shape(around(precision, root)[..., ::-1, ::-1], root.type.shape)
     lower = cholesky(reverse * (1 + 1e-12 * identity) + identity)
     return pt.specify_shape(lower[..., ::-1, ::-1], root.type.shape)
 
@@ -124,19 +124,12 @@ def _given(dense: Any, vector: Any, root: Any, factor: Any, shift: Any, cross: A
 
 def _place(root: Any, factor: Any, shift: Any, epsilon: Any) -> Any:
     """Return C⁻ᵀ(C⁻¹Lᵀη + ε)."""
-    return _solve(factor.mT, _solve(factor, times(root.mT, shift), False) + epsilon, True)
+    return solve(factor.mT, solve(factor, times(root.mT, shift), False) + epsilon, True)
 
 
 def _coordinates(root: Any, factor: Any, shift: Any, z: Any) -> Any:
     """Undo `_place`."""
-    return times(factor.mT, z) - _solve(factor, times(root.mT, shift), False)
-
-
-def _solve(triangle: Any, vector: Any, lower: bool) -> Any:
-    if triangle.type.shape[-1] == 1:
-        return vector / triangle[..., 0]
-    solved = pt.linalg.solve_triangular(triangle, vector, lower=lower, b_ndim=1)
-    return pt.specify_shape(solved, triangle.type.shape[:-1])
+    return times(factor.mT, z) - solve(factor, times(root.mT, shift), False)
 
 
 def _diagonal(matrix: Any) -> Any:
