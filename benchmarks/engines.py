@@ -21,6 +21,8 @@ import bqr
 
 QUANTILES = [0.1, 0.5, 0.9]
 FORMULAS = {"mcycle": "accel ~ gp(times)", "lidar": "logratio ~ gp(range)"}
+SIMULATED = {"censored": "Surv(time, event) ~ x", "grouped": "y ~ x + (1 | group)"}
+"""More models for the study of both stages."""
 ENGINES: dict[str, dict[str, Any]] = {
     "gibbs": {"method": "gibbs"},
     "nuts": {"method": "nuts"},
@@ -101,10 +103,23 @@ def in_pymc(name: str, folder: str | None, draws: int) -> pd.DataFrame:
 
 def both_stages(name: str, folder: str | None, _: int) -> pd.DataFrame:
     """Compare the default fit of the calibrated model with NUTS."""
-    model = bqr.Model(FORMULAS[name], bqr.datasets.load(name, folder=folder), QUANTILES)
+    if name in SIMULATED:
+        model = bqr.Model(SIMULATED[name], simulated(), QUANTILES)
+    else:
+        model = bqr.Model(FORMULAS[name], bqr.datasets.load(name, folder=folder), QUANTILES)
     fits = {"long": model.fit("nuts", random_seed=1, progressbar=False), name: model.fit()}
     table = pd.DataFrame(bqr.compare_posteriors(fits, "long"))
     return table.xs("f", level="quantity").drop("long", level="method")
+
+
+def simulated() -> pd.DataFrame:
+    """Return a line with a third of its rows censored, and 60 groups with their own spreads."""
+    rng, group = np.random.default_rng(0), np.arange(360) % 60
+    x, noise, stop = rng.uniform(size=360), rng.normal(size=360), rng.normal(1.7, 1, 360)
+    heights, spreads = rng.normal(size=60), np.exp(0.5 * rng.normal(size=60))
+    time, y = 2 * x + (0.5 + 0.5 * x) * noise, 2 * x + heights[group] + spreads[group] * noise
+    columns = {"x": x, "group": group, "y": y}
+    return pd.DataFrame(columns | {"time": np.minimum(time, stop), "event": time < stop})
 
 
 def ranges(table: pd.DataFrame) -> list[dict[str, str]]:
@@ -148,11 +163,15 @@ def main() -> None:
         help="the first two, if left out",
     )
     parser.add_argument("--engines", nargs="+", choices=ENGINES)
-    parser.add_argument("--data", nargs="+", choices=FORMULAS, default=list(FORMULAS))
+    parser.add_argument("--data", nargs="+", choices=FORMULAS | SIMULATED)
     parser.add_argument("--folder", help="a folder that holds lidar.dat")
     parser.add_argument("--draws", type=int, default=3000, help="in each chain of the long run")
     parser.add_argument("--workers", type=int, default=2, help="jobs to run side by side")
     args = parser.parse_args()
+    known = FORMULAS | SIMULATED if args.study == "stages" else FORMULAS
+    args.data = args.data or list(known)
+    if not set(args.data) <= set(known):
+        parser.error("The simulated data are only for --study stages.")
     if study := {"pymc": in_pymc, "stages": both_stages}.get(args.study):
         show(ranges(pd.concat([study(name, args.folder, args.draws) for name in args.data])))
         return

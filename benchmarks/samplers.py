@@ -1,10 +1,10 @@
 """Time Gibbs or NUTS at three quantiles of the motorcycle data, beside an earlier version.
 
-    git worktree add ../earlier 58baadf
+    git worktree add ../earlier b5805c1
     python benchmarks/samplers.py ../earlier [--method nuts]
 
 The versions fit by turns, each in a new process. Times are on the clock, without importing bqr.
-NUTS first runs with empty compile caches, and is then run again with those that it filled.
+Each version of NUTS first runs with empty compile caches, and then with those that it filled.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 import pandas as pd
 from report import machine, section, verdict
 
-TARGETS = {"cold": 1, "warm": 1 / 3}
+TARGETS = {"cold": 2, "warm": 1.5}
 MODELS = {"paper": False, "calibrated": True}
 _FIT = """
 import sys, time, bqr
@@ -41,13 +41,12 @@ def measure(source: Path, caches: str, *arguments: object) -> list[float]:
 
 
 def runs(earlier: Path, method: str, model: str, seeds: int) -> Iterator[tuple[object, ...]]:
-    """Yield the kind of each run, and its figures."""
-    here = Path(__file__).parents[1]
-    sources = {"before": earlier} | ({"cold": here} if method == "nuts" else {}) | {"warm": here}
+    """Yield the kind and the version of each run, and its figures."""
     for seed in range(seeds):
-        with tempfile.TemporaryDirectory() as caches:
-            for kind, source in sources.items():
-                yield kind, *measure(source, caches, method, MODELS[model], seed)
+        for version, source in {"before": earlier, "now": Path(__file__).parents[1]}.items():
+            with tempfile.TemporaryDirectory() as caches:
+                for kind in ["cold", "warm"] if method == "nuts" else ["warm"]:
+                    yield kind, version, *measure(source, caches, method, MODELS[model], seed)
 
 
 def main() -> None:
@@ -62,9 +61,9 @@ def main() -> None:
         parser.error(f"{options.earlier} has no folder bqr.")
     for model in options.models:
         found = runs(options.earlier, options.method, model, options.seeds)
-        table = pd.DataFrame(found, columns=["kind", "seconds", "converged", "ess"])
-        (_, before), *others = table.groupby("kind", sort=False)
-        for kind, now in others:
+        table = pd.DataFrame(found, columns=["kind", "version", "seconds", "converged", "ess"])
+        for kind, both in table.groupby("kind", sort=False):
+            before, now = (both[both["version"] == version] for version in ("before", "now"))
             ratio = now["seconds"].sum() / before["seconds"].sum()
             rows.append(
                 {

@@ -111,9 +111,9 @@ class Fitter:
             started = time.perf_counter()
             held, figures, masses = self._held(prepared, hyperparameters), {}, self.masses
             if registry.ENGINES[method].samples_first and self.calibrate:
-                sample = partial(_sampled, method, held is None, rng, tick, options)
-                first, figures = sample(prepared.first)
-                masses = [mass and sample(mass)[0] for mass in masses]
+                stages = [prepared.first, *masses]
+                stages, figures = _sampled(method, held is None, rng, tick, options, stages)
+                first, *masses = stages
                 prepared = calibrated(first, self.taus, lambda text, steps=0: tick(text, 0))
             problems = prepared.problems if held is None else prepared.problems.held(held)
             if is_default and not isinstance(problems.on_sample[0].sigma, LogDensity):
@@ -252,8 +252,18 @@ def _sampled(
     rng: np.random.Generator,
     tick: Callable[..., None],
     options: dict[str, Any],
-    first: FirstStage,
-) -> tuple[FirstStage, dict[str, Any]]:
-    """Sample a stage 1, and return it with the figures of its chains."""
-    draws, figures = registry.module(method).sample_first(first.best, learn, rng, tick, **options)
-    return with_draws(first, draws["weights"], draws["theta"]), figures
+    stages: list[Any],
+) -> tuple[list[Any], dict[str, float]]:
+    """Sample each stage 1 that is not None. Also returns the worst figures of their chains."""
+    found: list[Any] = []
+    worst: dict[str, float] = {}
+    for first in stages:
+        if first is not None:
+            sampler = registry.module(method).sample_first
+            draws, figures = sampler(first.best, learn, rng, tick, **options)
+            first = with_draws(first, draws["weights"], draws["theta"])
+            for name, value in figures.items():
+                worse = min if name == "first_ess_bulk" else max
+                worst[name] = worse(value, worst.get(name, value))
+        found.append(first)
+    return found, worst

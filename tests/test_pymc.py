@@ -237,6 +237,28 @@ def test_the_distribution_has_the_likelihood_that_the_default_fit_climbs(formula
     assert best.power != 1 or "cluster" not in options
 
 
+def limited(kind):
+    """Return a model of counts, of a logarithm, or of amounts of which many are zero."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=150)
+    amounts = np.exp(1 + x + 0.4 * rng.normal(size=150))
+    y = {"count": rng.poisson(amounts), "log": amounts, "zeros": amounts * (rng.random(150) < x)}
+    link = "log" if kind == "log" else "identity"
+    return bqr.Model("y ~ x", {"x": x, "y": y[kind]}, TAUS, link=link, noncrossing=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [("count", "distribution"), ("log", "distribution"), ("zeros", "lower mass")],
+)
+def test_stage_1_of_a_limited_response_peaks_at_the_default_fit(kind, part):
+    written = limited(kind).to_pymc(part=part)
+    size = sum(np.prod(value.type.shape, dtype=int) for value in written.value_vars)
+    found = density_of(written)(np.zeros(size))
+    # Samplers see nearly standard normals, so a slope is about the distance from the peak in sds.
+    assert np.isfinite(found[0]) and np.abs(found[1:]).max() < 1.5
+
+
 @pytest.mark.parametrize(("formula", "weights"), [("y ~ 1", None), ("between(low, high) ~ 1", "k")])
 def test_the_mixture_integrates_to_the_asymmetric_laplace(formula, weights):
     model = bqr.Model(formula, table(9), TAUS, calibrate=False, weights=weights)
@@ -272,6 +294,17 @@ def test_the_graph_joins_the_stages_as_the_default_fit_does(calibrate):
     first = {rv: trace["posterior"][rv.name].values[0, 7] for rv in written.free_RVs}
     f = pytensor.function(list(first), written["f"], on_unused_input="ignore")(*first.values())
     np.testing.assert_allclose(fit.predict_draws()[0, 7], f, atol=KRIGED)
+
+
+@pytest.mark.parametrize("kind", ["count", "log", "zeros"])
+def test_a_trace_of_a_limited_response_gives_the_default_fit(kind):
+    model, new = limited(kind), {"x": [0.6, 0.9]}
+    found, expected = (
+        model.from_trace(default_trace(model)[1]).predict(new),
+        model.fit().predict(new),
+    )
+    np.testing.assert_array_less(np.abs(found["mean"] - expected["mean"]), 0.2 * expected.sd + 1e-9)
+    np.testing.assert_allclose(found.sd, expected.sd, rtol=0.25, atol=0.05)
 
 
 @pytest.mark.parametrize(

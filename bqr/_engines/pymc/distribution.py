@@ -41,7 +41,7 @@ def distribution_graph(candidate: "Candidate", learn: bool = True, as_data: bool
         "knot": CENTRES,
     }
     with pm.Model(coords=coords, model=None) as model:
-        theta, weights = _add_weights(candidate, learn, arrays)
+        logs, weights = _add_weights(candidate, learn, arrays)
         g, log_s, k = _curves(stage, block.features, weights, arrays)
         curves = {
             "g": centre + scale * g,
@@ -57,7 +57,8 @@ def distribution_graph(candidate: "Candidate", learn: bool = True, as_data: bool
             arrays.data("count", candidate.power * block.counts, "obs"),
             [arrays.data(name, end, "obs") for name, end in bounds.items()],
         )
-    return Graph(model, {"weights": weights, "theta": pt.stack(theta)}, arrays)
+    theta = pt.stack(logs) if logs else pt.constant(np.empty(0))
+    return Graph(model, {"weights": weights, "theta": theta}, arrays)
 
 
 def _add_weights(candidate: "Candidate", learn: bool, arrays: Arrays) -> tuple[list[Any], Any]:

@@ -18,7 +18,6 @@ from bqr._engines.pymc.arrays import Arrays
 
 IN_PYTHON = Mode("py", "fast_run").excluding("fusion", "inplace", "BlasOpt")
 """Runs a graph by calls to NumPy, with nothing to compile. Fused steps would loop in Python."""
-_SIMPLIFY = ("inline_ofg_expansion", "canonicalize")
 _DRAWS_AT_ONCE = 25
 Draws = dict[str, np.ndarray]
 
@@ -64,7 +63,7 @@ class Evaluator:
         stacks = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in plain.values()}
         self.names, self.dtypes = list(outputs), [x.dtype for x in inputs]
         with in_passing():
-            tensors = rewrite_graph(clone_replace(list(outputs.values()), plain), _SIMPLIFY)
+            tensors = rewrite_graph(clone_replace(list(outputs.values()), plain))
             # An output that no input moves would lack the axis of the draws.
             count = next(iter(stacks.values())).shape[0]
             pairs = zip(vectorize_graph(tensors, stacks), tensors, strict=True)
@@ -83,10 +82,11 @@ class Evaluator:
         """Turn the inputs' draws into the outputs'. All have the first axes (chain, draw)."""
         shape, pairs = draws[0].shape[:2], zip(draws, self.dtypes, strict=True)
         flat = [np.concatenate(own).astype(dtype) for own, dtype in pairs]
-        found = [
-            self.function(*(own[start : start + _DRAWS_AT_ONCE] for own in flat))
-            for start in range(0, len(flat[0]), _DRAWS_AT_ONCE)
-        ]
+        with in_passing():
+            found = [
+                self.function(*(own[start : start + _DRAWS_AT_ONCE] for own in flat))
+                for start in range(0, len(flat[0]), _DRAWS_AT_ONCE)
+            ]
         return {
             name: np.concatenate(parts, dtype=float).reshape(shape + parts[0].shape[1:])
             for name, parts in zip(self.names, zip(*found, strict=True), strict=True)

@@ -48,14 +48,14 @@ def _solve_upper(triangle: Any, vector: Any) -> Any:
 
 @lru_cache(maxsize=32)
 def _subgraph(function: Callable[..., Any], *types: Any) -> OpFromGraph:
-    """Make a subgraph of a function, which PyTensor puts back in line when it compiles.
+    """Make a subgraph of a function.
 
     To differentiate a factorisation, PyTensor infers the shapes of the whole graph around it, and
     `pm.sample` does that once for each hyperparameter. In a subgraph it takes no time. Equal calls
     share one subgraph, so that PyTensor can merge them.
     """
     inputs = [kind() for kind in types]
-    return OpFromGraph(inputs, [function(*inputs)], inline=True)
+    return OpFromGraph(inputs, [function(*inputs)])
 
 
 def split_last(x: Any, *shape: int) -> Any:

@@ -131,7 +131,7 @@ def add_hyperparameters(
     sds = np.sqrt(covariances.diagonal(0, 1, 2))
     correlations = np.abs(covariances / sds[:, None] / sds[..., None]).max(axis=0)
     free = np.array([[entry.free for entry in prior.hyperparameters] for prior in priors])
-    names = variable_names([h._replace(free=free[:, j].any()) for j, h in enumerate(labels)])
+    names = variable_names([h._replace(free=bool(free[:, j].any())) for j, h in enumerate(labels)])
     theta = list(map(each, starts.T))
     for j, name in names.items():
         entries = [prior.hyperparameters[j] for prior in priors]
