@@ -1,6 +1,7 @@
 """`Model`: which posterior is wanted."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -309,9 +310,9 @@ class Model:
         seed, prepared = seed_from(random_seed), fitter.prepared
         prior = prepared.design.prior(prepared.first.model.location_hyperpriors)
         with blas_threads(prepared.design.dense_size):
-            return prior_draws(
-                fitter.posterior(prepared, prepared.guides, seed), prior, table, draws
-            )
+            domain = replace(fitter.response.domain, masses=(False, False))
+            template = replace(fitter.posterior(prepared, prepared.guides, seed), domain=domain)
+            return prior_draws(template, prior, table, draws)
 
     def _card(self) -> Card:
         rows = self._fitter.given.rows.total

@@ -109,6 +109,9 @@ def _draw(
     is_named = not scale.is_category and count * len(taus) <= MOST_LABELS
     is_chart = is_named and ci_prob is None
     chosen = (taus if is_chart else taus[highlighted(len(taus))]).tolist()
+    # Bands that lie on whole numbers are those of a count, whose quantiles move in steps.
+    edges = table.filter(["lower", "upper"]).dropna().to_numpy(dtype=float)
+    step = "mid" if edges.size and (edges == edges.round()).all() else None
     legend: dict[str, Any] = {}
     ends, is_flagged = [], "extrapolated" in table and table["extrapolated"].any()
     for (level, tau), block in table[codes >= 0].groupby([codes[codes >= 0], "tau"]):
@@ -131,7 +134,9 @@ def _draw(
             style |= {"marker": MARKERS[k], "linestyle": "", "markersize": 6 if few else 2}
         else:
             if limits is not None:
-                band(ax, at, limits[0], limits[1], style["color"])
+                band(ax, at, limits[0], limits[1], style["color"], step)
+            if step:
+                style["drawstyle"] = "steps-mid"
             if is_chart:
                 style["linewidth"] = 2.2 if tau == 0.5 else 1.1
             elif by:

@@ -148,9 +148,9 @@ def unsupported_entry(label: str, *, is_point: bool = False) -> dict[str, Any]:
     return {label: Line2D([], [], color="black", **(hollow if is_point else _UNSUPPORTED))}
 
 
-def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str) -> None:
+def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str, step: Any = None) -> None:
     """Draw a credible band: pale, in its line's colour, with dotted edges."""
-    ax.fill_between(x, lower, upper, **_band_style(colour))
+    ax.fill_between(x, lower, upper, step=step, **_band_style(colour))
 
 
 def band_entry(ci_prob: float, of: str) -> dict[str, Any]:
