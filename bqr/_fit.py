@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -991,10 +990,7 @@ class Fit:
         return table
 
     def _term_painter(self) -> "Painter":
-        painter, domain = self._painter(), self._posterior.domain
-        label = painter.ylabel if domain.hides_link else domain.link.describe(painter.ylabel)
-        slicer = replace(painter.slicer, posterior=self._additive.posterior)
-        return replace(painter, slicer=slicer, ylabel=label)
+        return self._painter().of_terms(self._additive.posterior)
 
     @property
     def _ranges(self) -> dict[Variable, Any]:
@@ -1051,7 +1047,7 @@ class Fit:
                 warn(text)
 
     def _caption(self) -> str:
-        return wording.caption(self._posterior.calibrated, self._record)
+        return wording.caption(self._record)
 
     def _checked(self, rows: Any) -> tuple[Any, str]:
         """Choose the rows for a plot that checks the fit, and name them in its title."""
@@ -1061,12 +1057,10 @@ class Fit:
         return rows, f"{self._caption()}\non {which} rows"
 
     def _painter(self, quantiles: Any = None, scale: str = "formula") -> "Painter":
-        from bqr._reports.pictures import Painter, response_label
+        from bqr._reports.pictures import Painter
 
-        design, undo = self._posterior.design, self._undo(scale)
-        slicer = Slicer(self._posterior, self._ranges, quantiles, undo)
-        label, is_sample = response_label(design, undo), not self._record.rows
-        return Painter(slicer, self._shown, self._caption(), label, is_sample)
+        slicer = Slicer(self._posterior, self._ranges, quantiles, self._undo(scale))
+        return Painter.of(slicer, self._shown, self._caption(), is_sample=not self._record.rows)
 
 
 def _band(

@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.collections import PathCollection, QuadMesh
+from matplotlib.collections import LineCollection, PathCollection, QuadMesh
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -56,8 +56,7 @@ def test_plot_draws_predict_at_the_held_values(data, fit, ax):
     edge = ax.collections[0].get_paths()[0].vertices[:, 1]
     assert [edge.min(), edge.max()] == pytest.approx([expected.lower.min(), expected.upper.max()])
     np.testing.assert_allclose(points(ax), data.loc[data["g"] == "a", ["x", "y"]])
-    assert "calibrated" in ax.get_title()
-    assert f"z = {data['z'].median():.4g}, g = a" in ax.get_title()
+    assert ax.get_title() == f"held at z = {data['z'].median():.4g}, g = a"
     assert "80% credible band for a curve" in legend(ax)
 
 
@@ -89,7 +88,8 @@ def test_every_formula_is_drawn_with_or_without_its_rows(data, terms, xlabel, tm
         whole, reduced = (getattr(f, name)(ax=Figure().subplots()) for f in (fit, bare))
         assert whole.get_xlabel()
         assert whole.get_ylabel()
-        for a, b in zip(whole.lines, reduced.lines, strict=False):
+        drawn = ([line for line in ax.lines if len(line.get_xdata())] for ax in (whole, reduced))
+        for a, b in zip(*drawn, strict=True):
             assert np.isfinite(a.get_xydata()).all()
             np.testing.assert_allclose(a.get_xydata(), b.get_xydata())
     whole.figure.draw_without_rendering()
@@ -188,7 +188,9 @@ def test_a_legend_can_be_extended(fit, plot, ax):
 @pytest.mark.parametrize("tied", [False, True])
 def test_ties_are_in_the_legend_only_if_y_has_some(tied, ax):
     x, noise = np.random.default_rng(0).normal(size=(2, 5000))
-    fit = bqr.Model("y ~ x", {"x": x, "y": (x + noise).round() if tied else x + noise}, TAUS).fit()
+    table = {"x": x, "y": (x + noise).round() if tied else x + noise}
+    # The calibrated model of counts shares tied rows out, and so has no range to show.
+    fit = bqr.Model("y ~ x", table, TAUS, calibrate=not tied).fit()
     assert ("range that ties allow" in legend(fit.plot_calibration(ax=ax))) == tied
 
 
@@ -225,3 +227,78 @@ def test_a_varying_coefficient_is_drawn_for_one_unit(data, ax):
     fit = bqr.Model("y ~ gp(x) + z:gp(x)", data).fit()
     x, drawn = fit.plot_effect("z:gp(x)", ax=ax).lines[0].get_data()
     np.testing.assert_allclose(drawn, fit.derivative({"x": x, "z": 1.0}, "z")["mean"], atol=1e-9)
+
+
+def ticks(axis):
+    """Return the ticks in view, and the numbers that their labels read."""
+    axis.figure.draw_without_rendering()
+    texts = [label.get_text().strip("×").replace(",", "") for label in axis.get_ticklabels()]
+    return axis.get_ticklocs(), np.array([float(text.replace("−", "-")) for text in texts])
+
+
+@pytest.mark.parametrize(
+    ("response", "forward", "label"),
+    [
+        ("log(y)", np.log, "y (log scale)"),
+        ("log10(y)", np.log10, "y (log scale)"),
+        ("sqrt(y)", np.sqrt, "y (on the scale of sqrt(y))"),
+        ("log(y + 0.1)", lambda y: np.log(y + 0.1), "y (on the scale of log(y + 0.1))"),
+    ],
+)
+def test_a_transformed_response_is_ticked_in_the_datas_units(data, response, forward, label, ax):
+    fit = bqr.Model(f"{response} ~ log(x)", data.assign(y=np.exp(2 * data["y"]))).fit()
+    x, drawn = fit.plot(ax=ax).lines[0].get_data()
+    np.testing.assert_allclose(drawn, fit.predict({"x": x})["mean"])
+    places, values = ticks(ax.yaxis)
+    assert len(places) > 3
+    np.testing.assert_allclose(forward(values), places, atol=1e-9)
+    assert all(float(f"{value:.2g}") == value for value in values)
+    assert ax.get_ylabel() == label
+    np.testing.assert_allclose(*ticks(ax.xaxis))
+
+
+@pytest.mark.parametrize("response", ["I(y / 1000)", "I(1 / y)", "log(y / x)"])
+def test_other_responses_keep_the_formulas_units(data, response, ax):
+    bqr.Model(f"{response} ~ x", data.assign(y=np.exp(data["y"]))).fit().plot(ax=ax)
+    assert ax.get_ylabel() == response
+
+
+@pytest.mark.parametrize(("response", "link"), [("log(y)", "identity"), ("y", "log")])
+def test_an_effect_on_a_logarithm_is_ticked_as_a_factor(data, response, link, ax):
+    fit = bqr.Model(f"{response} ~ gp(x)", data.assign(y=np.exp(data["y"])), link=link).fit()
+    places, factors = ticks(fit.plot_effect(ax=ax).yaxis)
+    np.testing.assert_allclose(np.log(factors), places, atol=1e-9)
+    assert "×1" in [label.get_text() for label in ax.get_yticklabels()]
+
+
+@pytest.mark.parametrize("plot", ["plot", "plot_fan"])
+def test_outliers_are_marked_at_the_edge_of_a_frame_that_fits_the_curves(data, plot, ax):
+    y = data["y"].mask(data.index == 3, 500).mask(data.index == 8, -90)
+    getattr(bqr.Model("y ~ gp(x)", data.assign(y=y), TAUS).fit(), plot)(ax=ax)
+
+    def marked():
+        ax.figure.draw_without_rendering()
+        lines = (line for line in ax.lines if len(line.get_xdata()))
+        return {a.get_marker(): list(a.get_xdata()) for a in lines if a.get_marker() in "^v"}
+
+    assert marked() == {"^": [data["x"][3]], "v": [data["x"][8]]}
+    assert np.ptp(ax.get_ylim()) < 1.3 * np.ptp(data["y"])
+    assert "data beyond the axis" in legend(ax)
+    ax.set_ylim(-100, 100)
+    assert marked() == {"^": [data["x"][3]]}
+
+
+@pytest.mark.parametrize("plot", ["plot_effect", "plot_derivative", "plot_contrast"])
+def test_plots_without_points_have_a_rug(data, fit, plot, ax):
+    getattr(fit, plot)(ax=ax, **{"at": {"z": 3.0}} if plot != "plot_effect" else {})
+    (rug,) = (c for c in ax.collections if isinstance(c, LineCollection))
+    rows = data["g"] == "b" if plot == "plot_derivative" else slice(None)
+    np.testing.assert_allclose(sorted(s[0, 0] for s in rug.get_segments()), sorted(data["x"][rows]))
+
+
+def test_a_contrast_of_counts_is_the_difference_of_their_predictions(data, ax):
+    y = np.random.default_rng(0).poisson(data["x"] + 0.5 * (data["g"] == "b"))
+    fit = bqr.Model("y ~ x + g", data.assign(y=y)).fit(random_seed=0)
+    x, drawn = fit.plot_contrast({"g": "b"}, {"g": "a"}, x="x", ax=ax).lines[0].get_data()
+    b, a = (fit.predict({"x": x, "g": g})["mean"] for g in "ba")
+    assert np.nanmax(np.abs(drawn - (b - a).to_numpy())) < 0.1

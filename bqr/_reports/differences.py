@@ -45,7 +45,8 @@ def spread(
         low, high = transform.quantiles(block.quantile_draws(pair, sample))
         figures[:, part] = summarise_draws((high - low).T, probability)
         means = block.quantiles(pair)
-        centre_on(np.diff(transform.quantiles(means), axis=0)[0], figures[:, part])
+        if not posterior.domain.discrete:  # A count's mean is that of its draws, as in `predict`.
+            centre_on(np.diff(transform.quantiles(means), axis=0)[0], figures[:, part])
         flags[part] |= posterior.support.excludes(pair, means).any(axis=0)
     results = dict(zip(INTERVAL, restore_rows(figures, complete), strict=True))
     results["extrapolated"] = restore_rows(flags, complete, False)
@@ -81,7 +82,8 @@ def contrast(
         draws = transform.quantiles(block.quantile_draws(taus, sample, rng))
         gaps = np.moveaxis(draws[:, :count] - draws[:, count:], 2, 0)
         figures[..., part], means = summarise_draws(gaps, probability), block.quantiles(taus)
-        centre_on(np.subtract(*np.hsplit(transform.quantiles(means), 2)), figures[..., part])
+        if not posterior.domain.discrete:
+            centre_on(np.subtract(*np.hsplit(transform.quantiles(means), 2)), figures[..., part])
         far = posterior.extrapolated(piece, 2 * count) | posterior.support.excludes(taus, means)
         flags[:, part] = (far[:, :count] | far[:, count:])[:: -1 if transform.falls else 1]
 

@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from scipy.spatial import KDTree
 
 from bqr import plots
+from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
-from bqr._data.transform import Transform
 from bqr._data.variables import Variable
 from bqr._errors import listing, unknown
+from bqr._posterior.posterior import Posterior
 from bqr._reports import differences, effects
 from bqr._reports.findings import at_levels
 from bqr._reports.nesting import Held, is_nested, own_values
 from bqr._reports.prediction import Curves, level_to_plot, require_law
 from bqr._reports.slices import Slicer, Values, as_columns, describe_values, find_input
 from bqr._reports.slopes import Slopes
-from bqr._terms.design import Design
+from bqr._reports.units import Units, log_axis, response_label, response_units, term_units
 from bqr._terms.effects import effect_names, per_unit
 from bqr.plots._curves import check_levels_of_by
 from bqr.plots._distribution import ReturnLevels, return_levels
@@ -29,16 +31,19 @@ from bqr.plots._style import COLOURS, GREY, plain
 from bqr.plots._terms import against_levels
 
 _MAP_SIZE = 80
+_MAP_SIZE_WITH_MASSES = 32
+"""Beside a mass, every place on a map needs draws of the whole distribution."""
 _FARTHEST = 0.15
 _RECORDS = 10
 
 
 @dataclass(frozen=True)
 class Painter:
-    """Draws some curves: a fit's own, or one term's effect. `caption` names the model.
+    """Draws some curves: a fit's own, or one term's effect. `caption` starts every title.
 
     `is_sample` says that `rows` are only some of the training rows.
-    `tau` keeps a plot of curves to one level.
+    `tau` keeps a plot of curves to one level. `ylabel` names what is drawn, and `units` are those
+    in which its axis is ticked, if they differ.
     """
 
     slicer: Slicer
@@ -48,6 +53,24 @@ class Painter:
     is_sample: bool = False
     is_effect: bool = False
     tau: float | None = None
+    units: Units | None = None
+
+    @classmethod
+    def of(cls, slicer: Slicer, rows: Rows | None, caption: str, *, is_sample: bool) -> "Painter":
+        """Make the painter of a fit's own curves."""
+        design, undone = slicer.posterior.design, slicer.transform
+        units = None if undone.steps else response_units(design, rows)
+        return cls(slicer, rows, caption, response_label(design, undone), is_sample, units=units)
+
+    def of_terms(self, additive: Posterior) -> "Painter":
+        """Make the painter of the `additive` curves' effects and coefficients."""
+        domain, label, caption = self.slicer.posterior.domain, self.ylabel, self.caption
+        units = term_units(domain, label, self.units)
+        if not domain.hides_link:
+            caption += f"\namong the rows where {label} is not at a bound" * any(domain.masses)
+            label = domain.link.describe(label)
+        slicer = replace(self.slicer, posterior=additive)
+        return replace(self, slicer=slicer, ylabel=label, caption=caption, units=units)
 
     def curves(
         self,
@@ -79,11 +102,14 @@ class Painter:
         table["tau"] = np.repeat(taus, bands.mean.shape[1])
         table["extrapolated"] = bands.beyond.ravel()
         table["x"] = along.restore(varied[along][rows]) if along else "all rows"
-        points = None if self.is_effect or self.slicer.slopes else self._points(along, held)
+        has_points = not (self.is_effect or self.slicer.slopes)
+        points = self._points(along, held) if has_points else None
+        rug = None if has_points else self._rug(along, held)
         if split:
             names = np.array([f"{split.factor.name} = {k}" for k in split.levels], dtype=object)
             table["level"] = names[varied[split][rows]]
             points = points and (*points, names[self._observed(split, held)])
+            rug = rug and (*rug, names[self._observed(split, held)])
         if self.tau is not None:
             table = table[table["tau"] == taus[level_to_plot(taus, self.tau)]]
         first = plots.curves(
@@ -91,16 +117,18 @@ class Painter:
             "x",
             by="level" if split else None,
             points=points,
+            rug=rug,
             ci_prob=ci_prob,
             xlabel=_name(along),
-            ylabel=self.ylabel,
-            title=self._title(held, points) + "\nsimultaneous bands" * whole,
+            ylabel=self._y_name,
+            title=self._title(held, points or rug) + "\nsimultaneous bands" * whole,
             panels=panels,
             ax=ax,
         )
         for panel in _drawn_on(first, ax):
             self._scaled(panel, along)
-            if self.slicer.slopes:
+            self._ticked(panel)
+            if not has_points:
                 _mark_zero(panel)
         return first
 
@@ -118,27 +146,28 @@ class Painter:
             regions=regions,
             points=points,
             xlabel=_name(along),
-            ylabel=self.ylabel,
+            ylabel=self._y_name,
             title=self._title(held, points) + _beyond_note(bands),
             ax=ax,
         )
-        return self._scaled(ax, along)
+        return self._ticked(self._scaled(ax, along))
 
     def quantile_function(self, at: Any, ci_prob: float, ax: Any) -> Axes:
         """Draw the quantile against τ at some inputs."""
         varied = self._examples(at)
         held = self._held(varied, None)
         bands = self.slicer.bands(varied | held.beside(varied), ci_prob)
-        return plots.quantile_function(
+        ax = plots.quantile_function(
             bands.mean.T,
             bands.taus,
             labels=_labels(varied),
             bands=(bands.lower.T, bands.upper.T),
             ci_prob=ci_prob,
-            ylabel=self.ylabel,
+            ylabel=self._y_name,
             title=self._title(held) + _beyond_note(bands),
             ax=ax,
         )
+        return self._ticked(ax)
 
     def return_levels(self, at: Any, per_year: Any, tail: str, ci_prob: float, ax: Any) -> Axes:
         """Draw the quantile that one row in so many exceeds, out to ten times the record."""
@@ -169,8 +198,8 @@ class Painter:
             seen, y = _record(self._responses(), self.rows.counts, tail)
             points = seen / rate, y
         xlabel = f"return period ({'rows' if per_year is None else 'years'})"
-        texts = xlabel, f"{tail} return level of {self.ylabel}", self._title(held, points)
-        return return_levels(periods / rate, curves, points, ci_prob, texts, ax)
+        texts = xlabel, f"{tail} return level of {self._y_name}", self._title(held, points)
+        return self._ticked(return_levels(periods / rate, curves, points, ci_prob, texts, ax))
 
     def surface(self, x: Any, y: Any, tau: Any, at: Any, ax: Any) -> Axes:
         """Draw one curve over two inputs: by default those of a two-input GP."""
@@ -184,7 +213,8 @@ class Painter:
         across, up = (next(numbers, None) if n is None else find_input(design, n) for n in (x, y))
         if not across or not up or across == up or across.levels or up.levels:
             raise ValueError("A map needs two different inputs that are numbers. Use fit.plot().")
-        grids = [(v, self.slicer.grid(v, _MAP_SIZE)) for v in (up, across)]
+        size = _MAP_SIZE_WITH_MASSES if any(self.slicer.posterior.domain.masses) else _MAP_SIZE
+        grids = [(v, self.slicer.grid(v, size)) for v in (up, across)]
         varied = self._mesh(*grids)
         held = self._held(varied, at)
         bands = self.slicer.bands(varied | held.beside(varied))
@@ -198,17 +228,19 @@ class Painter:
         ax = plots.surface(
             across.restore(grids[1][1]),
             up.restore(grids[0][1]),
-            np.where(far, np.nan, bands.mean[k]).reshape(_MAP_SIZE, _MAP_SIZE),
+            np.where(far, np.nan, bands.mean[k]).reshape(size, size),
             points=seen,
             centred=self.is_effect,
             xlabel=_name(across),
             ylabel=_name(up),
-            zlabel=f"{self.ylabel} at τ = {taus[k]:g}",
+            zlabel=f"{self._y_name} at τ = {taus[k]:g}",
             title=self._title(held, seen) + _beyond_note(bands, [k]),
             ax=ax,
         )
         if self.slicer.is_logged(up):
-            ax.set_yscale("log")
+            log_axis(ax.yaxis)
+        if self.units:
+            self.units.mark(ax.figure.axes[-1].yaxis)  # The colour bar's.
         return self._scaled(ax, across)
 
     def effect(
@@ -223,8 +255,13 @@ class Painter:
         part = effects.effect(posterior, means, term)
         design, factor, per = per_unit(part.design)
         slicer = self.slicer.within(replace(part, design=design, scale=part.scale * factor))
-        ylabel = f"{f'coefficient of {per}' if per else f'effect of {term}'}\non {self.ylabel}"
-        painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau)
+        # The intercept is a value of y, and any other effect is a difference.
+        units = self.units
+        if units and term != effect_names(posterior.design)[0]:
+            units = units.of_differences()
+        name = units.name if units else self.ylabel
+        ylabel = f"{f'coefficient of {per}' if per else f'effect of {term}'}\non {name}"
+        painter = replace(self, slicer=slicer, ylabel=ylabel, is_effect=True, tau=tau, units=units)
         if x is None and sum(not variable.levels for variable in slicer.ranges) > 1:
             return painter.surface(None, None, tau, at, ax)
         return painter.curves(x, None, at, ci_prob, False, ax)
@@ -234,7 +271,8 @@ class Painter:
     ) -> Axes:
         """Draw the slopes along their own input."""
         ylabel = f"change in {self.ylabel}\nper {slopes.unit} of {slopes.x}"
-        painter = replace(self, slicer=replace(self.slicer, slopes=slopes), ylabel=ylabel)
+        slicer = replace(self.slicer, slopes=slopes)
+        painter = replace(self, slicer=slicer, ylabel=ylabel, units=None)
         return painter.curves(slopes.x, by, at, ci_prob, whole, ax, panels)
 
     def contrast(self, a: Any, b: Any, x: Any, at: Any, ci_prob: float, ax: Any) -> Axes:
@@ -248,17 +286,24 @@ class Painter:
         )
         # A new group flags every row, though it is the same on both sides.
         table["extrapolated"] &= not any(v.levels and k == len(v.levels) for v, k in held.items())
-        name = " minus ".join(f"({describe_values(side)})" for side in sides)
+        units = self.units and self.units.of_differences()
+        name = (" over " if units else " minus ").join(f"({describe_values(s)})" for s in sides)
         title = self._title(Held(held, {}))
         if along:
             table["x"] = table[f"{along.factor.name}_a"]
             labels: dict[str, Any] = {"xlabel": _name(along), "title": f"{title}\n{name}"}
-            ax = plots.curves(table, "x", ci_prob=ci_prob, ax=ax, **labels)
+            rugs = [self._rug(along, Held(held | side, {})) for side in sides]
+            rug = (pd.concat([pd.Series(x[0]) for x in rugs if x]).unique(),) if rugs[0] else None
+            ax = plots.curves(table, "x", rug=rug, ci_prob=ci_prob, ax=ax, **labels)
         else:
             far = table["tau"][table["extrapolated"]].to_numpy()
             title += f"\nbeyond the data at {at_levels(far)}" if far.size else ""
             ax = against_levels(table, ci_prob, f"{title}\n{name}", ax)
-        ax.set_ylabel(plain(f"difference in {self.ylabel}"))
+        if units:
+            ax.set_ylabel(plain(f"ratio of {units.name}"))
+            units.mark(ax.yaxis)
+        else:
+            ax.set_ylabel(plain(f"difference in {self.ylabel}"))
         ax.axhline(0, color=GREY, linewidth=0.8)
         return self._scaled(ax, along)
 
@@ -274,7 +319,13 @@ class Painter:
             if term not in names:
                 raise unknown("coefficient", term, names)
         chosen = table.set_index("term").loc[terms].reset_index()
-        return plots.coefficients(chosen, ci_prob=ci_prob, title=self.caption, panels=panels, ax=ax)
+        first = plots.coefficients(
+            chosen, ci_prob=ci_prob, title=self.caption, panels=panels, ax=ax
+        )
+        for panel in _drawn_on(first, ax):
+            if panel.get_ylabel():
+                panel.set_ylabel(plain(f"coefficient for {self.ylabel}"))
+        return first
 
     def _compared(
         self, a: Any, b: Any, x: Any
@@ -330,6 +381,11 @@ class Painter:
             if by not in by_name:
                 raise unknown("category for by=:", by, by_name)
             return by_name[by]
+        if self.slicer.slopes and along and not panels and self._adds_up:
+            # A category that only shifts the curves leaves their slopes alike.
+            terms = (t for t in design.terms if any(_reads(f, along) for f in t.factors))
+            interacting = {f for term in terms for f in term.factors}
+            free = [v for v in free if v.factor in interacting]
         shaping = {f for term in design.terms if term.smooth_inputs for f in term.factors}
         suited = [
             v
@@ -406,23 +462,35 @@ class Painter:
             return np.full(len(y), "all rows", dtype=object), y
         return along.restore(self._observed(along, held)), y
 
+    def _rug(self, along: Variable | None, held: Held) -> tuple[Any, ...] | None:
+        if self.rows is None or along is None or along.levels:
+            return None
+        return (along.restore(self._observed(along, held)),)
+
+    @property
+    def _adds_up(self) -> bool:
+        return self.slicer.posterior.domain.is_only_cut and not self.slicer.transform.steps
+
+    @property
+    def _y_name(self) -> str:
+        return self.units.name if self.units and not self.is_effect else self.ylabel
+
+    def _ticked(self, ax: Axes) -> Axes:
+        """Tick the y axis in the data's units, and at whole numbers for a count."""
+        if self.units:
+            self.units.mark(ax.yaxis)
+        elif self.slicer.posterior.domain.discrete and not self.slicer.slopes:
+            ax.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        return ax
+
     def _title(self, held: Held, points: Any = None) -> str:
-        sample = "\nthe points are a sample of the rows" * bool(points and self.is_sample)
+        sample = "\nthe data shown are a sample of the rows" * bool(points and self.is_sample)
         return self.caption + held.describe() + sample
 
     def _scaled(self, ax: Axes, along: Variable | None) -> Axes:
         if along and self.slicer.is_logged(along):
-            ax.set_xscale("log")
+            log_axis(ax.xaxis)
         return ax
-
-
-def response_label(design: Design, transform: Transform) -> str:
-    """Name y on the scale that is drawn."""
-    ends, censoring = [design.response.factor.expression], design.formula.censoring
-    if censoring and censoring.kind == "between":
-        ends.append(censoring.second)
-    names = (end.columns()[0] if transform.steps else end.text for end in ends)
-    return " to ".join(dict.fromkeys(names))
 
 
 def _record(y: np.ndarray, counts: np.ndarray, tail: str) -> tuple[np.ndarray, np.ndarray]:
@@ -463,6 +531,10 @@ def _beyond_note(bands: Curves, shown: Any = slice(None)) -> str:
     """Name the levels that are beyond the data, for a plot that cannot draw them differently."""
     taus = bands.taus[shown][bands.beyond[shown].any(axis=1)]
     return f"\nbeyond the data at {at_levels(taus)}" if taus.size else ""
+
+
+def _reads(factor: Factor, variable: Variable) -> bool:
+    return variable.factor.name in factor.expression.columns()
 
 
 def _name(variable: Variable | None) -> str:

@@ -1,6 +1,5 @@
-"""How tables, reprs and plots name the model and the method, and the caveats that they share."""
+"""How tables and reprs name the model, and the caveats that they share with plots."""
 
-from bqr._engines.registry import ENGINES
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 
@@ -30,10 +29,9 @@ def is_mean_field(record: Record) -> bool:
     )
 
 
-def caption(calibrated: bool, record: Record) -> str:
-    """Name the model and the method for the title of a plot."""
-    narrow = "\nmean-field bands are too narrow" if is_mean_field(record) else ""
-    return f"{model_name(calibrated)}, {ENGINES[record.method].description}{narrow}"
+def caption(record: Record) -> str:
+    """Write what a reader must know of the fit in a plot's title. Usually that is nothing."""
+    return "mean-field bands are too narrow" if is_mean_field(record) else ""
 
 
 def caveats(calibrated: bool, record: Record) -> list[str]:
@@ -50,7 +48,8 @@ def scale_of_terms(posterior: Posterior) -> str | None:
     if domain.hides_link:
         return (
             f"Each is that of the best curve of this form through the quantile of {y}, by the "
-            f"pinball loss. Predictions come from a model that keeps to the values that {y} can take."
+            f"pinball loss. Predictions come from a model that keeps to the values that {y} can "
+            f"take."
         )
     if domain.link.is_identity and not domain.has_ties:
         return None

@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from bqr.plots._frame import framed_scatter
 from bqr.plots._labels import MOST_LABELS, End, label_ends
-from bqr.plots._marks import Scale, band, band_entry, line, require, scatter, unsupported_entry
+from bqr.plots._marks import Scale, band, band_entry, line, require, rug_marks, unsupported_entry
 from bqr.plots._panels import Panels, are_several, check_panels
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
 
@@ -21,6 +22,7 @@ def curves(
     *,
     by: str | None = None,
     points: tuple[Any, ...] | None = None,
+    rug: tuple[Any, ...] | None = None,
     ci_prob: float | None = 0.95,
     xlabel: str | None = None,
     ylabel: str = "y",
@@ -41,7 +43,10 @@ def curves(
         A column whose levels differ in colour, and the τ in dashes. More than 7 need `panels`.
     points : tuple of array_like, optional
         The data as ``(x, y)``, or with `by` as ``(x, y, levels)``. At most 5,000 are drawn.
-        For censored rows, y has two columns: the ends of each interval.
+        For censored rows, y has two columns: the ends of each interval. Points that lie far outside
+        the curves are marked at the edge of the axes.
+    rug : tuple of array_like, optional
+        Inputs to mark along the x axis, as ``(x,)``, or with `by` as ``(x, levels)``.
     ci_prob : float or None, default 0.95
         The probability of the table's bands, for the legend. None draws a centile chart: no
         bands, and all the curves in one colour.
@@ -68,6 +73,9 @@ def curves(
     if not (panels or are_several(ax)):
         ax = axes(ax)
         legend = _draw(ax, table, x, scale, codes, levels if by else None, points, ci_prob)
+        if rug is not None:
+            colours = _colours(levels, rug[1]) if by and rug[1:] else "black"
+            legend |= rug_marks(ax, scale, rug[0], colours)
         return finish(ax, scale.label(ax.xaxis, xlabel or x), ylabel, title, legend)
     if not by:
         raise ValueError("Panels need a category to split the curves. Name one with by=.")
@@ -78,6 +86,9 @@ def curves(
             rows = levels.get_indexer(points[2]) == k
             own = pd.Series(points[0])[rows], np.asarray(points[1])[rows]
         legend |= _draw(panel, block, x, scale, np.zeros(len(block), int), None, own, ci_prob)
+        if rug is not None:
+            shown = levels.get_indexer(rug[1]) == k if rug[1:] else slice(None)
+            legend |= rug_marks(panel, scale, pd.Series(rug[0])[shown], "black")
         label = scale.label(panel.xaxis, xlabel or x)
     grid.share_limits()
     return grid.finish(list(map(str, levels)), label, ylabel, title, legend)
@@ -164,11 +175,16 @@ def _draw(
     if points is not None:
         colours: Any = "#AAAAAA" if is_chart else GREY
         if levels is not None and points[2:]:
-            colours = np.array([*COLOURS, GREY])[levels.get_indexer(points[2])]
-        legend |= scatter(ax, scale, points[0], points[1], colours)
+            colours = _colours(levels, points[2])
+        legend |= framed_scatter(ax, scale, points[0], points[1], colours)
     if 0 < len(ends) <= MOST_LABELS:
         label_ends(ax, ends)
     return legend
+
+
+def _colours(levels: pd.Index, of_rows: Any) -> np.ndarray:
+    """Give each row the colour of its level, or grey if that is not drawn."""
+    return np.array([*COLOURS, GREY])[levels.get_indexer(of_rows)]
 
 
 def _dash(k: int, count: int) -> int:

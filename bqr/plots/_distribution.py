@@ -41,6 +41,11 @@ def return_levels(
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=False):
         band(ax, periods, curve.lower, curve.upper, colour)
         legend[name] = line(ax, periods, curve.mean, curve.beyond, color=colour)
+    # Far out, a heavy tail's band can be a hundred times as high as its curve.
+    means = np.concatenate([curve.mean for curve in curves.values()])
+    if (means := means[np.isfinite(means)]).size and (height := np.ptp(means)):
+        reach = means.min() - 2 * height, means.max() + 2 * height
+        ax.dataLim.intervaly = np.clip(ax.dataLim.intervaly, *reach)
     if any(curve.beyond.any() for curve in curves.values()):
         legend |= unsupported_entry("beyond the data")
     legend |= band_entry(ci_prob, "a level")

@@ -48,10 +48,16 @@ class _Label(Annotation):
         self._ends, self._rank = np.array([end[:2] for end in ends]), rank
 
     def update_positions(self, renderer: Any) -> None:
-        """Move the labels as little as leaves a line's height between them."""
+        """Move the labels as little as keeps them within the axes and a line's height apart."""
         assert self.axes is not None
         sign = -1 if self.axes.yaxis_inverted() else 1
         heights = sign * self.axes.transData.transform(self._ends)[:, 1]
         packed = heights / renderer.points_to_pixels(1) - 1.1 * _POINTS * np.arange(len(heights))
-        self.xyann = 3, sign * (isotonic_regression(packed).x - packed)[self._rank]
+        bottom, top = np.sort(sign * self.axes.bbox.intervaly) / renderer.points_to_pixels(1)
+        highest = top - 1.1 * _POINTS * (len(heights) - 0.5)
+        # A curve that ends outside the axes has no label, and must not push the others.
+        lowest = bottom + _POINTS / 2 if packed[0] >= bottom else -np.inf
+        is_inside = heights[-1] <= renderer.points_to_pixels(top)
+        placed = np.clip(isotonic_regression(packed).x, lowest, highest if is_inside else np.inf)
+        self.xyann = 3, sign * (placed - packed)[self._rank]
         super().update_positions(renderer)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import dates
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from pandas.api import types
@@ -18,6 +19,7 @@ from bqr.plots._style import GREY, plain, swatch
 MOST_POINTS = 5000
 _MOST_TICKS = 25
 _BAND_OPACITY = 0.2
+_RUG_HEIGHT = 0.025
 _UNSUPPORTED: dict[str, Any] = {"alpha": 0.5, "linestyle": (0, (2, 1.5))}
 _SEED = 5_407_919
 """Not a seed that people use, or the jitter would echo the inputs of their simulated data."""
@@ -101,6 +103,23 @@ def scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any = GREY) -> dict
     ax.scatter(at[exact], y.iloc[rows[exact]], c=_colour(colours[exact]), **style)
     label = "data" if len(rows) == len(y) else f"data ({len(rows):,} of {len(y):,} rows)"
     return {label: ax.plot([], [], ".", color=GREY)[0]} | legend
+
+
+def rug_marks(ax: Axes, scale: Scale, x: Any, colours: Any) -> dict[str, Any]:
+    """Mark the data's inputs along the bottom of the axes, and return the legend entry."""
+    at = scale(x)
+    rows = shown_rows(len(at))
+    if not rows.size:
+        return {}
+    marks = LineCollection(
+        [[(place, 0), (place, _RUG_HEIGHT)] for place in at[rows]],
+        colors=_colour(np.broadcast_to(colours, len(at))[rows]),
+        linewidths=0.6,
+        alpha=0.6 if len(rows) < 1000 else 0.25,
+        transform=ax.get_xaxis_transform(),
+    )
+    ax.add_collection(marks, autolim=False)
+    return {"inputs of the data": Line2D([], [], color="black", marker="|", linestyle="")}
 
 
 def _colour(colours: np.ndarray) -> Any:

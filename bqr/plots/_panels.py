@@ -68,7 +68,7 @@ class Panels:
             is_lowest, is_left = k + self._columns >= len(names), k % self._columns == 0
             finish(ax, xlabel * is_lowest, ylabel * is_left, name, {})
         width = self._figure.get_figwidth()
-        lines = [textwrap.fill(line, int(12 * width)) for line in title.splitlines()]
+        lines = [textwrap.fill(line, int(12 * width)) for line in title.splitlines() if line]
         self._figure.suptitle(plain("\n".join(lines)), fontsize="medium")
         if legend:
             self._figure.legend(

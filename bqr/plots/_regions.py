@@ -11,7 +11,8 @@ from scipy.interpolate import make_interp_spline
 from scipy.special import ndtri
 
 from bqr._maths.pinball import ascending_levels, check_levels
-from bqr.plots._marks import Scale, band, band_entry, scatter
+from bqr.plots._frame import framed_scatter
+from bqr.plots._marks import Scale, band, band_entry
 from bqr.plots._style import COLOURS, MARKERS, axes, finish
 
 _MOST_REGIONS = 4
@@ -45,7 +46,8 @@ def fan_chart(
         for ten or more levels, those of 25–75%, 5–95% and 1–99% that they span. A level between the
         given ones is interpolated on the normal-score scale, as is the median.
     points : tuple of array_like, optional
-        The data as ``(x, y)``. At most 5,000 are drawn.
+        The data as ``(x, y)``. At most 5,000 are drawn. Any that lie far outside the regions are
+        marked at the edge of the axes.
     xlabel, ylabel, title : str, optional
         Plain text.
     ax : matplotlib.axes.Axes, optional
@@ -81,7 +83,7 @@ def fan_chart(
         style = "D" if scale.is_category else "-"
         legend[label] = ax.plot(at, quantile(0.0), style, color="#08306B")[0]
     if points is not None:
-        legend |= scatter(ax, scale, points[0], points[1], "#333333")
+        legend |= framed_scatter(ax, scale, points[0], points[1], "#333333")
     return finish(ax, scale.label(ax.xaxis, xlabel), ylabel, title, legend)
 
 

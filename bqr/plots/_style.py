@@ -50,7 +50,7 @@ def finish(
     ax.set_xlabel(plain(xlabel))
     ax.set_ylabel(plain(ylabel))
     width = max(int(13 * ax.bbox.width / ax.figure.dpi), 30)
-    lines = [textwrap.fill(line, width) for line in title.splitlines()]
+    lines = [textwrap.fill(line, width) for line in title.splitlines() if line]
     ax.set_title(plain("\n".join(lines)), fontsize="medium")
     if legend:
         # Only a constrained layout makes room beside the axes.
