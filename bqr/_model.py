@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqr._data import dask_table
+from bqr._data.columns import check_column_count, choose_columns
 from bqr._data.domain import Domain
-from bqr._data.expressions import Factor
 from bqr._data.reading import Reader
 from bqr._data.response import Response
 from bqr._data.source import RowSource
-from bqr._data.tables import as_table
-from bqr._errors import warn
+from bqr._data.tables import as_table, column
+from bqr._errors import unknown, warn
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._lazy import is_lazy, refuse_lazy
@@ -26,9 +26,11 @@ from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
 from bqr._stages.domain_reading import Asked, read_domain
+from bqr._stages.search import first_design
 from bqr._terms.binding import bind, with_curves_in_offsets
 from bqr._terms.collinearity import collinear_terms
-from bqr._terms.formula import parse
+from bqr._terms.dot import with_columns
+from bqr._terms.formula import Formula, parse
 from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.user_priors import checked_priors
 from bqr._writing import Writer
@@ -36,6 +38,8 @@ from bqr._writing import Writer
 if TYPE_CHECKING:
     import pymc as pm
     import xarray as xr
+
+_MISSING = ("drop", "keep")
 
 
 class Model:
@@ -45,9 +49,11 @@ class Model:
     ----------
     formula : str
         The response and the terms, such as ``"y ~ gp(x) + group"``. A censored response is
-        ``Surv(time, event)``, ``censored(value, status)`` or ``between(low, high)``.
+        ``Surv(time, event)``, ``censored(value, status)`` or ``between(low, high)``. A ``.``
+        stands for all the columns that are not otherwise used, as in ``"y ~ . - id"``. The fit then
+        finds their curves and their interactions, which it writes as ``auto(a)`` and ``auto(a, b)``.
     data : DataFrame or dict
-        A pandas, Polars or Dask table. Rows with a missing value are dropped, with a warning.
+        A pandas, Polars or Dask table. Rows with no response are dropped, with a warning.
     quantiles : float or sequence of float, default 0.5
         The levels τ, strictly between 0 and 1.
     calibrate : bool, default True
@@ -76,9 +82,14 @@ class Model:
     discrete : "auto" or bool, default "auto"
         Whether y is a count or a short scale, whose quantiles are whole numbers. False reads whole
         numbers as a rounded measurement.
-    link : {"identity", "log", "logit", "auto"}, default "identity"
+    link : {"identity", "log", "logit", "auto"}, optional
         The scale on which the terms add up, and on which coefficients and effects are reported.
-        ``"auto"`` learns a power of y. Predictions are always in the units of y.
+        ``"auto"`` learns a power of y. Predictions are always in the units of y. The default is
+        ``"auto"`` for a formula with ``.`` or ``auto()``, and otherwise ``"identity"``.
+    missing : {"drop", "keep"}, optional
+        What to do with a row that lacks an input. ``"drop"`` leaves it out of the fit, with a
+        warning, and predicts NaN for it. ``"keep"`` fits and predicts from the inputs that it has,
+        and is the default for a formula with ``.`` or ``auto()``.
 
     Examples
     --------
@@ -104,14 +115,22 @@ class Model:
         sampling_weights: str | ArrayLike | None = None,
         bounds: str | tuple[float, float] = "auto",
         discrete: str | bool = "auto",
-        link: str = "identity",
+        link: str | None = None,
+        missing: str | None = None,
     ) -> None:
         for name, flag in (("calibrate", calibrate), ("noncrossing", noncrossing)):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False; got {flag!r}.")
         self._taus = ascending_levels(quantiles)
         self._calibrate, self._noncrossing = bool(calibrate), bool(noncrossing)
-        parsed, self._asked = parse(formula), Asked.checked(bounds, discrete, link)
+        parsed = parse(formula)
+        if link is None:
+            link = "auto" if parsed.is_automatic and calibrate else "identity"
+        if missing is None:
+            missing = "keep" if parsed.is_automatic else "drop"
+        if not isinstance(missing, str) or missing not in _MISSING:
+            raise unknown("value of missing", missing, _MISSING)
+        self._asked, self._missing = Asked.checked(bounds, discrete, link), missing
         declared = {"sampling_weights": sampling_weights, "cluster": cluster, "serial": serial}
         for name, value in declared.items():
             if value is not None and not calibrate:
@@ -119,11 +138,8 @@ class Model:
                     f"{name}= adjusts calibrated bands, and calibrate=False has none. Leave out "
                     f"one of them."
                 )
-        reader = Reader(
-            parsed.response, parsed.censoring, parsed.inputs, declared | {"weights": weights}
-        )
-        source = _read(reader, data, [term.factors for term in parsed.terms])
-        self._design, domain = bind(parsed, source.rows), Domain()
+        parsed, source = _read(parsed, data, declared | {"weights": weights}, missing == "keep")
+        self._design, domain = first_design(bind(parsed, source.rows), source), Domain()
         if calibrate:
             # An amplitude is stated on the link's scale, so it rules out any other.
             stated = [
@@ -135,7 +151,8 @@ class Model:
         else:
             self._asked.refuse_in_the_papers_model(self._design)
         if domain.offsets and domain.has_ties:
-            self._design = bind(with_curves_in_offsets(parsed, source.rows), source.rows)
+            parsed = with_curves_in_offsets(parsed, source.rows)
+            self._design = first_design(bind(parsed, source.rows), source)
         latent = source.mapped(domain.latent_rows)
         response = Response.learn(latent.rows, domain)
         for finding in collinear_terms(self._design, source.rows.frame, len(source.rows.y)):
@@ -326,9 +343,39 @@ class Model:
         )
 
 
-def _read(reader: Reader, data: Any, terms: list[tuple[Factor, ...]]) -> RowSource:
+def _read(
+    formula: Formula, data: Any, arguments: dict[str, Any], keeps_gaps: bool
+) -> tuple[Formula, RowSource]:
+    """Read the rows, and return them with the formula in which any ``.`` has become terms."""
+    if not is_lazy(data):
+        for name, value in arguments.items():
+            refuse_lazy(f"{name}= of a table in memory", value, remedy="Call .compute() on it.")
+        data = as_table(data)
+    if formula.dot is not None:
+        reader = _reader(formula, arguments, keeps_gaps)
+        # A column that is passed as itself, such as weights=data["w"], is used too.
+        passed = (getattr(value, "name", None) for value in arguments.values())
+        used = {*reader.used, *formula.dot.removed, *(str(n) for n in passed if n is not None)}
+        check_column_count(sum(str(name) not in used for name in getattr(data, "columns", ())))
+        table = dask_table.preview(reader, data) if is_lazy(data) else data
+        for name in formula.dot.removed:
+            column(table, name)
+        if len(table) and not is_lazy(data) and not (kept := reader.complete(table).kept).all():
+            table = table[kept]
+        columns = choose_columns(table, used, keeps_gaps)
+        formula = with_columns(formula, columns)
+        if columns.note and len(table):
+            warn(columns.note)
+    reader, terms = _reader(formula, arguments, keeps_gaps), [t.factors for t in formula.terms]
     if is_lazy(data):
-        return dask_table.read(reader, data, terms)
-    for name, value in reader.arguments.items():
-        refuse_lazy(f"{name}= of a table in memory", value, remedy="Call .compute() on it.")
-    return RowSource.in_memory(reader.read(as_table(data)), terms)
+        return formula, dask_table.read(reader, data, terms)
+    return formula, RowSource.in_memory(reader.read(data), terms)
+
+
+def _reader(formula: Formula, arguments: dict[str, Any], keeps_gaps: bool) -> Reader:
+    """A row with no offset has no scale, so it is dropped even where other gaps are kept."""
+    inputs = formula.inputs
+    with_gaps = frozenset(f for f in inputs if keeps_gaps and f not in formula.offsets)
+    return Reader(
+        formula.response, formula.censoring, inputs, arguments, with_gaps, formula.is_automatic
+    )

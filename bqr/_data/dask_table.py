@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,13 +17,14 @@ from bqr._data.reading import Losses, Reader, check_enough, warn_of_repeats
 from bqr._data.rows import Rows
 from bqr._data.source import ROWS_A_BLOCK, RowSource, check_cells, most_gathered
 from bqr._data.tables import column, stacked
-from bqr._data.variables import Variable, is_category
+from bqr._data.variables import Variable, gaps, is_category
 from bqr._lazy import is_lazy
 from bqr._maths.linalg import chunks
 
 _RUN_ROWS = 20_000
 _MOST_GATHERED_VALUES = 10_000_000
 _MOST_LEVELS = 1_000_000
+_PREVIEW_ROWS, _EXAMPLE_ROWS = 20_000, 500
 
 
 class _Survey(NamedTuple):
@@ -67,6 +69,36 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> RowSo
     reader.checked_bounds(found.rows.ends)
     warn_of_repeats(run, survey.kept / len(run.y))
     return found
+
+
+def preview(reader: Reader, table: Any) -> pd.DataFrame:
+    """Return some usable rows from every partition, among which each column varies if it ever does."""
+    reader, table = _with_arguments(reader, table)
+    for name in sorted(reader.used):
+        column(table._meta, name)
+    found = _partitions(table, None).total(partial(_previewed, reader), _merged_previews)
+    found = table._meta if found is None else found
+    return found.drop(columns=[f"{argument}=" for argument in reader.arguments], errors="ignore")
+
+
+def _previewed(reader: Reader, given: pd.DataFrame) -> pd.DataFrame | None:
+    kept = reader.complete(given, is_part=True).kept if len(given) else np.empty(0, dtype=bool)
+    return _thinned(given[kept]) if kept.any() else None
+
+
+def _merged_previews(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    return _thinned(stacked(a, b))
+
+
+def _thinned(table: pd.DataFrame) -> pd.DataFrame:
+    if len(table) <= _PREVIEW_ROWS:
+        return table
+    wanted = np.zeros(len(table), dtype=bool)
+    wanted[np.random.default_rng(0).choice(len(table), _PREVIEW_ROWS // 2, replace=False)] = True
+    for _, values in table.items():
+        with suppress(TypeError, NotImplementedError):  # Lists have no distinct values.
+            wanted[np.flatnonzero(~values.duplicated().to_numpy())[:3]] = True
+    return table[wanted]
 
 
 def _gathered(reader: Reader, table: Any, needed: Any, rows: int) -> Rows:
@@ -132,11 +164,16 @@ def _merged(reader: Reader, a: _Survey, b: _Survey) -> _Survey:
 
 def _examples(reader: Reader, table: pd.DataFrame) -> pd.DataFrame:
     wanted = np.arange(len(table)) == 0
+    if reader.with_gaps:
+        # The first gap and the first value of each column, and enough rows for its median.
+        wanted[:: 1 + len(table) // _EXAMPLE_ROWS] = True
+        for _, values in table.items():
+            wanted[[(empty := gaps(values)).argmax(), empty.argmin()]] = True
     for factor, numeric in reader.inputs.items():
         if is_category(factor, table, numeric=numeric):
             # This refuses text where numbers are needed, before all of it is gathered.
             if numeric:
-                Variable.learn(factor, table, numeric=True)
+                Variable.learn(factor, table, numeric=True, lenient=reader.lenient)
             wanted |= ~column(table, factor.name).duplicated().to_numpy()
     if (levels := int(wanted.sum())) > _MOST_LEVELS:
         check_cells(levels)

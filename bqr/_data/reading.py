@@ -15,7 +15,7 @@ from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling, read_sampling
 from bqr._data.tables import column, plain_index, raw
-from bqr._data.variables import Variable, gaps
+from bqr._data.variables import Frame, Variable, gaps
 from bqr._errors import listing, warn
 
 FEWEST_ROWS = 5
@@ -58,12 +58,15 @@ class Reader:
     """What to read. `inputs` marks those that must be numbers.
 
     `arguments` are `Model`'s ``weights``, ``sampling_weights``, ``cluster`` and ``serial``.
+    The inputs `with_gaps` may be missing, and all are read as `Variable.learn` says if `lenient`.
     """
 
     outcome: Factor
     censoring: Censoring | None
     inputs: dict[Factor, bool]
     arguments: dict[str, Any]
+    with_gaps: frozenset[Factor] = frozenset()
+    lenient: bool = False
 
     @cached_property
     def used(self) -> set[str]:
@@ -78,6 +81,10 @@ class Reader:
         complete = self.complete(given)
         complete.losses.report(len(complete.table))
         rows = self.rows(complete, self.response(complete.table), None)
+        if not rows.kept.all():
+            dropped = given[~rows.kept]
+            variables = {f: v.with_unfitted(dropped) for f, v in rows.variables.items()}
+            rows = replace(rows, variables=variables)
         bounds = self.checked_bounds(rows.ends)
         check_enough(len(rows.y), rows.counts.sum())
         counts, sampling = rows.sampling.settled(rows.counts)
@@ -94,6 +101,7 @@ class Reader:
         # A copy, so that later edits to the user's table cannot change the model.
         columns = {name: raw(column(given, name)).copy() for name in responses + needed}
         table = pd.DataFrame(columns, index=plain_index(given.index), copy=False)
+        needed = [c for f in self.inputs if f not in self.with_gaps for c in f.expression.columns()]
         alone = needed if self._is_interval else responses + needed
         empty = {name: gaps(table[name]) for name in alone}
         if self._is_interval:
@@ -119,7 +127,11 @@ class Reader:
 
     def variables(self, table: pd.DataFrame) -> dict[Factor, Variable]:
         """Learn the inputs."""
-        return {f: Variable.learn(f, table, numeric=must) for f, must in self.inputs.items()}
+        found = {
+            factor: Variable.learn(factor, table, numeric=must, lenient=self.lenient)
+            for factor, must in self.inputs.items()
+        }
+        return {f: v.keeping_gaps(table) if f in self.with_gaps else v for f, v in found.items()}
 
     def rows(
         self, complete: Complete, response: Variable, variables: dict[Factor, Variable] | None
@@ -134,7 +146,9 @@ class Reader:
             counts, sampling = counts[known], sampling.take(known)
         y = response.read(table) if bounds is None else stand_in(bounds)
         variables = self.variables(table) if variables is None else variables
-        frame = {factor: variable.read(table) for factor, variable in variables.items()}
+        frame = Frame()
+        for variable in variables.values():
+            frame |= variable.entries(table, training=True)
         return Rows(table, kept, response, variables, frame, y, counts, bounds, sampling)
 
     def checked_bounds(self, bounds: np.ndarray | None) -> np.ndarray | None:
@@ -194,7 +208,9 @@ def warn_of_far_values(rows: Rows, expansion: np.ndarray | None = None) -> None:
     # Each column as the user gave it, since a transform would disguise a code.
     for name in dict.fromkeys(name for factor in numbers for name in factor.expression.columns()):
         values = Variable(Factor(Expression(name)), "number").read(rows.table)
-        plausibility.warn_of_far_values(name, values, expansion)
+        if (seen := ~np.isnan(values)).any():
+            own = None if expansion is None else expansion[seen]
+            plausibility.warn_of_far_values(name, values[seen], own)
     if rows.ends is not None:
         plausibility.warn_of_far_values(rows.response.factor.name, rows.y, expansion)
 

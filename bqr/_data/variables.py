@@ -1,6 +1,7 @@
 """Reading a formula's inputs from a table, the same way in fitting and in predicting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,14 @@ from bqr._data.tables import column
 from bqr._errors import listing
 
 Frame = dict[Factor, np.ndarray]
-"""Each factor's values: floats, or for a category the integer codes of its levels."""
+"""Each factor's values: floats, or for a category the integer codes of its levels.
+
+Where gaps are kept they hold a stand-in, and a mask under the factor's `gap_key` marks them. A frame
+with no such mask has no gaps.
+"""
+
+GAP_LEVEL = "(missing)"
+_MISSING, _UNSEEN = -1, -2
 
 _DAY = pd.Timedelta(days=1)
 _DESCRIPTIONS = {
@@ -45,25 +53,50 @@ def gaps(values: pd.Series) -> np.ndarray:
     return np.asarray(pd.isna(values.array))
 
 
+@lru_cache(maxsize=4096)
+def gap_key(factor: Factor) -> Factor:
+    """Return the key, in a frame, of the mask of a factor's gaps."""
+    expression = Expression(f"missing({factor.name})", "missing", (factor.expression,))
+    return Factor(expression, factor.categorical)
+
+
 @dataclass(frozen=True)
 class Variable:
     """A factor with what the training data showed of it: its kind, levels and time zone.
 
     Dates are read as days since 1970 (in UTC, if they have a zone), and durations as days.
+
+    If gaps are kept, `fill` is the value or the code that stands in for one. A category that
+    `has_gaps` in the training rows has a level for them. A level that is not among the `levels` is
+    read as missing if it is among the `unfitted`, which only dropped rows had, or if the variable
+    `takes_unseen` levels.
     """
 
     factor: Factor
     kind: str
     levels: tuple[str, ...] = ()
     zone: str | None = None
+    fill: float | None = None
+    has_gaps: bool = False
+    unfitted: tuple[str, ...] = ()
+    takes_unseen: bool = False
 
     @classmethod
-    def learn(cls, factor: Factor, table: pd.DataFrame, *, numeric: bool) -> "Variable":
-        """Find the kind of a factor. `numeric` says that its term cannot take a category."""
+    def learn(
+        cls, factor: Factor, table: pd.DataFrame, *, numeric: bool, lenient: bool = False
+    ) -> "Variable":
+        """Find the kind of a factor. `numeric` says that its term cannot take a category.
+
+        A `lenient` variable takes unseen levels, and reads year-month-day text as dates.
+        """
         if factor.expression.operation:
             return cls(factor, "number")
         values = column(table, factor.name)
         kind = "category" if factor.categorical else _kind(values, numeric=numeric)
+        is_text = kind == "category" and not isinstance(values.dtype, pd.CategoricalDtype)
+        if lenient and is_text and not factor.categorical and is_iso(values.drop_duplicates()):
+            values = _dates(values)
+            kind = _kind(values, numeric=True)
         if kind == "zoned":
             return cls(factor, kind, zone=zone_name(_dates(values).dt.tz))
         if kind != "category":
@@ -73,12 +106,62 @@ class Variable:
         declared = factor.categorical or isinstance(values.dtype, pd.CategoricalDtype)
         if numeric or not declared:
             _refuse_text(factor.name, present, numeric=numeric)
-        return cls(factor, kind, tuple(dict.fromkeys(map(level_label, present))))
+        return cls(
+            factor, kind, tuple(dict.fromkeys(map(level_label, present))), takes_unseen=lenient
+        )
+
+    def keeping_gaps(self, table: pd.DataFrame) -> "Variable":
+        """Choose a stand-in for gaps: the median, the commonest level, or a level of their own."""
+        values = self.read(table)
+        seen = values[~is_missing(values)]
+        if not seen.size:
+            raise ValueError(f"{self.factor.name!r} is missing in every row. Leave it out.")
+        has_gaps = len(seen) < len(values)
+        if not self.levels:
+            median = np.quantile(seen, 0.5, method="inverted_cdf")
+            return replace(self, fill=float(median), has_gaps=has_gaps)
+        levels = tuple(dict.fromkeys([*self.levels, *[GAP_LEVEL] * has_gaps]))
+        fill = levels.index(GAP_LEVEL) if has_gaps else int(np.bincount(seen).argmax())
+        return replace(self, levels=levels, fill=fill, has_gaps=has_gaps)
+
+    def with_unfitted(self, dropped: pd.DataFrame) -> "Variable":
+        """Note the levels that only some dropped rows have."""
+        if not self.levels or self.takes_unseen:
+            return self
+        known, labels = (
+            set(self.levels),
+            map(level_label, _levels(column(dropped, self.factor.name))),
+        )
+        return replace(self, unfitted=tuple(label for label in labels if label not in known))
+
+    def entries(
+        self, table: pd.DataFrame, *, new_levels: bool = False, training: bool = False
+    ) -> Frame:
+        """Return its part of a frame. Training rows have a mask only for a number with gaps."""
+        if self.fill is None:
+            return {self.factor: self.read(table, new_levels=new_levels)}
+        if self.levels:
+            values = self._codes(column(table, self.factor.name), new_levels)
+        else:
+            values = self.read(table)
+        gaps, fill = is_missing(values), self.fill
+        marked = values == _UNSEEN if self.levels and self.has_gaps else gaps
+        if new_levels and not self.has_gaps:
+            fill, marked = max(len(self.levels), values.max(initial=0) + 1), np.zeros_like(gaps)
+        frame = {
+            self.factor: np.where(gaps, fill, values).astype(values.dtype) if gaps.any() else values
+        }
+        if training and (self.levels or not self.has_gaps):
+            return frame
+        return frame | {gap_key(self.factor): marked}
 
     def read(self, table: pd.DataFrame, *, new_levels: bool = False) -> np.ndarray:
-        """Return the values. A missing one is NaN or code −1; new levels follow the known ones."""
+        """Return the values. A missing one is NaN or a negative code; new levels follow the known."""
         if self.kind == "category":
-            return self._codes(column(table, self.factor.name), new_levels)
+            codes = self._codes(column(table, self.factor.name), new_levels)
+            if self.has_gaps:
+                codes[codes < 0] = self.fill
+            return codes
         expression = self.factor.expression
         if not expression.operation:
             return numbers(column(table, expression.text), expression.text, self.kind)
@@ -114,6 +197,7 @@ class Variable:
             "kind": self.kind,
             "levels": self.levels,
             "zone": self.zone,
+            "gaps": [self.fill, self.has_gaps, self.unfitted, self.takes_unseen],
         }
 
     @classmethod
@@ -121,20 +205,32 @@ class Variable:
         """Undo `to_json`."""
         factor = Factor(Expression.from_json(node["expression"]), node["as_labels"])
         zone = node["zone"] and zone_name(node["zone"])
-        return cls(factor, node["kind"], tuple(node["levels"]), zone)
+        fill, has_gaps, unfitted, takes_unseen = node.get("gaps", (None, False, (), False))
+        levels = tuple(node["levels"])
+        return cls(
+            factor, node["kind"], levels, zone, fill, has_gaps, tuple(unfitted), takes_unseen
+        )
 
     def _codes(self, values: pd.Series, new_levels: bool) -> np.ndarray:
         refuse_rounded_labels(values)
         codes, found = pd.factorize(values)
         position = {level: code for code, level in enumerate(self.levels)}
-        recode = [position.setdefault(level_label(value), len(position)) for value in found]
+        unfitted, recode = set(self.unfitted), []
+        for label in map(level_label, found):
+            is_gap = not new_levels and (self.takes_unseen or label in unfitted)
+            code = (
+                position.get(label, _UNSEEN)
+                if is_gap
+                else position.setdefault(label, len(position))
+            )
+            recode.append(code)
         if len(position) > len(self.levels) and not new_levels:
             raise ValueError(
                 f"{self.factor.name!r} has levels that the fit has not seen: "
                 f"{listing(list(position)[len(self.levels) :])}. Use one of "
                 f"{listing(self.levels)}, or fit (1 | {self.factor.name}), which takes new groups."
             )
-        return np.array([*recode, -1], dtype=np.int32)[codes]
+        return np.array([*recode, _MISSING], dtype=np.int32)[codes]
 
 
 def is_category(factor: Factor, table: pd.DataFrame, *, numeric: bool) -> bool:
@@ -228,7 +324,7 @@ def numbers(
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
     kind = _kind(values, numeric=True)
-    if kind == "category" and expected in ("datetime", "zoned") and _is_iso(values):
+    if kind == "category" and expected in ("datetime", "zoned") and is_iso(values):
         values = _dates(values)
         kind = _kind(values, numeric=True)
     if kind != expected:
@@ -254,16 +350,21 @@ def numbers(
     return floats
 
 
-def _is_iso(values: pd.Series) -> bool:
+def is_iso(values: pd.Series) -> bool:
     """Say whether text is all year-month-day, the one spelling of a date that is never in doubt."""
     return bool(values.dropna().astype(str).str.match(r"\d{4}-\d\d-\d\d").all())
+
+
+def text_kinds(text: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """Mark the text that spells a number, and that which spells a date."""
+    is_number = text.str.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+    return is_number, text.str.fullmatch(r"\s*(\d{4}[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d).*")
 
 
 def _refuse_text(name: str, levels: pd.Index, *, numeric: bool) -> None:
     """Stop text where numbers are needed, and numbers or dates stored as text anywhere."""
     text = pd.Series(levels.astype(str))
-    is_number = text.str.fullmatch(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-    is_date = text.str.fullmatch(r"\s*(\d{4}[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d).*")
+    is_number, is_date = text_kinds(text)
     as_labels = "" if numeric else f" If they are labels, write C({quote(name)})."
     if is_number.mean() > 0.5:
         strays = text[~is_number]

@@ -63,8 +63,8 @@ class DistributionModel:
             most, scale, skew = (0, 0), *[replace(scale, intercept_sd=_HELD_SD)] * 2
         parts = [
             ("", design, None, replace(main, student_groups=True)),
-            ("log-scale ", *design.coarsened(scale_basis_size, most[0]), scale),
-            ("skew ", *design.coarsened(_skew_basis_size, most[1]), skew),
+            ("log-scale ", *design.coarsened(LOG_SCALE, scale_basis_size, most[0]), scale),
+            ("skew ", *design.coarsened(SKEW, _skew_basis_size, most[1]), skew),
         ]
         curves, column, slot, entry = [], 0, 0, 0
         for name, own, lift, defaults in parts:

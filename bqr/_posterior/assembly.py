@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bqr._data.rows import Rows
 from bqr._engines.problem import Estimate
 from bqr._likelihoods.distribution import LOCATION
 from bqr._maths.gaussian import Gaussian
@@ -14,6 +15,7 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, draw_inherited
 from bqr._stages.first import FirstStage
 from bqr._stages.preparation import Preparation
+from bqr._terms.gap_variances import with_gap_variances
 
 
 def assemble(
@@ -69,7 +71,7 @@ def assemble(
         seed,
         prepared.second.law if prepared.second else None,
     )
-    return constrained(posterior, rng)
+    return constrained(_with_gap_variances(posterior, data.source.rows), rng)
 
 
 def assemble_mass(first: FirstStage, seed: int, rng: np.random.Generator) -> Posterior:
@@ -80,4 +82,17 @@ def assemble_mass(first: FirstStage, seed: int, rng: np.random.Generator) -> Pos
     posterior = Posterior(
         first.model.design, taus, 0.0, 1.0, weights, covariances, False, True, seed
     )
+    posterior = _with_gap_variances(posterior, first.data.source.rows)
     return replace(constrained(posterior, rng), contradictions=())
+
+
+def _with_gap_variances(posterior: Posterior, rows: Rows) -> Posterior:
+    """Measure what each curve loses with an input, where missing inputs are kept."""
+    taus, law, means = len(posterior.taus), posterior.law, posterior.weights.means
+    means = means if law is None else np.vstack([means, law.means.T])
+    covariances = posterior.covariances + (law.covariances if law else [])
+    found = with_gap_variances(posterior.design, rows, means, covariances)
+    if found is covariances:
+        return posterior
+    law = law and replace(law, covariances=found[taus:])
+    return replace(posterior, covariances=found[:taus], law=law)

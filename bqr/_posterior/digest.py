@@ -4,7 +4,7 @@ import numpy as np
 
 from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
-from bqr._data.variables import Variable
+from bqr._data.variables import Variable, is_missing
 from bqr._maths.linalg import chunks
 from bqr._posterior.record import Digest, Record
 from bqr._terms.design import Design
@@ -58,8 +58,9 @@ def _feature_means(design: Design, rows: Rows) -> np.ndarray:
 def _range(variable: Variable, rows: Rows) -> np.ndarray:
     """Find the ends, and the typical value: the commonest level, or a median that occurs."""
     values = variable.read(rows.table)
+    values, counts = values[seen := ~is_missing(values)], rows.counts[seen]
     if variable.kind == "category":
-        typical = np.bincount(values, rows.counts).argmax()
+        typical = np.bincount(values, counts).argmax()
     else:
-        typical = np.quantile(values, 0.5, weights=rows.counts, method="inverted_cdf")
+        typical = np.quantile(values, 0.5, weights=counts, method="inverted_cdf")
     return np.array([values.min(), typical, values.max()], dtype=float)

@@ -82,7 +82,12 @@ class Posterior:
     def mass(self, side: int) -> "Posterior | None":
         """Return the curve behind one side's mass, for the same groups as these curves."""
         own = self.masses[side]
-        return own and replace(own, averaged=self.averaged)
+        if own is None:
+            return None
+        # Each curve has found terms of its own, so a term's position differs between them.
+        names = {self.design.terms[j].name for j in self.averaged}
+        positions = (j for j, term in enumerate(own.design.terms) if term.name in names)
+        return replace(own, averaged=tuple(positions))
 
     def row_maps(self, frame: Frame, rows: int) -> Iterator[RowMap]:
         """Yield the map of each τ."""

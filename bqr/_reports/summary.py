@@ -16,6 +16,7 @@ from bqr._reports.convergence import Mixing, failures
 from bqr._reports.display import Card, NotedTable
 from bqr._reports.tallies import Observed
 from bqr._terms.design import Design
+from bqr._terms.dot import describe_search
 
 
 def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
@@ -112,4 +113,10 @@ def _scores(rows: Observed, sigmas: np.ndarray) -> dict[str, np.ndarray]:
 def _notes(posterior: Posterior, record: Record) -> list[str]:
     notes = failures(posterior.taus, record) + wording.caveats(posterior.calibrated, record)
     name = posterior.design.response.factor.name
+    notes = describe_search(designs_of(posterior)) + notes
     return [posterior.domain.describe(name), *notes] if posterior.calibrated else notes
+
+
+def designs_of(posterior: Posterior) -> list[Design]:
+    """Return the design of the curves, and that of each mass."""
+    return [own.design for own in (posterior, *posterior.masses) if own]

@@ -47,7 +47,13 @@ class Proposal(NamedTuple):
     def key(self) -> tuple:
         """What tells it from other models. Designs with the same key differ only in accuracy."""
         curves = self.design.gp_terms
-        return self.waves, *(tuple(f.of_spread for f in t.basis.geometry.foci) for t in curves)
+        foci = (tuple(f.of_spread for f in t.basis.geometry.foci) for t in curves)
+        return self.extent, self.waves, *foci
+
+    @property
+    def extent(self) -> tuple:
+        """How far the ``auto()`` terms have grown."""
+        return tuple((term.name, term.tiers) for term in self.design.auto_terms)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The designs that are worth trying after a fit: other foci, larger bases, and finer detail."""
+"""The designs that are worth trying after a fit: more terms, other foci, larger bases, and finer detail."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.residuals import levels, normal_scores, spread_scores, without_leverage
 from bqr._stages.candidate import Candidate, Proposal
+from bqr._stages.search import extended_designs
 from bqr._terms.design import Design
 from bqr._terms.foci import MOST_FOCI, Focused, FocusSearch, TermLikelihood
 from bqr._terms.gp_term import ENDLESS
@@ -24,6 +25,7 @@ _POINTS_A_HALF_CYCLE = 2.5
 
 def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
     """Yield them one by one, since a better fit makes the rest needless."""
+    yield from extended_designs(candidate)
     for curve in (LOCATION, LOG_SCALE):
         yield from _other_foci(candidate, refiner, curve)
     for curve, found in enumerate(patterns(candidate, refiner)):

@@ -16,7 +16,8 @@ def select_designs(
     """Fit what the best candidate proposes, until it has no more. Returns those to average.
 
     Candidates with one key are one model, so a later one replaces an earlier one if its ELBO is
-    higher, or if it only has larger bases.
+    higher, or if it only has larger bases. Only those with the best one's ``auto()`` terms are
+    averaged, since a term in doubt enters by degrees through its amplitude.
     """
     pool = {c.proposal.key: c for c in first}
     pending: dict[tuple, Iterator[Proposal]] = {k: proposals(c, refiner) for k, c in pool.items()}
@@ -34,4 +35,5 @@ def select_designs(
             if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
                 pool[proposal.key], pending[proposal.key] = found, proposals(found, refiner)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
+    ranked = [c for c in ranked if c.proposal.extent == ranked[0].proposal.extent]
     return [c for c in ranked if c.log_odds >= ranked[0].log_odds - CLOSE] or ranked[:1]

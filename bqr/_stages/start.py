@@ -72,7 +72,7 @@ def flexible_theta(prior: Prior) -> np.ndarray:
     """
     theta = prior.start.copy()
     for position, entry in enumerate(prior.hyperparameters):
-        if entry.kind == "amplitude" and entry.free:
+        if entry.kind == "amplitude" and entry.free and not entry.is_estimated:
             theta[position] = max(theta[position], -0.5)
         if entry.kind == "lengthscale" and entry.free:
             theta[position] -= 1.2

@@ -12,7 +12,7 @@ import pyarrow as pa
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling
 from bqr._data.tables import plain
-from bqr._data.variables import level_label, zone_name
+from bqr._data.variables import gap_key, level_label, zone_name
 from bqr._storage.container import Node
 from bqr._terms.design import Design
 
@@ -28,6 +28,7 @@ def write(design: Design, rows: Rows | None, scales: Sequence[np.ndarray] | None
         "ends": rows.ends,
         "sampling": asdict(rows.sampling),
         "values": [rows.frame[factor] for factor in design.variables],
+        "gaps": [rows.frame.get(gap_key(factor)) for factor in design.variables],
         "scales": None if scales is None else np.stack(scales),
         "table": _to_arrow(rows.table),
     }
@@ -37,12 +38,14 @@ def read(node: Node | None, design: Design) -> tuple[Rows | None, list[np.ndarra
     """Rebuild the rows and each τ's row scales."""
     if node is None:
         return None, None
+    gaps = zip(map(gap_key, design.variables), node.get("gaps", ()), strict=False)
+    masks = {key: mask for key, mask in gaps if mask is not None}
     rows = Rows(
         table=pd.read_feather(io.BytesIO(node["table"].data)),
         kept=node["kept"],
         response=design.response,
         variables=design.variables,
-        frame=dict(zip(design.variables, node["values"], strict=True)),
+        frame=dict(zip(design.variables, node["values"], strict=True)) | masks,
         y=node["y"],
         counts=node["counts"],
         ends=node["ends"],
@@ -86,5 +89,5 @@ def _storable(values: pd.Series) -> pd.Series:
         pass
     if pd.api.types.infer_dtype(values) == "integer":
         # Past 64 bits, only a decimal keeps both a number's kind and all its digits.
-        return values.map(Decimal)
-    return values.astype(object).map(level_label)
+        return values.map(Decimal, na_action="ignore")
+    return values.astype(object).map(level_label, na_action="ignore")

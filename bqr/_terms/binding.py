@@ -10,9 +10,11 @@ from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Frame
 from bqr._maths.linalg import generalised_inverse
+from bqr._terms.auto_binding import AutoBinder
 from bqr._terms.bases import distinct_rows
 from bqr._terms.design import Design
-from bqr._terms.formula import Formula, GPSpec, GroupSpec, LinearSpec
+from bqr._terms.formula import AutoSpec, Formula, GPSpec, GroupSpec, LinearSpec
+from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_binding import bind_gp
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.groups import bind_groups
@@ -27,7 +29,10 @@ _COLLINEAR = 0.1
 
 def bind(formula: Formula, rows: Rows) -> Design:
     """Bind a formula to the rows that it is fitted to."""
-    terms = _economical(list(_bind_terms(formula, rows)), rows.frame)
+    binder = AutoBinder(rows)
+    terms = _economical(list(_bind_terms(formula, rows, binder)), rows.frame)
+    if any(variable.fill is not None for variable in rows.variables.values()):
+        terms.append(GapTerm.bind(rows))
     order = tuple(dict.fromkeys(term.effect_name for term in terms))
     terms, blocked = _blocks_last(terms)
     design = Design(formula, rows.response, rows.variables, tuple(terms), None, blocked, order)
@@ -36,7 +41,9 @@ def bind(formula: Formula, rows: Rows) -> Design:
     labels = {f: rows.frame[f] for f, variable in rows.variables.items() if variable.levels}
     groups = {f.name: codes for f, codes in labels.items() if f in design.groupings}
     rows.sampling.check_groups(groups, list(labels.values()))
-    return replace(design, collinear=_collinear(design, rows))
+    return replace(
+        design, collinear=_collinear(design, rows), search_space=binder.search_space(formula)
+    )
 
 
 def with_curves_in_offsets(formula: Formula, rows: Rows) -> Formula:
@@ -90,7 +97,7 @@ def _economical(terms: list[Term], frame: Frame) -> list[Term]:
     return terms
 
 
-def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
+def _bind_terms(formula: Formula, rows: Rows, binder: AutoBinder) -> Iterator[Term]:
     variables, frame, counts = rows.variables, rows.frame, rows.counts
     present = {
         frozenset(factor.name for factor in spec.factors)
@@ -106,6 +113,8 @@ def _bind_terms(formula: Formula, rows: Rows) -> Iterator[Term]:
             if key not in bound:
                 bound.add(key)
                 yield LinearTerm.bind(spec, variables, frame, counts, present)
+        elif isinstance(spec, AutoSpec):
+            yield binder.term(spec)
         elif isinstance(spec, GroupSpec):
             yield from bind_groups(spec, variables, frame, counts)
         elif isinstance(spec, GPSpec):

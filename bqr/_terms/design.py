@@ -12,11 +12,14 @@ from scipy import sparse
 from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
 from bqr._data.tables import as_table
-from bqr._data.variables import Frame, Variable, is_missing
+from bqr._data.variables import Frame, Variable, gap_key, is_missing
 from bqr._maths.features import Features, Matrix
 from bqr._maths.linalg import block_diagonal, chunks
+from bqr._terms.auto_binding import SearchSpace
+from bqr._terms.auto_term import AutoTerm
 from bqr._terms.bases import TermCovariance
-from bqr._terms.formula import Formula
+from bqr._terms.formula import Dot, Formula
+from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.groups import GroupCurves, GroupLines, GroupTerm
 from bqr._terms.prior import Place, Prior
@@ -31,7 +34,8 @@ _SMALL_MATRIX = 100_000
 _SPARSE_SHARE = 0.05
 """A matrix with a smaller share of entries that are not zero is quicker to use as a sparse one."""
 _KINDS: dict[str, type[Term]] = {
-    term.kind: term for term in (LinearTerm, GPTerm, GroupTerm, GroupLines, GroupCurves)
+    term.kind: term
+    for term in (LinearTerm, GPTerm, GroupTerm, GroupLines, GroupCurves, AutoTerm, GapTerm)
 }
 
 
@@ -63,6 +67,7 @@ class Design:
 
     `collinear` is the prior covariance that the linear terms need beyond their own, if their inputs
     move together. `order` names the effects as the formula lists them, which tables follow.
+    `search_space` has what the ``.`` of the formula may add.
     """
 
     formula: Formula
@@ -72,6 +77,7 @@ class Design:
     collinear: np.ndarray | None = None
     blocked: int = 0
     order: tuple[str, ...] = ()
+    search_space: SearchSpace = SearchSpace()  # noqa: RUF009
 
     @cached_property
     def places(self) -> list[Place]:
@@ -134,6 +140,11 @@ class Design:
         """The ``gp()`` terms, whose bases a fit may change."""
         return [term for term in self.terms if isinstance(term, GPTerm)]
 
+    @cached_property
+    def auto_terms(self) -> list[AutoTerm]:
+        """The ``auto()`` terms, which a fit may extend."""
+        return [term for term in self.terms if isinstance(term, AutoTerm)]
+
     @property
     def unpooled_size(self) -> int:
         """The number of dense weights, and of the linear terms' weights in the blocks."""
@@ -143,7 +154,8 @@ class Design:
     @cached_property
     def is_linear(self) -> bool:
         """Whether it has inputs, and only linear terms of them."""
-        return len(self.terms) > 1 and all(isinstance(term, LinearTerm) for term in self.terms)
+        terms = [term for term in self.terms if not isinstance(term, GapTerm)]
+        return len(terms) > 1 and all(isinstance(term, LinearTerm) for term in terms)
 
     @cached_property
     def is_monotone(self) -> bool:
@@ -180,13 +192,10 @@ class Design:
     def read(self, data: Any) -> tuple[Frame, np.ndarray]:
         """Read new rows. Returns the frame of the complete ones, and a mask that finds them."""
         table = as_table(data)
-        frame = {
-            factor: variable.read(table, new_levels=factor in self.groupings)
-            for factor, variable in self.variables.items()
-        }
-        complete = np.ones(len(table), dtype=bool)
-        for values in frame.values():
-            complete &= ~is_missing(values)
+        frame, complete = Frame(), np.ones(len(table), dtype=bool)
+        for factor, variable in self.variables.items():
+            frame |= variable.entries(table, new_levels=factor in self.groupings)
+            complete &= ~is_missing(frame[factor])
         return (frame if complete.all() else take(frame, complete)), complete
 
     def read_response(self, table: Any) -> np.ndarray:
@@ -197,6 +206,32 @@ class Design:
 
     def features(self, frame: Frame, rows: int, *, training: bool) -> Features:
         """Build X. At new rows, a term's features are zero where `Term.beyond` takes over."""
+        is_dense = self.auto_terms and not self._is_sparse
+        features = (self._dense_features if is_dense else self._local_features)(
+            frame, rows, training
+        )
+        return self._with_groups(features, frame, training) if self.blocked else features
+
+    def _dense_features(self, frame: Frame, rows: int, training: bool) -> Features:
+        matrix = np.empty((self.dense_size, rows))
+        for term, place in zip(self.terms[: len(self.terms) - self.blocked], self.places):  # noqa: B905
+            matrix[place.columns] = term.dense(frame, rows, training=training)
+            matrix[place.columns, self._lacking(term, frame)] = 0
+        return Features(matrix.T)
+
+    def _lacking(self, term: Term, frame: Frame) -> np.ndarray | slice:
+        """Select the rows where a term has no value, since the term for gaps stands in for it."""
+        if not self._learnt_gaps or term.takes_new_levels or isinstance(term, GapTerm):
+            return slice(0)
+        keys = [gap_key(factor) for factor in term.factors if factor in self._learnt_gaps]
+        masks = [frame[key] for key in keys if key in frame]
+        return np.any(masks, axis=0) if masks else slice(0)
+
+    @cached_property
+    def _learnt_gaps(self) -> set[Factor]:
+        return {f for term in self.terms if isinstance(term, GapTerm) for f in term.learnt}
+
+    def _local_features(self, frame: Frame, rows: int, training: bool) -> Features:
         p, width = self.dense_size, self._entries[-1].stop
         columns, values = np.empty((rows, width), dtype=np.int32), np.empty((rows, width))
         for part in chunks(rows, width):
@@ -210,15 +245,14 @@ class Design:
                 at[own, : term.width] = local + place.columns.start
                 if term.width < at.shape[1]:
                     at[own, term.width :], found[own, term.width :] = place.columns.start, 0
+                found[self._lacking(term, piece)] = 0
         if rows * p <= _SMALL_MATRIX and not self._is_sparse:
             cells = columns + p * np.arange(rows)[:, None]
             matrix = np.bincount(cells.ravel(), values.ravel(), rows * p).reshape(rows, p)
-            features = Features(matrix @ self._mixing)
-        else:
-            starts = np.arange(0, rows * width + 1, width, dtype=np.int32)
-            entries = values.ravel(), columns.ravel(), starts
-            features = Features(sparse.csr_array(entries, (rows, p)), self._mixing)
-        return self._with_groups(features, frame, training) if self.blocked else features
+            return Features(matrix @ self._mixing)
+        starts = np.arange(0, rows * width + 1, width, dtype=np.int32)
+        matrix = sparse.csr_array((values.ravel(), columns.ravel(), starts), (rows, p))
+        return Features(matrix, self._mixing)
 
     def prior(self, hyperpriors: Hyperpriors) -> Prior:
         """Build the prior of the weights."""
@@ -252,6 +286,7 @@ class Design:
             "offsets": [positions[factor] for factor in self.formula.offsets],
             "blocked": self.blocked,
             "order": list(self.order),
+            "dot": self.formula.dot and list(self.formula.dot),
         }
 
     @classmethod
@@ -262,6 +297,8 @@ class Design:
         censoring = node.get("censoring") and Censoring.from_json(node["censoring"])
         offsets = tuple(variables[position].factor for position in node["offsets"])
         formula = Formula(node["formula"], response.factor, (), censoring, offsets)
+        if dot := node.get("dot"):
+            formula = formula._replace(dot=Dot(dot[0], tuple(dot[1]), tuple(dot[2]), dot[3]))
         by_factor = {variable.factor: variable for variable in variables}
         return cls(
             formula, response, by_factor, terms, None, node["blocked"], tuple(node.get("order", ()))
@@ -274,14 +311,14 @@ class Design:
         return replace(self, terms=tuple(term for _, term in kept), blocked=blocked)
 
     def coarsened(
-        self, basis_size: Callable[[int, int], int], most_weights: float
+        self, curve: int, basis_size: Callable[[int, int], int], most_weights: float
     ) -> "tuple[Design, WeightMap]":
-        """Return a design for a smoother curve, and the map from its weights to this one's.
+        """Return a design for log s or the skew, and the map from its weights to this one's.
 
         `basis_size` gives a GP's new size, from its size and its number of inputs. A term that
         still has more than `most_weights` is left out, but for the intercept.
         """
-        pairs = [term.coarsened(basis_size) for term in self.terms]
+        pairs = [term.in_curve(curve, basis_size) for term in self.terms]
         terms = [term if term and term.size <= most_weights else None for term, _ in pairs]
         terms[0] = self.terms[0]
         coarse = replace(self.with_terms(terms), collinear=None)
@@ -322,6 +359,7 @@ class Design:
             cells = columns % size + size * np.arange(len(own))[:, None]
             run = np.bincount(cells.ravel(), values.ravel(), len(own) * size).reshape(-1, size)
             local[own, place.columns] = run if term.mixing is None else run @ term.mixing
+            local[self._lacking(term, frame), place.columns] = 0
         return replace(features, groups=groups, local=local, group_count=count)
 
     @cached_property

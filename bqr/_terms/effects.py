@@ -13,7 +13,9 @@ import numpy as np
 from scipy import sparse
 
 from bqr._errors import unknown
+from bqr._terms.auto_term import AutoTerm
 from bqr._terms.design import Design
+from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_term import GPTerm
 from bqr._terms.terms import LinearTerm, Term
 
@@ -23,7 +25,7 @@ Monomial = frozenset[tuple[str, str | None]]
 
 def effect_names(design: Design) -> list[str]:
     """Name the effects, the intercept first. The curves of a ``by=`` are one effect."""
-    return list(dict.fromkeys(term.effect_name for _, term in _as_listed(design)))
+    return list(dict.fromkeys(term.effect_name for _, term in _as_listed(design) if term.is_shown))
 
 
 def _as_listed(design: Design) -> list[tuple[int, Term]]:
@@ -41,6 +43,10 @@ def isolated(
     own = [j for j, term in enumerate(design.terms) if term.effect_name == name]
     first = design.terms[own[0]]
     kept = sorted({0, *own, *([_height_term(design, first)] if isinstance(first, GPTerm) else [])})
+    # The term for gaps says where the others have no value.
+    gaps = [j for j, term in enumerate(design.terms) if isinstance(term, GapTerm) and term.learnt]
+    if gaps and set(first.factors) & set(design.terms[gaps[0]].factors):
+        kept = sorted({*kept, *gaps})
     matrix = _selection(design, own)
     if isinstance(first, LinearTerm):
         # The intercept's effect is the mean of all the linear terms, and each of those loses its own.
@@ -51,9 +57,8 @@ def isolated(
     else:
         matrix = matrix - _gp_means(design, means, own)
     part = design.with_terms([term if j in kept else None for j, term in enumerate(design.terms)])
-    part = replace(
-        part, variables={f: design.variables[f] for term in part.terms for f in term.factors}
-    )
+    read = [t for t in part.terms if t is first or not isinstance(t, GapTerm)]
+    part = replace(part, variables={f: design.variables[f] for t in read for f in t.factors})
     matrix = matrix[_positions(design, kept)]
     if matrix[: part.dense_size, design.dense_size :].nnz:
         return kept, replace(part, blocked=0), matrix
@@ -69,12 +74,13 @@ def per_unit(design: Design) -> tuple[Design, float, str | None]:
 
     Returns it, the factor for its curve, and the name of z. Any other effect is left as it is.
     """
-    *others, term = design.terms
-    if not isinstance(term, GPTerm) or not term.multipliers:
+    term = next((t for t in design.gp_terms if t.multipliers), None)
+    if term is None:
         return design, 1.0, None
     (z,), curve = term.multipliers, replace(term, multipliers=())
     variables = {factor: design.variables[factor] for factor in curve.factors}
-    return replace(design, terms=(*others, curve), variables=variables), 1 / z.spread, z.factor.name
+    terms = tuple(curve if own is term else own for own in design.terms)
+    return replace(design, terms=terms, variables=variables), 1 / z.spread, z.factor.name
 
 
 def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], sparse.csr_array]:
@@ -160,6 +166,11 @@ def _gp_means(design: Design, means: np.ndarray, among: Iterable[int]) -> sparse
     rows, columns, values = [np.empty(0, int)], [np.empty(0, int)], [np.empty(0)]
     for j in among:
         term = design.terms[j]
+        if isinstance(term, AutoTerm | GapTerm):
+            own = _positions(design, [j])
+            rows.append(np.zeros(len(own), int))
+            columns.append(own)
+            values.append(means[own])
         if not isinstance(term, GPTerm) or term.multipliers:
             continue
         own, levels = _positions(design, [j]), _positions(design, [_height_term(design, term)])

@@ -104,7 +104,35 @@ class OffsetSpec(NamedTuple):
         return (self.factor,)
 
 
-TermSpec = LinearSpec | GroupSpec | GPSpec | OffsetSpec
+class AutoSpec(NamedTuple):
+    """``auto(a)`` or ``auto(a, b)``, with a period or None for each input.
+
+    `is_found` says that it comes from the ``.``.
+    """
+
+    inputs: tuple[Factor, ...]
+    periods: tuple[Any, ...]
+    is_found: bool = False
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """The inputs."""
+        return tuple(dict.fromkeys(self.inputs))
+
+
+TermSpec = LinearSpec | GroupSpec | GPSpec | OffsetSpec | AutoSpec
+
+
+class Dot(NamedTuple):
+    """A formula with a ``.``, as the text of its `response` and of the terms `written` beside that.
+
+    `removed` names the columns that are subtracted, and `note` says which others are left out.
+    """
+
+    response: str
+    written: tuple[str, ...]
+    removed: tuple[str, ...]
+    note: str = ""
 
 
 class Formula(NamedTuple):
@@ -115,6 +143,12 @@ class Formula(NamedTuple):
     terms: tuple[TermSpec, ...]
     censoring: Censoring | None = None
     offsets: tuple[Factor, ...] = ()
+    dot: Dot | None = None
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether it has a ``.`` or an ``auto()``."""
+        return self.dot is not None or any(isinstance(term, AutoSpec) for term in self.terms)
 
     @property
     def inputs(self) -> dict[Factor, bool]:
@@ -123,6 +157,8 @@ class Formula(NamedTuple):
         numeric = {factor for term in curves for factor in term.inputs + term.multipliers}
         groups = [term for term in self.terms if isinstance(term, GroupSpec)]
         numeric |= {f for term in groups for f in term.factors if f not in term.grouping}
+        for term in (term for term in self.terms if isinstance(term, AutoSpec)):
+            numeric |= {f for f, p in zip(term.inputs, term.periods, strict=True) if p is not None}
         read = {factor: factor in numeric for term in self.terms for factor in term.factors}
         return read | dict.fromkeys(self.offsets, True)
 
@@ -132,7 +168,9 @@ def parse(text: str) -> Formula:
     if not isinstance(text, str):
         raise TypeError(f"The formula must be a string, {_EXAMPLE}; got {type(text).__name__}.")
     parser = _Parser(text)
-    sides = _TOKEN.sub(parser.translate, text).split("\0")
+    dot = parser.dot()
+    written = text if dot is None else f"{dot.response} ~ {' + '.join(dot.written) or 1}"
+    sides = _TOKEN.sub(parser.translate, written).split("\0")
     if len(sides) != 2 or not all(side.strip() for side in sides):
         raise ValueError(f"A formula is a response, '~' and terms, {_EXAMPLE}; got {text!r}.")
     try:
@@ -150,6 +188,8 @@ def parse(text: str) -> Formula:
         if isinstance(term, GroupSpec):
             key = "|", frozenset(term.grouping)
             unique[key] = parser.merged(unique.get(key, term), term)
+        elif isinstance(term, AutoSpec):
+            unique.setdefault(("auto", frozenset(zip(*term[:2], strict=True))), term)
         else:
             unique.setdefault(
                 frozenset(term.factors) if isinstance(term, LinearSpec) else term, term
@@ -165,7 +205,7 @@ def parse(text: str) -> Formula:
     parser.check_monotone(list(unique.values()))
     offsets = tuple(term.factor for term in unique.values() if isinstance(term, OffsetSpec))
     others = tuple(term for term in unique.values() if not isinstance(term, OffsetSpec))
-    return Formula(text, response, others, censoring, offsets)
+    return Formula(text, response, others, censoring, offsets, dot)
 
 
 class _Parser:
@@ -175,11 +215,43 @@ class _Parser:
 
     def translate(self, token: re.Match[str]) -> str:
         """Swap each name for a placeholder, so that keywords and odd names are plain columns."""
-        if name := token["name"] or (token["quoted"] or "").replace("``", "`"):
+        if name := _name(token):
             placeholder = f"n{len(self.names)}"
             self.names[placeholder] = name
             return f" {placeholder} "
         return "\0" if token[0] == "~" else _SPELLINGS.get(token[0], token[0])
+
+    def dot(self) -> Dot | None:
+        """Split the terms at the signs outside brackets, if one of them is a ``.``."""
+        tokens = list(_TOKEN.finditer(self.text))
+        tilde = next((token for token in tokens if token[0] == "~"), None)
+        after = [token for token in tokens if tilde and token.start() > tilde.start()]
+        if tilde is None or not any(token[0] == "." for token in after):
+            return None
+        depth, pieces = 0, [("+", list[re.Match[str]]())]
+        for token in after:
+            depth += (token[0] in "([") - (token[0] in ")]")
+            if token[0] in ("+", "-") and not depth:
+                pieces.append((token[0], []))
+            else:
+                pieces[-1][1].append(token)
+        written, removed = [], []
+        for sign, own in pieces:
+            text, names = (
+                "".join(token[0] for token in own).strip(),
+                list(filter(None, map(_name, own))),
+            )
+            marks = "".join("n" if _name(token) else token[0].strip() for token in own)
+            if sign == "-" and re.fullmatch(r"n|\(n(\+n)*\)", marks):
+                removed += names
+            elif sign == "-" or not text or (text != "." and any(t[0] == "." for t in own)):
+                raise self.error(
+                    "A '.' is a term of its own, from which columns can be subtracted, as in "
+                    "'y ~ gp(age) + . - id'. It finds interactions by itself."
+                )
+            elif text != ".":
+                written.append(text)
+        return Dot(self.text[: tilde.start()].strip(), tuple(written), tuple(removed))
 
     def error(self, remedy: str) -> ValueError:
         shown = self.text if len(self.text) < 200 else f"{self.text[:200]}…"
@@ -228,7 +300,7 @@ class _Parser:
                 return []
             case ast.Constant(0) | ast.BinOp(op=ast.Sub()) | ast.UnaryOp(ast.USub()):
                 raise self.error(
-                    "Every model has an intercept, and terms cannot be removed. "
+                    "Every model has an intercept, and terms cannot be removed, except from a '.'. "
                     "For a difference, write I(a - b); for a name with a hyphen, `a-b`."
                 )
             case ast.BinOp(op=ast.Add()):
@@ -248,6 +320,8 @@ class _Parser:
                 spec = self.gp(node)
                 # Each level needs its own height, so that its curve can be centred.
                 return [LinearSpec((spec.by,)), spec] if spec.by else [spec]
+            case ast.Call(ast.Name(name)) if self.names[name] == "auto":
+                return [self.auto(node)]
             case ast.Call(ast.Name(name), [argument], []) if self.names[name] == "offset":
                 return [OffsetSpec(Factor(self.expression(argument)))]
         return [LinearSpec((self.factor(node),))]
@@ -337,7 +411,7 @@ class _Parser:
                 return Expression(f" {sign} ".join(map(_bracketed, parts)), sign, parts)
             case ast.Call(ast.Name(name), arguments, keywords):
                 function = self.names[name]
-                if function in ("gp", "C", "offset"):
+                if function in ("gp", "auto", "C", "offset"):
                     raise self.error(f"{function}() cannot be used this way.")
                 if function in SPELLINGS:
                     raise self.error(
@@ -345,7 +419,7 @@ class _Parser:
                         f"in Surv(log(time), event)."
                     )
                 if function not in FUNCTIONS:
-                    raise unknown("function", function, ["gp", "C", "offset", *FUNCTIONS])
+                    raise unknown("function", function, ["gp", "auto", "C", "offset", *FUNCTIONS])
                 if len(arguments) != 1 or keywords:
                     raise self.error(f"{function}() takes one argument.")
                 argument = self.expression(arguments[0])
@@ -387,6 +461,22 @@ class _Parser:
             raise self.error("A periodic gp() takes one input. Add the others as separate terms.")
         return spec
 
+    def auto(self, call: ast.Call) -> AutoSpec:
+        inputs = tuple(map(self.factor, call.args))
+        periods: tuple[Any, ...] = (None,) * len(inputs)
+        for keyword in call.keywords:
+            if (option := self.names.get(keyword.arg or "", "**")) != "period":
+                raise unknown("auto() option", option, ["period"])
+            given = self.literal(keyword.value)
+            periods = given if isinstance(given, tuple) else (given,)
+        if len(periods) != len(inputs) or len(call.keywords) > 1:
+            raise self.error(
+                "period= has a value for each input, as in auto(t, x, period=(7, None))."
+            )
+        if len(inputs) not in (1, 2) or len(set(zip(inputs, periods, strict=True))) < len(inputs):
+            raise self.error("auto() takes one input or two different ones, as in auto(a, b).")
+        return AutoSpec(inputs, periods)
+
     def level_factor(self, node: ast.expr) -> Factor:
         match node:
             case ast.Constant(str() as column):
@@ -408,6 +498,11 @@ class _Parser:
         if isinstance(number, Expression) and number.columns():
             raise self.error("An option of gp() is a number, a list of numbers or a quoted word.")
         return number if isinstance(number, float) else float(number.evaluate(None))  # type: ignore[arg-type]
+
+
+def _name(token: re.Match[str]) -> str:
+    """Return the column that a token names, or nothing."""
+    return token["name"] or (token["quoted"] or "").replace("``", "`")
 
 
 def _bracketed(part: Expression | float) -> str:

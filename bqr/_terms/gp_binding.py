@@ -51,8 +51,8 @@ def bind_gp(
         multipliers = tuple(
             n._replace(centre=0.0, spread=math.hypot(n.centre, n.spread)) for n in multipliers
         )
-    period = None if spec.period is None else _positive("period", spec.period, kinds[0])
-    amplitude = None if spec.amplitude is None else _positive("amplitude", spec.amplitude)
+    period = None if spec.period is None else positive_option("period", spec.period, kinds[0])
+    amplitude = None if spec.amplitude is None else positive_option("amplitude", spec.amplitude)
     lengthscale = _fixed_lengthscale(spec, numbers, kinds, period)
     geometry = Geometry(
         spec.kernel, None if period is None else 1.0, spec.shared and len(numbers) > 1
@@ -144,12 +144,14 @@ def _fixed_lengthscale(
         )
     units = [period or number.spread * SPAN_IN_SDS for number in numbers]
     return (
-        np.array([_positive("lengthscale", *pair) for pair in zip(values, kinds, strict=True)])
+        np.array(
+            [positive_option("lengthscale", *pair) for pair in zip(values, kinds, strict=True)]
+        )
         / units
     )
 
 
-def _positive(option: str, value: Any, kind: str = "number") -> float:
+def positive_option(option: str, value: Any, kind: str = "number") -> float:
     """Read an option: a positive number or, for an input that is a time, a span such as "7D"."""
     if isinstance(value, str) and kind != "number":
         try:

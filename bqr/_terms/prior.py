@@ -24,7 +24,10 @@ _NARROWEST_SPAN = 40
 
 
 class Hyperparameter(NamedTuple):
-    """One entry of θ. `unit` turns a standardised value into the user's units."""
+    """One entry of θ. `unit` turns a standardised value into the user's units.
+
+    `is_estimated` says that the `start` suits the rows already.
+    """
 
     term: str
     kind: str
@@ -33,6 +36,7 @@ class Hyperparameter(NamedTuple):
     prior: LogDensity
     start: float
     free: bool
+    is_estimated: bool = False
 
     @property
     def label(self) -> str:

@@ -139,6 +139,20 @@ class Term(ABC):
         return self.name
 
     @property
+    def is_shown(self) -> bool:
+        """Whether it has an effect to report."""
+        return True
+
+    def dense(self, frame: Frame, rows: int, *, training: bool) -> np.ndarray:
+        """Return the features of all its weights, with shape (weights, rows)."""
+        columns, values = self.local(frame, rows, training=training)
+        cells = columns.astype(np.intp) * rows + np.arange(rows)[:, None]
+        found = np.bincount(cells.ravel(), values.ravel(), self.size * rows)
+        if (mixing := self.mixing) is not None:
+            found = mixing.T @ found.reshape(self.size // len(mixing), len(mixing), rows)
+        return found.reshape(self.size, rows)
+
+    @property
     def smooth_inputs(self) -> tuple[Factor, ...]:
         """The factors along which it is a curve. Any other factor then selects that curve."""
         return ()
@@ -210,6 +224,12 @@ class Term(ABC):
         None stands for the identity.
         """
         return self, None
+
+    def in_curve(
+        self, curve: int, basis_size: Callable[[int, int], int]
+    ) -> "tuple[Term | None, np.ndarray | None]":
+        """Do as `coarsened` does, for log s (the `curve` 1) or for the skew (2)."""
+        return self.coarsened(basis_size)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
         """Return its covariance in a sum of curves, each a prior, its θ and a factor."""

@@ -95,13 +95,18 @@ def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
         bounds=bounds or "auto",
         discrete="auto" if discrete is None else discrete,
         link=link,
+        missing=model._missing,
     )
     levels = {
         factor.name: rows.frame[factor]
         for factor, variable in rows.variables.items()
         if variable.kind == "category" and factor not in model._design.groupings
+        if not (variable.takes_unseen and variable.fill is not None)
     }
-    predict = partial(_model_curves, rebuild, options, rows.table, rows.counts, rows.sampling)
+    # The rows keep only the columns that are read, and a formula may subtract others from its dot.
+    removed = dot.removed if (dot := model._design.formula.dot) else ()
+    table = rows.table.assign(**{name: 0 for name in removed if name not in rows.table})
+    predict = partial(_model_curves, rebuild, options, table, rows.counts, rows.sampling)
     return Contender(np.array(model.quantiles), predict, levels)
 
 

@@ -1,0 +1,178 @@
+"""The ways in which a design's ``auto()`` terms can grow, and the prior odds against each."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bqr._data.variables import Frame
+from bqr._terms.auto_term import AutoTerm, Tier
+from bqr._terms.design import Design
+from bqr._terms.margins import Cycle, Margin
+
+_FIRST_DEGREES = {(0, 1): 9, (0, 2): 5, (1, 1): 4, (1, 2): 3}
+"""The degree at which a term enters, by the curve and by its number of inputs."""
+_AMPLE_SIZE, _LARGEST_SIZE = 48, 200
+_SMALL_SD = 0.02
+_FIRST_SPREADS, _FIRST_SKEWS = (6, 30), (3, 8)
+"""So many of the strongest terms start in log s and in the skew, if they have few enough levels."""
+
+
+class Extension(NamedTuple):
+    """New tiers for a `term` in one `curve`, up to each of some `degrees`. The term may be new.
+
+    Extensions of one `family` are equally likely beforehand.
+    """
+
+    term: AutoTerm
+    curve: int
+    degrees: tuple[int, ...]
+    family: str
+
+    @property
+    def size(self) -> int:
+        """The number of new weights."""
+        return self.term.count(self.degrees[-1]) - self.term.count(self.term.top(self.curve))
+
+    def variances(self) -> list[np.ndarray]:
+        """Return each tier's prior variances, at an amplitude of 1."""
+        lows = self.term.top(self.curve), *self.degrees
+        return [self.term.variances(*ends) for ends in zip(lows, self.degrees, strict=False)]
+
+    def features(self, frame: Frame) -> np.ndarray:
+        """Return the new functions times their prior sds, as (function, row)."""
+        functions = self.term.functions(frame, self.term.top(self.curve), self.degrees[-1])
+        functions *= np.sqrt(np.concatenate(self.variances()))[:, None]
+        return functions
+
+
+class Odds:
+    """The prior odds of extensions to one curve of a design.
+
+    Each family has an unknown share of real members, with a uniform prior. So if k of m are in, the
+    odds against one more are (m − k)/(k + 1), which allows for the size of the search (Scott and
+    Berger 2010).
+    """
+
+    def __init__(self, design: Design, curve: int) -> None:
+        terms, (paired, further) = design.auto_terms, design.search_space
+        self._taken = Counter(_family(term) for term in terms if term.tiers[curve])
+        self._taken["detail"] = sum(len(term.tiers[curve][2:]) for term in terms)
+        self._members = Counter(map(_family, terms))
+        self._members["pair"] = max(self._members["pair"], math.comb(len(paired), 2))
+        self._members["further"] = max(self._members["further"], len(further))
+        self._members["detail"] = self._taken["detail"] + len(terms)
+
+    def price(self, extension: Extension) -> float:
+        """Return the log odds against an extension. A written term needs no evidence to enter g."""
+        if extension.term.is_idle and not extension.term.is_found and not extension.curve:
+            return -np.inf
+        taken = self._taken[extension.family]
+        price = math.log(max(self._members[extension.family] - taken, 1) / (taken + 1))
+        return max(price, 0.0 if extension.family == "column" else 1.0)
+
+    def take(self, extension: Extension) -> None:
+        """Count an extension as made."""
+        self._taken[extension.family] += 1
+
+
+def of_present_terms(design: Design, curve: int) -> Iterator[Extension]:
+    """Yield the next tiers of each term."""
+    return filter(None, (_next(term, curve) for term in design.auto_terms))
+
+
+def of_further_terms(design: Design, curve: int) -> Iterator[Extension]:
+    """Yield the cycles, and the numbers as labels, that are not yet terms."""
+    names = {term.name for term in design.terms}
+    for margin in design.search_space.further:
+        term = AutoTerm.of(margin)
+        if term.name not in names and (not curve or isinstance(margin, Cycle)):
+            yield from filter(None, [_next(term, curve)])
+
+
+def of_pair(design: Design, curve: int, a: Margin, b: Margin) -> Extension | None:
+    """Return a new interaction, unless a term already crosses its inputs or it is too large."""
+    for term in design.terms:
+        if isinstance(term, AutoTerm):
+            if {id(a), id(b)} == set(map(id, term.margins)):
+                return None
+        elif term.smooth_inputs and {a.factor, b.factor} <= set(term.factors):
+            return None
+    return _next(AutoTerm.of(a, b), curve)
+
+
+def margins_to_pair(design: Design) -> list[Margin]:
+    """List the margins that may enter pairs, with those of the strongest terms first."""
+    sds = {id(t.margins[0]): _strength(t) for t in design.auto_terms if len(t.margins) == 1}
+    return sorted(design.search_space.paired, key=lambda margin: -sds.get(id(margin), np.inf))
+
+
+def extended(design: Design, chosen: Sequence[tuple[Extension, Sequence[float]]]) -> Design:
+    """Make some extensions, each with the sd at which each of its tiers starts."""
+    terms = {term.name: term for term in design.auto_terms}
+    for extension, sds in sorted(chosen, key=lambda pair: pair[0].curve):
+        term = terms.get(extension.term.name, extension.term)
+        tiers = list(term.tiers)
+        tiers[extension.curve] += tuple(map(Tier, extension.degrees, sds))
+        # A quantile is written in the functions of g, so g must have all those of log s.
+        if not tiers[0]:
+            first = _next(term, 0) or extension
+            tiers[0] = tuple(Tier(degree, _SMALL_SD) for degree in first.degrees)
+        if tiers[0][-1].degree < extension.degrees[-1]:
+            tiers[0] += (Tier(extension.degrees[-1], _SMALL_SD),)
+        terms[term.name] = replace(term, tiers=tuple(tiers))
+    return _with_auto_terms(design, terms)
+
+
+def with_first_spreads(design: Design) -> Design:
+    """Put the strongest one-input terms in log s and in the skew, where no evidence is in yet."""
+    single = [term for term in design.auto_terms if len(term.margins) == 1 and not term.is_idle]
+    terms = {term.name: term for term in design.auto_terms}
+    for rank, term in enumerate(sorted(single, key=_strength, reverse=True)):
+        spread, skew = (rank < n and term.count(1) <= m for n, m in (_FIRST_SPREADS, _FIRST_SKEWS))
+        if spread and (first := _next(term, 1)):
+            in_spread = tuple(Tier(degree, 0.1 / j) for j, degree in enumerate(first.degrees, 1))
+            tiers = term.tiers[0], in_spread, (Tier(1, _SMALL_SD),) * skew
+            terms[term.name] = replace(term, tiers=tiers)
+    return _with_auto_terms(design, terms)
+
+
+def without_auto_terms(design: Design) -> Design:
+    """Keep the other terms."""
+    return design.with_terms([None if isinstance(t, AutoTerm) else t for t in design.terms])
+
+
+def _with_auto_terms(design: Design, terms: dict[str, AutoTerm]) -> Design:
+    """Replace terms by name. New ones go last among the dense terms, and last in tables."""
+    first, names = len(design.terms) - design.blocked, {term.name for term in design.auto_terms}
+    new = [term for name, term in terms.items() if name not in names]
+    dense = [terms[t.name] if isinstance(t, AutoTerm) else t for t in design.terms[:first]]
+    order = (*design.order, *(term.name for term in new))
+    return replace(design, terms=(*dense, *new, *design.terms[first:]), order=order)
+
+
+def _strength(term: AutoTerm) -> float:
+    return math.hypot(*(tier.sd for tier in term.tiers[0]))
+
+
+def _family(term: AutoTerm) -> str:
+    margin, *others = term.margins
+    is_further = margin.period or term.name.startswith("auto(C(") != margin.factor.categorical
+    return "pair" if others else "further" if is_further else "column"
+
+
+def _next(term: AutoTerm, curve: int) -> Extension | None:
+    """Return a term's first two tiers in a curve, or else one more with two or three times the size."""
+    if low := term.top(curve):
+        top = min(3 * low if len(term.margins) == 1 else 2 * low - (low > 2), term.most_degree)
+        is_allowed = top > low and term.count(top) <= _LARGEST_SIZE
+        return Extension(term, curve, (top,), "detail") if is_allowed else None
+    top = min(_FIRST_DEGREES[curve, len(term.margins)], term.most_degree)
+    while top > 1 and term.count(top) > _AMPLE_SIZE:
+        top -= 1
+    if term.count(top) > _LARGEST_SIZE and term.is_found:
+        return None
+    return Extension(term, curve, (1, top) if top > 1 else (1,), _family(term))
