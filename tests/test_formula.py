@@ -175,7 +175,7 @@ def test_a_long_sum_is_read():
         ("y ~ ", "a response, '~' and terms"),
         ("y ~ x ~ z", "a response, '~' and terms"),
         ("y ~ gp(x", "brackets"),
-        ("y ~ .", "Name each column"),
+        ("y ~ x +", "Name each column"),
         ("y ~ x z", "backticks"),
         ("y ~ x # z", "Cannot read"),
         ("y ~ x - 1", "intercept"),
