@@ -12,6 +12,7 @@ import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
+from pytensor.graph import rewrite_graph
 
 import bqr
 
@@ -108,14 +109,18 @@ def test_a_fit_by_numpyro_agrees_with_gibbs(line, elsewhere):
 
 def test_the_distribution_has_second_derivatives(graphs):
     graph = graphs["distribution"]
-    start = graph.initial_point()
-    hessian = graph.compile_d2logp(negate_output=False)(start)
-    assert np.isfinite(hessian).all()
-    gradient, rng = graph.compile_dlogp(), np.random.default_rng(0)
-    step = {v.name: 1e-4 * rng.normal(size=v.type.shape) for v in graph.value_vars}
-    ends = [gradient({n: start[n] + side * step[n] for n in step}) for side in (1, -1)]
-    expected = hessian @ np.concatenate(list(step.values()), axis=None)
-    np.testing.assert_allclose((ends[0] - ends[1]) / 2, expected, atol=2e-6)
+    values, rng = graph.value_vars, np.random.default_rng(0)
+    steps = [value.type() for value in values]
+    gradient = pytensor.grad(rewrite_graph(graph.logp()), values)
+    along = sum((slope * step).sum() for slope, step in zip(gradient, steps, strict=True))
+    both = pytensor.function([*values, *steps], [along, *pytensor.grad(along, values)])
+
+    # Any entry of the Hessian that was not finite would show in its product with a random vector.
+    a, b = ([rng.normal(size=value.type.shape) for value in values] for _ in range(2))
+    _, *product = both(*(0 * x for x in a), *a)
+    ends = [both(*(side * x for x in b), *a)[0] for side in (1e-4, -1e-4)]
+    found = np.concatenate(product, axis=None) @ np.concatenate(b, axis=None)
+    assert found == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["with w", "distribution"])

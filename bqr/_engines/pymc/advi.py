@@ -12,6 +12,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.pytensorf import floatX
 
 from bqr._engines.problem import Estimate, Problems
 from bqr._engines.pymc import quantiles
@@ -59,7 +60,7 @@ class Optimiser:
         self.inference = kind(model=model, random_seed=seed)
         self.parameters = self.inference.approx.params
         self.start = [parameter.get_value() for parameter in self.parameters]
-        self.rate, self.sums = pytensor.shared(pm.floatX(0.0)), list(map(np.zeros_like, self.start))
+        self.rate, self.sums = pytensor.shared(floatX(0.0)), list(map(np.zeros_like, self.start))
         self.inference.fit(
             1,
             obj_optimizer=pm.adam(learning_rate=self.rate),
@@ -75,7 +76,7 @@ class Optimiser:
 
     def stage(self, steps: int, rate: float) -> tuple[Normal, np.ndarray]:
         """Return the mean of the iterates, and the noisy bound at each step."""
-        self.rate.set_value(pm.floatX(rate))
+        self.rate.set_value(floatX(rate))
         self.sums, before = list(map(np.zeros_like, self.start)), len(self.inference.hist)
         self.inference.refine(steps, progressbar=False)
         if len(self.inference.hist) < before + steps:
