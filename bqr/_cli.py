@@ -17,6 +17,7 @@ from bqr import datasets
 from bqr._data.files.folder import FOLDER_OPTIONS, read_folder
 from bqr._data.files.options import Options
 from bqr._data.files.reader import read_file
+from bqr._data.variables import GAP_LEVEL
 from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
 from bqr._lazy import is_lazy
@@ -59,7 +60,11 @@ _AS_FLAGS: dict[str, Any] = {
     r"column in \w+=:": "column",
     r"\bcolumns=": "the formula",
     r"dayfirst=True": "--dayfirst",
-    r"\b(dayfirst|calibrate)=False": r"--no-\1",
+    r"\b(dayfirst|calibrate|discrete)=False": r"--no-\1",
+    r"\bdiscrete=(True)?": "--discrete",
+    r"\bbounds=\((\S+), (\S+)\)": r"--bounds=\1,\2",
+    r"\blink='(\w+)'": r"--link \1",
+    r"(?<!-)\b(bounds|link)=": r"--\1",
     r"\b(text|flags|censored)=\[('.+?')\]": lambda found: " ".join(
         f"--{found[1]} {item}" for item in re.split("(?<='), (?=')", found[2])
     ),
@@ -125,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="a text, Excel, Parquet or Feather file, or a folder of Parquet files",
     )
-    fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ gp(x)", in quotes')
+    fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ gp(x)" or "y ~ .", in quotes')
     fit.add_argument(
         "--quantiles",
         type=float,
@@ -147,6 +152,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, about in _SAMPLING.items():
         fit.add_argument(f"--{name.replace('_', '-')}", metavar="COLUMN", help=about)
+    fit.add_argument(
+        "--bounds",
+        type=_bounds,
+        default="auto",
+        metavar="LOW,HIGH",
+        help="the least and the greatest possible y, such as 0,1 or 0,inf, or none (default: auto)",
+    )
+    fit.add_argument(
+        "--discrete",
+        action=argparse.BooleanOptionalAction,
+        help="whether y is a count or a short scale (default: read from the data)",
+    )
+    fit.add_argument(
+        "--link",
+        help="identity, log, logit or auto (default: auto with a . in FORMULA, or else identity)",
+    )
+    fit.add_argument(
+        "--missing-inputs",
+        choices=["drop", "keep"],
+        help="what to do with rows that lack an input (default: keep with a . in FORMULA)",
+    )
     fit.add_argument("--seed", type=int, help="makes the draws repeatable")
     predict = command("predict", _predict, "Print a saved fit's curves at new rows, as CSV.")
     predict.add_argument("fit", metavar="FIT", help="a saved fit, such as bqr-fit/fit.nc")
@@ -162,6 +188,16 @@ def _parser() -> argparse.ArgumentParser:
         for name, settings in _READING.items():
             group.add_argument(f"--{name.replace('_', '-')}", **settings)
     return parser
+
+
+def _bounds(text: str) -> str | tuple[float, float]:
+    try:
+        low, high = map(float, ("-inf,inf" if text == "none" else text).split(","))
+    except ValueError:
+        if text == "auto":
+            return text
+        raise argparse.ArgumentTypeError(f"give two numbers, as in 0,inf; got {text!r}") from None
+    return low, high
 
 
 def _demo(options: argparse.Namespace) -> None:
@@ -180,13 +216,21 @@ def _fit(options: argparse.Namespace) -> None:
     source, out = (Path(path).expanduser() for path in (options.file, options.out))
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"The results would lie among the data in {source}. Choose another --out.")
-    table = _read(options, [*columns, *sampling.values()])
+    table = _read(options, None if formula.dot else [*columns, *sampling.values()])
     for name in _OUTPUTS:
         if (out / name).exists() and (out / name).samefile(source):
             raise ValueError(f"The results would replace {options.file}. Choose another --out.")
     with _folder(out) as folder:
         model = Model(
-            options.formula, table, options.quantiles, calibrate=options.calibrate, **sampling
+            options.formula,
+            table,
+            options.quantiles,
+            calibrate=options.calibrate,
+            bounds=options.bounds,
+            discrete="auto" if options.discrete is None else options.discrete,
+            link=options.link,
+            missing=options.missing_inputs,
+            **sampling,
         )
         _report(model.fit(options.method, random_seed=options.seed), folder, probability)
 
@@ -198,7 +242,7 @@ def _predict(options: argparse.Namespace) -> None:
     options.text = (options.text or []) + [
         factor.name
         for factor, variable in design.variables.items()
-        if not all(map(_TYPED_LEVEL.fullmatch, variable.levels))
+        if not all(_TYPED_LEVEL.fullmatch(k) or k == GAP_LEVEL for k in variable.levels)
     ]
     # With no column for a group, the prediction is for the population.
     table = _read(options, design.input_columns, [factor.name for factor in design.groupings])
@@ -207,7 +251,9 @@ def _predict(options: argparse.Namespace) -> None:
         _write_predictions(fit.predict(part, probability), sys.stdout, header=not k)
 
 
-def _read(options: argparse.Namespace, columns: list[str], optional: Sequence[str] = ()) -> Any:
+def _read(
+    options: argparse.Namespace, columns: list[str] | None, optional: Sequence[str] = ()
+) -> Any:
     """Read only the columns that are used, so that the others can hold anything."""
     given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
     path, reading = (
@@ -259,9 +305,19 @@ def _report(fit: Fit, folder: Path, probability: float) -> None:
         _draw(fit, picture, probability)
     except (ValueError, TypeError, OSError) as error:
         raise ValueError(f"The fit is saved in {folder}, but has no picture. {error}") from error
-    print(summary, fit.diagnose(), f"Wrote {', '.join(map(str, files))}", sep="\n\n")
+    print(
+        summary, *_ranking(fit), fit.diagnose(), f"Wrote {', '.join(map(str, files))}", sep="\n\n"
+    )
     if not fit._record.rows:
         print(f"The predictions are at a sample of {len(rows.y):,} rows. bqr predict gives all.")
+
+
+def _ranking(fit: Fit) -> list[str]:
+    """Rank the terms of a formula that was found, by their importance at the middle quantile."""
+    if fit._posterior.design.formula.dot is None or (table := fit.importance()).empty:
+        return []
+    table = table[table["tau"] == fit.quantiles[len(fit.quantiles) // 2]].nlargest(15, "mean")
+    return [f"The most important terms:\n{table.to_string(index=False, float_format='%.3g')}"]
 
 
 def _draw(fit: Fit, file: Path, probability: float) -> None:

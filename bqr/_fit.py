@@ -22,6 +22,8 @@ from bqr._reports import (
     effects,
     equal_slopes,
     forecasts,
+    group_spreads,
+    importance,
     parameters,
     population,
     prediction,
@@ -30,6 +32,7 @@ from bqr._reports import (
     tallies,
     wording,
 )
+from bqr._reports.averages import Averaging
 from bqr._reports.display import NotedTable
 from bqr._reports.findings import Findings
 from bqr._reports.least_squares import mean_coefficients
@@ -37,6 +40,7 @@ from bqr._reports.partitioned import row_by_row
 from bqr._reports.slices import Slicer, find_input
 from bqr._reports.wide import laid_out
 from bqr._runtime import seed_from
+from bqr._terms.dot import expanded_formula
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -48,9 +52,9 @@ if TYPE_CHECKING:
 class Fit:
     """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`.
 
-    Tables are in the data's units, and a row with a missing input gives NaN. Each plot takes `ax`
-    and returns it, and its title names the model and the held inputs. A plot in panels takes an
-    array of axes, and returns the first.
+    Tables are in the data's units, and a row with a missing input gives NaN unless the model keeps
+    such rows. Each plot takes `ax` and returns it, and its title names the model and the held
+    inputs. A plot in panels takes an array of axes, and returns the first.
 
     Given a Dask DataFrame, `predict`, `prediction_interval`, `centile`, `exceedance`, `derivative`,
     `spread` and `effects` return one, which is not yet computed.
@@ -69,6 +73,14 @@ class Fit:
     def formula(self) -> str:
         """The formula, as it was given."""
         return self._posterior.design.formula.text
+
+    @property
+    def expanded_formula(self) -> str:
+        """The formula with the terms that were found in place of its ``.``, which refits them.
+
+        It leaves out the columns that showed no effect.
+        """
+        return expanded_formula(summary.designs_of(self._posterior))
 
     @property
     def quantiles(self) -> tuple[float, ...]:
@@ -446,6 +458,7 @@ class Fit:
         simultaneous: bool = False,
         quantiles: Any = None,
         scale: str = "formula",
+        average: bool = False,
     ) -> pd.DataFrame:
         """Tabulate the slope of each quantile curve in one input, such as a growth velocity.
 
@@ -460,6 +473,8 @@ class Fit:
             takes a span: ``"3652.5D"`` gives a trend for each decade.
         ci_prob, simultaneous, quantiles, scale
             As in `predict`.
+        average : bool, default False
+            Whether to give one row for each τ, with the mean slope over the rows, as in `contrast`.
 
         Returns
         -------
@@ -468,7 +483,14 @@ class Fit:
         """
         self._check_population(new)
         asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
-        return self._answer(partial(slopes.derivative, self._slopes(x, per), **asked), new)
+        answer = partial(slopes.derivative, self._slopes(x, per), **asked)
+        if not average:
+            return self._answer(answer, new)
+        if simultaneous:
+            raise ValueError("An average is one value, so it has no simultaneous band. Drop one.")
+        refuse_lazy("average=True", new, remedy="Pass a sample of the rows, as a pandas table.")
+        table = self._shown.table if new is None and self._shown else self._table(new)
+        return answer(table, averaging=self._averaging)
 
     def contrast(
         self,
@@ -478,6 +500,7 @@ class Fit:
         ci_prob: float = 0.95,
         quantiles: Any = None,
         scale: str = "formula",
+        average: bool = False,
     ) -> pd.DataFrame:
         """Tabulate each quantile at the inputs `a`, minus the same quantile at `b`.
 
@@ -487,6 +510,10 @@ class Fit:
             Inputs, paired by position. A single row is paired with every row of the other.
         ci_prob, quantiles, scale
             As in `predict`.
+        average : bool, default False
+            Whether to give one row for each τ, with the mean difference over the pairs. The training
+            rows count by their weights, and other rows by the model's column of sampling weights.
+            The band is for these rows, and leaves out the error of having sampled them.
 
         Returns
         -------
@@ -496,7 +523,8 @@ class Fit:
         """
         refuse_lazy("contrast", a, b)
         self._check_population(a)
-        return differences.contrast(self._posterior, a, b, ci_prob, quantiles, self._undo(scale))
+        asked = ci_prob, quantiles, self._undo(scale), self._averaging if average else None
+        return differences.contrast(self._posterior, a, b, *asked)
 
     def spread(
         self,
@@ -557,6 +585,41 @@ class Fit:
         """
         answer = partial(effects.effects, *self._additive, term=term, ci_prob=ci_prob)
         return self._noted(self._answer(answer, new), "Effects")
+
+    def importance(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate how much each term matters: the sd of its effect over the training rows.
+
+        Parameters
+        ----------
+        ci_prob : float, default 0.95
+            The probability of the interval.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One block for each ``tau``, with a row for each ``term`` of `effects` but the intercept.
+            ``mean``, ``sd``, ``lower`` and ``upper`` describe the posterior of that sd, which is
+            never quite zero. ``p_value`` tests that the effect is zero in every row. It does not
+            allow for the search by which a ``.`` chose the term.
+        """
+        rows = self._shown or self._rows("Importance is measured over them.")
+        if not self._posterior.domain.hides_link:
+            rows = self._posterior.domain.latent_rows(rows)[0]
+        return self._noted(importance.importance(*self._additive, rows, ci_prob), "Importance")
+
+    def variance_components(self) -> pd.DataFrame:
+        """Tabulate the sds and the correlations of the groups' effects.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The ``curve`` on which the groups act (the median or the log scale, or in the paper's
+            model each quantile), the ``grouping``, the ``statistic`` (``"sd"`` or
+            ``"correlation"``), the ``effect`` and its ``estimate``. A height is taken at the mean of
+            each number that has a slope, and a slope is for one unit of its number.
+        """
+        table = group_spreads.variance_components(self._additive.posterior)
+        return self._noted(table, "Variance components")
 
     def calibration(
         self, rows: Any = None, *, x: str | None = None, bins: int = 8, ci_prob: float = 0.95
@@ -828,6 +891,30 @@ class Fit:
             self._additive.feature_means, term, x, tau, at, ci_prob, ax
         )
 
+    def plot_importance(
+        self, *, most: int = 20, ci_prob: float = 0.95, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw the terms in the order of their `importance`, with credible intervals.
+
+        Parameters
+        ----------
+        most : int, default 20
+            How many terms to show.
+        ci_prob, ax
+            As in `plot`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        from bqr.plots import _importance
+
+        prediction.check_count(most, "most")
+        if (table := self.importance(ci_prob=ci_prob)).empty:
+            raise ValueError("The formula has no term but the intercept. Add an input.")
+        label = self._term_painter().ylabel
+        return _importance.importance(table, most, ci_prob, label, self._caption(), ax)
+
     def plot_coefficients(
         self,
         terms: str | Sequence[str] | None = None,
@@ -991,6 +1078,10 @@ class Fit:
 
     def _term_painter(self) -> "Painter":
         return self._painter().of_terms(self._additive.posterior)
+
+    @property
+    def _averaging(self) -> Averaging:
+        return Averaging(self._shown, self._record.sampling)
 
     @property
     def _ranges(self) -> dict[Variable, Any]:

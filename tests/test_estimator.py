@@ -68,11 +68,30 @@ def test_wide_inputs_share_a_lengthscale():
     hidden = rng.uniform(-1, 1, 160)
     wide = np.outer(hidden, rng.normal(size=60)) + 0.05 * rng.normal(size=(160, 60))
     y = np.sin(3 * hidden) + 0.1 * rng.normal(size=160)
-    estimator = GPQuantileRegressor().fit(wide[:80], y[:80])
+    estimator = GPQuantileRegressor(search=False).fit(wide[:80], y[:80])
     assert "shared=True" in estimator.fit_.formula
     assert estimator.score(wide[80:], y[80:]) > 0.7
     with pytest.raises(ValueError, match="shared=True"):
         GPQuantileRegressor(shared=False).fit(wide, y)
+
+
+def test_a_table_may_have_categories_and_gaps():
+    rng = np.random.default_rng(2)
+    table = pd.DataFrame({"x": rng.uniform(size=900), "kind": rng.choice(["a", "b"], 900)})
+    centre = np.sin(5 * table.x) * np.where(table.kind == "a", 1, -1)
+    y = centre + 0.2 * rng.normal(size=900)
+    table.loc[::10, "x"] = np.nan
+    estimator = GPQuantileRegressor().fit(table[:600], y[:600])
+    errors = (estimator.predict(table[600:]) - centre[600:])[table.x[600:].notna()]
+    assert errors.std() < 0.07
+    assert np.isfinite(estimator.predict(table.assign(kind="new"))).all()
+    with pytest.raises(TypeError, match="kind"):
+        GPQuantileRegressor(search=False).fit(table, y)
+
+
+def test_the_range_of_y_is_passed_on():
+    estimator = GPQuantileRegressor(0.01, bounds=(-1.5, np.inf)).fit(X, np.maximum(Y, -1.4))
+    assert estimator.predict(X).min() == -1.5
 
 
 def test_constant_columns_are_left_out(upper):
@@ -119,6 +138,8 @@ def test_weights_that_add_up_to_one_are_read_as_relative(upper):
     [
         ({"quantile": 90}, "0.9"),
         ({"kernel": "rbf') + gp(x0"}, "Unknown kernel"),
+        ({"search": True, "kernel": "rbf"}, "search=False"),
+        ({"link": "probit"}, "link"),
         ({"shared": "yes"}, "shared"),
         ({"method": "mcmc"}, "Unknown method"),
     ],

@@ -1,5 +1,6 @@
 """Differences between quantiles: at two inputs, or at two levels."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ import pandas as pd
 
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
+from bqr._data.variables import Frame
 from bqr._errors import listing
 from bqr._maths.linalg import chunks
+from bqr._posterior import levels
 from bqr._posterior.coupling import coupled
 from bqr._posterior.forecast import Sample, affordable
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
+from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
@@ -54,10 +58,17 @@ def spread(
 
 
 def contrast(
-    posterior: Posterior, a: Any, b: Any, ci_prob: float, quantiles: Any, transform: Transform
+    posterior: Posterior,
+    a: Any,
+    b: Any,
+    ci_prob: float,
+    quantiles: Any,
+    transform: Transform,
+    averaging: Averaging | None = None,
 ) -> pd.DataFrame:
-    """Tabulate f(a) − f(b), in a block of pairs for each τ."""
-    probability, (first, second) = check_probability(ci_prob), _paired(as_table(a), as_table(b))
+    """Tabulate f(a) − f(b), in a block of pairs for each τ, or its average over the pairs."""
+    a, b = as_table(a), as_table(b)
+    probability, (first, second) = check_probability(ci_prob), _paired(a, b)
     pairs, taus = len(first), find_levels(posterior, quantiles, transform)
     # Read as one table, so that a new group has the same code on both sides, and only then.
     sides = [beside_inputs(posterior, table, {}) for table in (first, second)]
@@ -67,25 +78,23 @@ def contrast(
     complete = found[:pairs] & found[pairs:]
     positions = (np.cumsum(found) - 1).reshape(2, pairs)[:, complete]
 
-    rng = np.random.default_rng(posterior.seed)
-    drawn = posterior.draw_weights(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
-    sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
+    if averaging:
+        shares = shares_of(averaging.weights(max(a, b, key=len))[complete])
+        heights = transform.quantiles(levels.means(posterior, frame, int(found.sum()), taus))
+        mean = (heights[:, positions[0]] - heights[:, positions[1]]) @ shares
+        flagged = posterior.extrapolated(frame, int(found.sum()))[positions].any(axis=0) @ shares
+        chosen, shares = representatives(shares)
+        gaps = _gaps(posterior, frame, positions[:, chosen], taus, transform)
+        blocks = ((shares[part], means, draws) for part, means, draws, _ in gaps)
+        return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)
+
     figures = np.empty((4, len(taus), complete.sum()))
-    flags, cost = (
-        np.empty(figures.shape[1:], dtype=bool),
-        2 * len(sample.weights) * len(posterior.taus),
-    )
-    cost *= -(-len(taus) // len(posterior.taus))
-    for part in chunks(complete.sum(), cost, min(_CELLS, _MOST_PAIRS * cost)):
-        piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
-        block = ResponseForecast(posterior, piece, 2 * count)
-        draws = transform.quantiles(block.quantile_draws(taus, sample, rng))
-        gaps = np.moveaxis(draws[:, :count] - draws[:, count:], 2, 0)
-        figures[..., part], means = summarise_draws(gaps, probability), block.quantiles(taus)
+    flags = np.empty(figures.shape[1:], dtype=bool)
+    for part, means, draws, far in _gaps(posterior, frame, positions, taus, transform):
+        figures[..., part] = summarise_draws(np.moveaxis(draws, 2, 0), probability)
         if not posterior.domain.discrete:
-            centre_on(np.subtract(*np.hsplit(transform.quantiles(means), 2)), figures[..., part])
-        far = posterior.extrapolated(piece, 2 * count) | posterior.support.excludes(taus, means)
-        flags[:, part] = (far[:, :count] | far[:, count:])[:: -1 if transform.falls else 1]
+            centre_on(means, figures[..., part])
+        flags[:, part] = far
 
     rows = np.tile(np.arange(pairs), len(taus))
     results = {
@@ -97,6 +106,34 @@ def contrast(
     results |= dict(zip(INTERVAL, restore_rows(figures, complete).reshape(4, -1), strict=True))
     results["extrapolated"] = restore_rows(flags, complete, False).ravel()
     return pd.DataFrame(results, index=first.index.take(rows))
+
+
+def _gaps(
+    posterior: Posterior,
+    frame: Frame,
+    positions: np.ndarray,
+    taus: np.ndarray,
+    transform: Transform,
+) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield blocks of the pairs of rows at some `positions`, with their estimates, draws and flags."""
+    rng = np.random.default_rng(posterior.seed)
+    drawn = posterior.draw_weights(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
+    sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
+    cost = 2 * len(sample.weights) * len(posterior.taus) * -(-len(taus) // len(posterior.taus))
+    for part in chunks(positions.shape[1], cost, min(_CELLS, _MOST_PAIRS * cost)):
+        piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
+        block = ResponseForecast(posterior, piece, 2 * count)
+        draws, means = (
+            transform.quantiles(block.quantile_draws(taus, sample, rng)),
+            block.quantiles(taus),
+        )
+        far = posterior.extrapolated(piece, 2 * count) | posterior.support.excludes(taus, means)
+        yield (
+            part,
+            np.subtract(*np.hsplit(transform.quantiles(means), 2)),
+            draws[:, :count] - draws[:, count:],
+            (far[:, :count] | far[:, count:])[:: -1 if transform.falls else 1],
+        )
 
 
 def find_pair(

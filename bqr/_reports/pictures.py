@@ -223,6 +223,8 @@ class Painter:
         seen = None
         if self.rows:
             observed = {v: self._observed(v, held) for v in (across, up)}
+            has_both = ~np.isnan(list(observed.values())).any(axis=0)
+            observed = {v: values[has_both] for v, values in observed.items()}
             far |= self._gaps(observed, varied) > _FARTHEST
             seen = across.restore(observed[across]), up.restore(observed[up])
         ax = plots.surface(

@@ -14,10 +14,11 @@ from bqr._data.variables import Frame, Variable
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.forecast import Sample
-from bqr._posterior.posterior import Posterior
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._posterior.support import Support
 from bqr._reports import prediction
+from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
 from bqr._reports.prediction import Curves
 from bqr._terms.slopes import differentiated
 from bqr._terms.terms import take
@@ -118,6 +119,33 @@ class Slopes(NamedTuple):
         beyond = beyond[:: -1 if transform.falls else 1]
         return Curves._make([transform.levels(taus), *self.per * figures, flags | beyond, beyond])
 
+    def average(
+        self,
+        frame: Frame,
+        numbers: dict[str, np.ndarray],
+        shares: np.ndarray,
+        ci_prob: float,
+        quantiles: Any,
+        transform: Transform,
+    ) -> pd.DataFrame:
+        """Tabulate the mean of the slopes, over rows that have these `shares`."""
+        posterior, probability = self.curves, prediction.check_probability(ci_prob)
+        taus = prediction.find_levels(posterior, quantiles, transform)
+        every = self._differences(frame, numbers, transform, len(taus))
+        mean = self.per * np.sum(
+            [own.quantiles(taus) @ shares[part] for part, own in every], axis=0
+        )
+        flagged = posterior.extrapolated(frame, len(shares)) @ shares
+        (chosen, shares), sample = representatives(shares), Sample.of(posterior, 2 * DEFAULT_DRAWS)
+        frame, numbers = take(frame, chosen), {name: x[chosen] for name, x in numbers.items()}
+        blocks = (
+            (self.per * shares[part], own.quantiles(taus), own.quantile_draws(taus, sample))
+            for part, own in self._differences(
+                frame, numbers, transform, len(sample.weights) * len(taus)
+            )
+        )
+        return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)
+
     def _differences(
         self, frame: Frame, numbers: dict[str, np.ndarray], transform: Transform, width: int
     ) -> Iterator[tuple[slice, "_Difference"]]:
@@ -182,16 +210,23 @@ def derivative(
     simultaneous: bool,
     quantiles: Any,
     transform: Transform,
+    averaging: Averaging | None = None,
 ) -> pd.DataFrame:
-    """Tabulate the slopes."""
+    """Tabulate the slopes, or their average. A row that lacks the input has no slope in it."""
     table, design = as_table(new), slopes.curves.design
     read, frame, complete = prediction.read(replace(slopes.curves, design=slopes.own.design), table)
     curves, own = (replace(p, averaged=read.averaged) for p in (slopes.curves, slopes.own))
     numbers = {v.factor.name: v.read(table)[complete] for v in inputs(design) if not v.levels}
-    found = slopes._replace(curves=curves, own=own).at(
-        frame, numbers, ci_prob, simultaneous, quantiles, transform
-    )
-    result = prediction.tabulate(curves, table, found.restored(complete))
+    moved = [f.expression.columns() for f in design.variables if slopes.x in f.expression.columns()]
+    has_input = ~np.isnan([numbers[name] for names in moved for name in names]).any(axis=0)
+    frame, numbers = take(frame, has_input), {name: x[has_input] for name, x in numbers.items()}
+    complete[complete], slopes = has_input, slopes._replace(curves=curves, own=own)
+    if averaging:
+        shares = shares_of(averaging.weights(table)[complete])
+        result = slopes.average(frame, numbers, shares, ci_prob, quantiles, transform)
+    else:
+        found = slopes.at(frame, numbers, ci_prob, simultaneous, quantiles, transform)
+        result = prediction.tabulate(curves, table, found.restored(complete))
     result.attrs["per"] = slopes.unit
     return result
 

@@ -164,6 +164,10 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
         )
     for variable in checked:
         values = variable.read(rows.table)
+        if (gaps := is_missing(values)).any():
+            # Spread evenly over the bins, the rows that lack the input favour none.
+            values = values.copy()
+            values[gaps] = np.random.default_rng(0).choice(values[~gaps], gaps.sum())
         codes, ends = bin_rows(variable, values, rows.counts, _FINEST_BINS)
         steps = (1,) if variable.levels else _MERGES
         if miss := shares.worst_miss(taus, [marks.tally(codes // step) for step in steps], budget):
@@ -186,7 +190,8 @@ def describe_bins(variable: Variable, ends: np.ndarray) -> str:
 
 def _can_curve(variable: Variable, values: np.ndarray) -> bool:
     """Say whether a curve in an input could differ from a line, which fits any two values."""
-    return not variable.levels and bool(((values > values.min()) & (values < values.max())).any())
+    is_inner = (values > np.nanmin(values)) & (values < np.nanmax(values))
+    return not variable.levels and bool(is_inner.any())
 
 
 def _remedies(variable: Variable, values: np.ndarray) -> str:
