@@ -20,6 +20,8 @@ from bqr._posterior.weights import DrawnWeights, bridge_normals
 from bqr._terms.terms import take
 
 _CELLS = 2**20
+_GROUPS_OF_A_GAP = 50
+"""The sd that a missing input leaves is taken to be as well known as that of so many groups."""
 _MOST_DRAWN_WEIGHTS = 2**24
 
 
@@ -201,7 +203,8 @@ class Forecast:
         """Draw ω over its estimate. The log of an sd from G groups has variance 1/2(G − 1)."""
         design = self.posterior.design
         read = {factor for j in self.posterior.averaged for factor in design.terms[j].factors}
-        groups = min(len(design.variables[factor].levels) for factor in read & design.groupings)
+        counts = (len(design.variables[factor].levels) for factor in read & design.groupings)
+        groups = min(counts, default=_GROUPS_OF_A_GAP)
         return np.exp(sample.spare[LOCATION] / np.sqrt(2 * max(groups - 1, 1)))
 
     def _fitted(self, sample: Sample, rng: np.random.Generator | None = None) -> np.ndarray:

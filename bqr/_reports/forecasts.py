@@ -128,7 +128,7 @@ def of_y(posterior: Posterior, frame: Frame) -> Posterior:
     if posterior.law is not None:
         grouped = [j for j, term in enumerate(design.terms) if term.takes_new_levels]
         new = [j for j in grouped if design.terms[j].beyond(frame, posterior.covariances[0][j])]
-        return replace(posterior, averaged=tuple(new)) if new else posterior
+        return replace(posterior, averaged=tuple({*posterior.averaged, *new})) if new else posterior
     if any((frame[f] >= len(design.variables[f].levels)).any() for f in design.groupings):
         warn(
             "This fit has no distribution of y to mix over groups, so a new group is taken to be "

@@ -92,12 +92,20 @@ def read(posterior: Posterior, table: pd.DataFrame) -> tuple[Posterior, Frame, n
     design = posterior.design
     absent = {f for f in design.groupings if not has_column(table, f.name)}
     if not absent:
-        return posterior, *design.read(table)
+        frame, complete = design.read(table)
+        return _over_gaps(posterior, frame), frame, complete
     names = listing(sorted(factor.name for factor in absent))
     require_law(posterior, f"With no column {names}, the quantile is the population's. That")
     given = {f: variable for f, variable in design.variables.items() if f not in absent}
     frame, complete = replace(design, variables=given).read(table)
-    return *averaged(posterior, frame, absent, int(complete.sum())), complete
+    posterior, frame = averaged(posterior, frame, absent, int(complete.sum()))
+    return _over_gaps(posterior, frame), frame, complete
+
+
+def _over_gaps(posterior: Posterior, frame: Frame) -> Posterior:
+    """Let a missing input of which the fit has learnt nothing stand for all of its values."""
+    terms = posterior.design.terms_left_open(frame) if posterior.law else ()
+    return replace(posterior, averaged=(*posterior.averaged, *terms)) if terms else posterior
 
 
 def averaged(

@@ -40,7 +40,8 @@ _AMPLITUDES, _LOG_MASSES = 0.2 * np.exp(1.5 * _SCORES), -(_SCORES**2) / 2 - np.l
 _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
-_WEIGHTS_A_ROUND, _MOST_FOUND_WEIGHTS = 200, 600
+_WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 4, (150, 600)
+"""A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
 _GAIN_A_ROW, _LEAST_GAINS = 0.002, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
 _FIRST_ROWS, _FIRST_NOISE = 2500, 0.3
@@ -164,8 +165,8 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
     design, source = candidate.model.design, candidate.likelihood.data.source
     if not design.auto_terms or not source.at_hand.is_whole:
         return
-    found = sum(t.size - t.count(1) * (len(t.margins) == 1) for t in design.auto_terms)
-    chosen, room = [], min(_WEIGHTS_A_ROUND, _MOST_FOUND_WEIGHTS - found)
+    allowed = int(np.clip(len(source.rows.y) / _ROWS_A_FOUND_WEIGHT, *_FOUND_WEIGHTS))
+    chosen, room = [], min(_WEIGHTS_A_ROUND, allowed - extensions.found_weights(design))
     for curve, model in enumerate(_working_models(candidate) if room > 0 else ()):
         single = (
             *extensions.of_present_terms(design, curve),
@@ -176,6 +177,7 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
             ranked.append((gain, pair))
             if (size := size + pair.size) > _SCORED_WEIGHTS[curve]:
                 break
+        ranked = [pair for pair in ranked if pair[1].size <= room]
         chosen += _forward(model, _shortlist(ranked, odds, _SCORED_WEIGHTS[curve]), odds, room)
     if sum(c.log_odds for c in chosen) > np.clip(_GAIN_A_ROW * source.rows.total, *_LEAST_GAINS):
         larger = extensions.extended(design, [choice[:2] for choice in chosen])

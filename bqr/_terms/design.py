@@ -198,6 +198,10 @@ class Design:
             complete &= ~is_missing(frame[factor])
         return (frame if complete.all() else take(frame, complete)), complete
 
+    def terms_left_open(self, frame: Frame) -> list[int]:
+        """Find the term for gaps, if some rows lack an input for which it has only a variance."""
+        return [j for j, t in enumerate(self.terms) if isinstance(t, GapTerm) and t.is_open(frame)]
+
     def read_response(self, table: Any) -> np.ndarray:
         """Read each y as (low, high], with shape (2, rows). An exact y has equal ends."""
         if self.formula.censoring:

@@ -17,6 +17,8 @@ _FIRST_DEGREES = {(0, 1): 9, (0, 2): 5, (1, 1): 4, (1, 2): 3}
 """The degree at which a term enters, by the curve and by its number of inputs."""
 _AMPLE_SIZE, _LARGEST_SIZE = 48, 200
 _SMALL_SD = 0.02
+_PRICE_OF_A_WEIGHT = 0.03
+"""In log odds. Of two extensions that explain the same, the smaller is quicker to fit."""
 _FIRST_SPREADS, _FIRST_SKEWS = (6, 30), (3, 8)
 """So many of the strongest terms start in log s and in the skew, if they have few enough levels."""
 
@@ -72,7 +74,9 @@ class Odds:
             return -np.inf
         taken = self._taken[extension.family]
         price = math.log(max(self._members[extension.family] - taken, 1) / (taken + 1))
-        return max(price, 0.0 if extension.family == "column" else 1.0)
+        if extension.family == "column":
+            return max(price, 0.0)
+        return max(price, 1.0) + _PRICE_OF_A_WEIGHT * extension.size
 
     def take(self, extension: Extension) -> None:
         """Count an extension as made."""
@@ -102,6 +106,14 @@ def of_pair(design: Design, curve: int, a: Margin, b: Margin) -> Extension | Non
         elif term.smooth_inputs and {a.factor, b.factor} <= set(term.factors):
             return None
     return _next(AutoTerm.of(a, b), curve)
+
+
+def found_weights(design: Design) -> int:
+    """Count the weights of g beyond the first two tiers of each column."""
+    first = (t for t in design.auto_terms if _family(t) == "column" or not t.is_found)
+    return sum(t.size for t in design.auto_terms) - sum(
+        term.count(term.tiers[0][:2][-1].degree if term.tiers[0] else 1) for term in first
+    )
 
 
 def margins_to_pair(design: Design) -> list[Margin]:

@@ -98,6 +98,10 @@ class GapTerm(Term):
         masks = [frame[key] for f in self.unlearnt + self.levelled if (key := gap_key(f)) in frame]
         return np.any(masks, axis=0)
 
+    def is_open(self, frame: Frame) -> bool:
+        """Say whether any row lacks an unlearnt input."""
+        return any(frame[key].any() for key in map(gap_key, self.unlearnt) if key in frame)
+
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
         """Add up the variances of the unlearnt inputs that each row lacks."""
         if self.rates is not None or not (sds := self._sds(frame, covariance)):
