@@ -199,7 +199,8 @@ class Fitter:
             # The checks of the rows have been made once already.
             warnings.simplefilter("ignore", BqrWarning)
             warnings.simplefilter("default", ConvergenceWarning)
-            plain = replace(self, response=response, source=self.given)
+            design = replace(self.design, best_lines=True)
+            plain = replace(self, design=design, response=response, source=self.given)
             return [plain.fit(method, seed, False, "learn", options)._additive]
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:

@@ -153,6 +153,9 @@ class Model:
         if domain.offsets and domain.has_ties:
             parsed = with_curves_in_offsets(parsed, source.rows)
             self._design = first_design(bind(parsed, source.rows), source)
+        if domain.has_ties:
+            # The pinball loss on a latent scale has no line to offer that a user could check.
+            self._design = replace(self._design, best_lines=False)
         latent = source.mapped(domain.latent_rows)
         response = Response.learn(latent.rows, domain)
         for finding in collinear_terms(self._design, source.rows.frame, len(source.rows.y)):

@@ -1,6 +1,7 @@
 """Inputs that break other quantile tools, and the symmetries that any quantile fit must have."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -204,13 +205,19 @@ def test_later_months_are_time_and_are_flagged(fit, formula, months):
     assert found["sd"][59:].is_monotonic_increasing
 
 
+@pytest.fixture
+def ties(calibrate):
+    """Only the paper's model warns of ties."""
+    return nullcontext() if calibrate else pytest.warns(bqr.BqrWarning, match="heavy ties")
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("seed", range(2))
-def test_a_mass_of_zeros(fit, sign, seed):
+def test_a_mass_of_zeros(fit, ties, sign, seed):
     rng = np.random.default_rng(seed)
     x = rng.uniform(0, 1, 500)
     y = sign * (rng.uniform(size=500) > 0.6) * rng.exponential(1 + x)
-    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
+    with ties:
         found = fit({"x": x, "y": y}, quantiles=0.5 + sign * np.array([-0.25, 0.4])).predict(GRID)
     on_zero = np.isclose(found["tau"], 0.5 - sign * 0.25)
     assert found["mean"][on_zero].abs().max() < 0.02
@@ -220,18 +227,18 @@ def test_a_mass_of_zeros(fit, sign, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_integer_scores(fit, seed):
+def test_integer_scores(fit, ties, seed):
     rng = np.random.default_rng(seed)
     y = rng.choice([1, 2, 3, 4, 5], 500, p=[0.2, 0.15, 0.3, 0.15, 0.2])
-    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
+    with ties:
         found = fit({"x": rng.uniform(0, 1, 500), "y": y}).predict(GRID)
     np.testing.assert_allclose(found["mean"], np.repeat([1, 3, 5], len(GRID)), atol=0.15)
 
 
-def test_counts_whose_quantiles_rise_in_steps(fit):
+def test_counts_whose_quantiles_rise_in_steps(fit, ties):
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, 600)
-    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
+    with ties:
         found = fit({"x": x, "y": rng.poisson(1 + 5 * x)}).predict(GRID)
     assert np.abs(found["mean"] - stats.poisson.ppf(found["tau"], 1 + 5 * found["x"])).mean() < 0.4
 
@@ -369,8 +376,7 @@ def test_censored_data_keep_a_band_away_from_the_ties():
     rng = np.random.default_rng(0)
     x = rng.uniform(size=1000)
     data = pd.DataFrame({"x": x, "y": np.maximum(4 * x - 2 + rng.normal(size=1000), 0)})
-    with pytest.warns(bqr.BqrWarning, match="ties"):
-        table = bqr.Model("y ~ gp(x)", data).fit(progressbar=False).predict({"x": [0.1, 0.8]})
+    table = bqr.Model("y ~ gp(x)", data).fit(progressbar=False).predict({"x": [0.1, 0.8]})
     assert abs(table["mean"].iloc[0]) < 0.02
     # The median of the 200 nearest rows would have an sd of 1.25/√200.
     assert 0.5 < table["sd"].iloc[1] / (1.25 / 200**0.5) < 2
@@ -383,12 +389,11 @@ def test_thousands_of_zeros_grow_no_spikes_in_the_law():
         return (1 + x) * np.maximum(np.log((0.1 + 0.25 * x) / (1 - tau)), 0)
 
     model = bqr.Model("y ~ gp(x)", {"x": x, "y": truth(u, x)}, [0.5, 0.97])
-    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
-        fitted = model.fit(random_seed=0)
+    fitted = model.fit(random_seed=0)
     first, found = model._fitter.prepared.first, fitted.predict(GRID)
-    assert fitted.converged and not first.patterns
+    assert fitted.converged and not first.patterned
     # Between its tails, the log slope of the law bends gently from one knot to the next.
-    assert np.abs(np.diff(first.posterior.mean[first.model.gamma][6:14], 2)).max() < 1
+    assert np.abs(np.diff(first.law.gamma.mean[6:14], 2)).max() < 1
     error = np.abs(found["mean"] - truth(found["tau"], found["x"])).groupby(found["tau"]).mean()
     assert error[0.5] < 0.005 and error[0.97] < 0.3
 
@@ -396,9 +401,10 @@ def test_thousands_of_zeros_grow_no_spikes_in_the_law():
 def test_tied_rows_may_come_in_any_order():
     x, u = np.random.default_rng(4).uniform(size=(2, 400))
     data = pd.DataFrame({"x": x, "y": np.maximum(x + stats.norm.ppf(u) - 0.8, 0)})
-    with pytest.warns(bqr.BqrWarning, match="(?i)tie"):
-        a, b = (bqr.Model("y ~ gp(x)", d, 0.9).fit().predict(GRID) for d in (data, data[::-1]))
-    np.testing.assert_allclose(a[BANDS], b[BANDS], atol=1e-6)
+    a, b = (bqr.Model("y ~ gp(x)", d, 0.9).fit().predict(GRID) for d in (data, data[::-1]))
+    np.testing.assert_allclose(a["mean"], b["mean"], atol=1e-6)
+    # Beside a mass, bands come from 1,000 draws. Their 2.5% point has an error of 0.085 sds.
+    assert (np.abs(a[BANDS] - b[BANDS]).max(axis=1) < 3 * 0.085 * 2**0.5 * a["sd"]).all()
 
 
 def test_a_curve_that_all_but_meets_the_rows_keeps_some_noise():

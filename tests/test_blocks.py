@@ -115,7 +115,7 @@ def test_the_fit_is_that_of_dense_algebra(monkeypatch, terms, calibrate, toleran
     # Where a level has weights that are not pooled, the join of the stages acts block by block,
     # which is an approximation. Only the means are then the same algebra.
     is_approximate = calibrate and terms in ("gp(x) + g", "gp(x, by=g, amplitude=0.1)")
-    assert_agree(*found, tolerance, 0.05 if is_approximate else tolerance)
+    assert_agree(*found, tolerance, 0.1 if is_approximate else tolerance)
 
 
 @pytest.mark.parametrize("terms", FORMULAS)

@@ -105,10 +105,9 @@ def test_what_the_record_holds_is_reported(changes, word):
         lambda y: np.round(9 * y),
     ],
 )
-def test_ties_warn_but_are_not_taken_for_a_miss(tie):
+def test_ties_are_not_taken_for_a_miss(tie):
     data = wave(1000)
-    with pytest.warns(bqr.BqrWarning, match="heavy ties"):
-        fit = bqr.Model("y ~ gp(x)", data.assign(y=tie(data["y"])), TAUS).fit()
+    fit = quiet_fit("y ~ gp(x)", data.assign(y=tie(data["y"])), TAUS)
     assert not any("misses" in finding for finding in fit.diagnose())
 
 

@@ -231,8 +231,9 @@ def test_a_negative_quantile_of_a_positive_y_is_named():
     rng = np.random.default_rng(3)
     x = rng.uniform(size=500)
     table = {"x": x, "y": np.exp(4 * x + 0.2 * rng.normal(size=500))}
-    with pytest.warns(bqr.BqrWarning, match=r"never negative.*log\(y\).*scale='response'"):
-        bqr.Model("y ~ x", table, TAUS).fit()
+    with pytest.warns(bqr.BqrWarning, match="never negative.*calibrate=True"):
+        bqr.Model("y ~ x", table, TAUS, calibrate=False).fit()
+    assert bqr.Model("y ~ x", table, TAUS).fit().predict()["lower"].min() == 0
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_the_sample_has_the_thin_strata_whole_and_stands_for_the_table(monkeypat
 def test_copies_of_a_row_are_sampled_one_by_one():
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"x": rng.integers(3, size=ROWS), "y": rng.integers(12, size=ROWS)})
-    sample = bqr.Model("y ~ x", data)._fitter.source.rows
+    sample = bqr.Model("y ~ x", data)._fitter.given.rows
     assert_allclose(np.bincount(sample.y.astype(int), sample.counts), np.bincount(data["y"]), 0.25)
 
 

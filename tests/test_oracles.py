@@ -179,7 +179,11 @@ def test_censoring_clusters_groups_and_weights_combine(groups):
     assert (np.abs(mean - np.sin(3 * new["x"])) < 3 * sd).all()
     # Doubt about the amplitude widens the plain band of a group that stands out.
     ratios = (sd / bands(formula, data, 0.5, new)[1]).reshape(5, 3)
-    assert (ratios > 1).all() and (ratios.mean(axis=0) > 1.15).all()
+    assert (ratios > 1).all()
+    # The clusters cross the groups, so it is the curve that all groups share which they widen.
+    fits = [bqr.Model(formula, data, 0.5, **own).fit() for own in (how, {})]
+    clustered, plain = (fit.coefficients()["sd"].item() for fit in fits)
+    assert clustered > 1.15 * plain
     assert sd.max() < 0.4
 
 

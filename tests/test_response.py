@@ -131,6 +131,14 @@ def test_checks_allow_for_ties(fits, kind):
     plt.close("all")
 
 
+@pytest.mark.parametrize("link", ["identity", "log"])
+def test_a_level_whose_counts_are_all_zero_stays_near_zero(link):
+    data = table("counts").assign(kind=lambda d: np.where(d["g"] < 3, "none", "some"))
+    data.loc[data["kind"] == "none", "y"] = 0
+    fit = bqr.Model("y ~ x + kind", data, TAUS, link=link).fit()
+    assert fit.predict(NEW.assign(kind="none"))["upper"].max() <= 1
+
+
 def test_counts_are_drawn_as_steps(fits):
     styles = [{line.get_drawstyle() for line in fits(k).plot().lines} for k in ("counts", "warm")]
     plt.close("all")

@@ -105,7 +105,8 @@ class Domain:
     def latent_intervals(self, ends: np.ndarray) -> np.ndarray:
         """Map intervals of y, of shape (2, rows), to those of u with any offset."""
         if self.discrete:
-            return self.threshold(self.cells(ends))
+            # A count at a bound keeps its own cell, so that its quantiles stay within that.
+            return self.link(np.floor(self.cells(ends)) + 1)
         low, high = self.limits
         below, above = ends[1] <= low, ends[0] >= high
         first = np.where(below | (ends[0] <= low), -np.inf, self.link(np.minimum(ends[0], high)))

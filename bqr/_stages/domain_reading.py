@@ -283,6 +283,9 @@ class _Reader:
         if not np.isfinite([low, high]).any() or len(np.unique(exact.y[inner])) < 2:
             return Link()
         trial = TrialFit(self.design, exact.where(inner), float(domain.discrete))
+        if np.isfinite(high - low) and domain.discrete:
+            # On the logit scale, the two ends of a short scale would say only that u is beyond them.
+            return Link()
         if np.isfinite(high - low):
             return max(Link(), Link(low, high), key=trial.elbo)
         return trial.best_power(low, high)

@@ -25,6 +25,7 @@ from bqr._terms.refinement import Refiner
 from bqr._terms.terms import Hyperpriors
 
 _FIRST_ROWS, _FIRST_ROWS_A_WEIGHT, _FIRST_ROWS_A_CELL = 2500, 10, 40
+_LONG_TABLE = 100_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def fit_distribution(
     for rows in _growing(source, design):
         tick()
         fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
-        if rows is not source or not Observations(design, response, rows).drawn.is_whole:
+        if rows is not source or (candidates and source.rows.total > _LONG_TABLE):
             fitter = replace(fitter, stopping=LONG_STOPPING)
         earlier, others = (candidates[0], candidates[1:]) if candidates else (None, [])
         proposal = earlier.unchanged() if earlier else Proposal(design)

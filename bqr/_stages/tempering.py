@@ -67,17 +67,18 @@ def effect_of_copies(source: RowSource) -> float:
     also have the same y: 1 if the table was copied, and near 0 if it only counts rounded values.
     """
     rows, ordered = source.rows, source.rows.y_quantiles.values
-    if not source.at_hand.is_whole or (rows.counts.max() <= 1 and np.diff(ordered).all()):
+    counts = rows.sampling.frequencies(rows.counts)
+    if not source.at_hand.is_whole or (counts.max() <= 1 + 1e-9 and np.diff(ordered).all()):
         return 1.0
     inputs = np.zeros(len(rows.y), dtype=np.uint64)
     for values in rows.frame.values():
         inputs = pd.util.hash_array(inputs) ^ pd.util.hash_array(values)
     cells, copies = (
-        np.bincount(pd.factorize(keys)[0], rows.counts)
+        np.bincount(pd.factorize(keys)[0], counts)
         for keys in (inputs, pd.util.hash_array(inputs) ^ pd.util.hash_array(rows.y))
     )
     pairs, alike = (sizes @ np.maximum(sizes - 1, 0) for sizes in (cells, copies))
-    effect = 1 + alike**2 / (pairs * rows.total) if alike >= 1 else 1.0
+    effect = 1 + alike**2 / (pairs * counts.sum()) if alike >= 1 else 1.0
     # Where other inputs have the same y too, it is rounding that makes rows alike.
     return 1 + (effect - 1) * len(pd.unique(rows.y)) / len(copies)
 

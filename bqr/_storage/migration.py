@@ -41,6 +41,7 @@ def _from_version_2(description: Node) -> None:
     for node in gaussians:
         _into_blocks(node, ties)
     record.setdefault("undeclared", {})
+    design["best_lines"] = True
     design["offsets"], record["on_scale_of_y"] = [], []
     curves["domain"], curves["masses"] = Domain().to_json({}), [None, None]
     curves["moments"], record["weight_priors"] = None, []

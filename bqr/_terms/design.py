@@ -67,6 +67,8 @@ class Design:
 
     `collinear` is the prior covariance that the linear terms need beyond their own, if their inputs
     move together. `order` names the effects as the formula lists them, which tables follow.
+    With `best_lines`, a straight line is to be that of least pinball loss, even if the truth is a
+    curve. Without, it is a term like any other.
     `search_space` has what the ``.`` of the formula may add.
     """
 
@@ -77,6 +79,7 @@ class Design:
     collinear: np.ndarray | None = None
     blocked: int = 0
     order: tuple[str, ...] = ()
+    best_lines: bool = True
     search_space: SearchSpace = SearchSpace()  # noqa: RUF009
 
     @cached_property
@@ -153,9 +156,13 @@ class Design:
 
     @cached_property
     def is_linear(self) -> bool:
-        """Whether it has inputs, and only linear terms of them."""
+        """Whether it wants `best_lines`, and has inputs, and only linear terms of them."""
         terms = [term for term in self.terms if not isinstance(term, GapTerm)]
-        return len(terms) > 1 and all(isinstance(term, LinearTerm) for term in terms)
+        return (
+            self.best_lines
+            and len(terms) > 1
+            and all(isinstance(term, LinearTerm) for term in terms)
+        )
 
     @cached_property
     def is_monotone(self) -> bool:
@@ -165,7 +172,8 @@ class Design:
     @cached_property
     def has_line(self) -> bool:
         """Whether it is linear, or takes some number's effect to be straight."""
-        return self.is_linear or any(isinstance(t, LinearTerm) and t.numbers for t in self.terms)
+        has_number = any(isinstance(t, LinearTerm) and t.numbers for t in self.terms)
+        return self.is_linear or (self.best_lines and has_number)
 
     def refusal(self, rows: int) -> str | None:
         """Explain why the design is too large to fit, if it is."""
@@ -289,6 +297,7 @@ class Design:
             "terms": [{"name": t.name, "type": t.kind} | t.to_json(positions) for t in self.terms],
             "offsets": [positions[factor] for factor in self.formula.offsets],
             "blocked": self.blocked,
+            "best_lines": self.best_lines,
             "order": list(self.order),
             "dot": self.formula.dot and list(self.formula.dot),
         }
@@ -304,9 +313,10 @@ class Design:
         if dot := node.get("dot"):
             formula = formula._replace(dot=Dot(dot[0], tuple(dot[1]), tuple(dot[2]), dot[3]))
         by_factor = {variable.factor: variable for variable in variables}
-        return cls(
+        design = cls(
             formula, response, by_factor, terms, None, node["blocked"], tuple(node.get("order", ()))
         )
+        return replace(design, best_lines=node["best_lines"])
 
     def with_terms(self, terms: "list[Term | None]") -> "Design":
         """Replace each term by another of the same kind, or leave it out."""
