@@ -48,8 +48,8 @@ def collected() -> Iterator[list[tuple[str, type[Warning]]]]:
 
 
 def listing(items: Iterable[object]) -> str:
-    """Quote the first few items, and count the rest."""
-    quoted = [repr(item) for item in items]
+    """Quote the first few different items, and count the rest."""
+    quoted = list(dict.fromkeys(map(repr, items)))
     rest = len(quoted) - _MOST_LISTED
     return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 

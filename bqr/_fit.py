@@ -117,8 +117,8 @@ class Fit:
         """The amplitudes and lengthscales, in the data's units: a row for each one and each τ.
 
         ``treatment`` says whether it was ``"optimised"``, ``"integrated"`` over, ``"held"`` at a VB
-        fit's value, ``"fixed"``, or learnt by stage 1 (``"pilot"``). Those serve all levels,
-        and have no ``tau``. Only integrated ones have an ``sd`` and a 95% interval.
+        fit's value, ``"fixed"``, or learnt with the distribution of y (``"pilot"``). Those serve
+        all levels, and have no ``tau``. Only integrated ones have an ``sd`` and a 95% interval.
         """
         return parameters.hyperparameters(self._posterior, self._record)
 
@@ -184,7 +184,7 @@ class Fit:
             no units, and ``mean_inverse``. ``method="vb"`` adds ``a`` and ``b``, the parameters of
             q(w) ∝ w^−½ exp(−(a·w + b/w)/2).
         """
-        rows = self._rows("Fit again, in memory, to see w.")
+        rows = self._rows("Fit again, in memory, to see the latent variables.")
         rows = self._posterior.domain.latent_rows(rows)[0]
         return parameters.latent(self._posterior, self._record, rows)
 

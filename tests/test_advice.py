@@ -161,3 +161,65 @@ def test_terms_that_the_data_tell_apart_are_not_collinear(terms):
 def test_collinear_terms_predict_as_the_others_alone_do():
     both = [bqr.Model(f"y ~ age + school{more}", workers()).fit() for more in ("", " + work")]
     np.testing.assert_allclose(*(fit.predict()["mean"] for fit in both), atol=0.01)
+
+
+def awkward_columns():
+    rng = np.random.default_rng(0)
+    x, exposure = rng.uniform(size=200), rng.uniform(1, 3, 200)
+    y = x + rng.normal(size=200)
+    table = {
+        "x": x,
+        "y": y,
+        "exposure": exposure,
+        "site": np.arange(200) % 2,
+        "high": 1.0 * (y > 0),
+    }
+    table |= {"count": rng.poisson(2 * exposure), "score": 400 / (1 + np.exp(-y))}
+    return pd.DataFrame(table | {"cost": np.exp(y) * (x > 0.3), "share": rng.uniform(1, 3, 200)})
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "remedy", "new_formula", "changes"),
+    [
+        ("high ~ x", {}, "pass discrete=False", None, {"discrete": False}),
+        ("y ~ x", {"discrete": True}, "leave discrete= out", None, {"discrete": "auto"}),
+        ("score ~ x", {"link": "logit"}, "as in bounds=", None, {"bounds": (0, 400)}),
+        ("score ~ x", {"bounds": (0, 100)}, "widen the bounds", None, {"bounds": (0, 400)}),
+        ("y ~ x", {"cluster": "site"}, "term of the formula", "y ~ x + C(site)", {"cluster": None}),
+        ("cost ~ x", {"calibrate": False}, "calibrate=True", None, {"calibrate": True}),
+        (
+            "count ~ x + offset(exposure)",
+            {"link": "identity"},
+            r"link='log', and write offset\(log",
+            "count ~ x + offset(log(exposure))",
+            {"link": "log"},
+        ),
+        (
+            "y ~ x",
+            {"weights": "share"},
+            "as sampling_weights=",
+            None,
+            {"weights": None, "sampling_weights": "share"},
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error::bqr.BqrWarning")
+def test_a_remedy_ends_the_complaint(formula, options, remedy, new_formula, changes):
+    data = awkward_columns()
+    with pytest.raises((ValueError, bqr.BqrWarning), match=remedy):
+        bqr.Model(formula, data, TAUS, **options).fit()
+    assert bqr.Model(new_formula or formula, data, TAUS, **options | changes).fit().converged
+
+
+@pytest.mark.filterwarnings("error::bqr.BqrWarning")
+def test_more_iterations_end_a_warning_of_convergence():
+    model = bqr.Model("y ~ gp(x)", awkward_columns(), TAUS, calibrate=False)
+    with pytest.warns(bqr.ConvergenceWarning, match="Raise max_iterations="):
+        model.fit("vb", max_iterations=1)
+    assert model.fit("vb", max_iterations=1000).converged
+
+
+def test_a_name_appears_once_in_a_list():
+    fit = bqr.Model("y ~ x + (1 | x)", awkward_columns().assign(x=np.arange(200) % 20)).fit()
+    with pytest.raises(ValueError, match=r"Choose from: 'x'\.$"):
+        fit.plot("z")

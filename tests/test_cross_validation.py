@@ -371,5 +371,5 @@ def test_a_y_between_two_ends_is_spread_over_them():
     found = Scorer(bqr.Model("between(a, b) ~ 1", ends)._fitter.source.contiguous, np.arange(3))
     np.testing.assert_allclose(found.loss(np.full(3, 2.0), 0.75), [0.25, 0.25, 0.75])
     np.testing.assert_allclose(found.share_below(np.full(3, 2.0)), [[1, 0.5, 0], [1, 1, 1]])
-    with pytest.warns(bqr.BqrWarning, match="wider than its sd"):
+    with pytest.warns(bqr.BqrWarning, match="wider than its standard deviation"):
         Scorer(bqr.Model("between(a, b + 5) ~ 1", ends)._fitter.source.contiguous, np.arange(3))

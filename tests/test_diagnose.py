@@ -208,7 +208,7 @@ def test_a_missing_interaction_is_named(formula, product, remedy):
 def test_a_basis_that_is_too_small_is_named():
     data = wave(1000)
     data["y"] += np.sin(60 * data["x"])
-    with pytest.warns(bqr.BqrWarning, match="basis is too small"):
+    with pytest.warns(bqr.BqrWarning, match="raise basis="):
         fit = bqr.Model("y ~ gp(x, basis=6)", data, TAUS).fit()
     assert any("raise basis=" in finding.lower() for finding in fit.diagnose())
 

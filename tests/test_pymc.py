@@ -514,7 +514,7 @@ def test_pymcs_own_nuts_agrees_with_gibbs(small):
 def test_nuts_samples_both_stages_and_says_when_the_first_has_not_mixed():
     rng = np.random.default_rng(0)
     model = bqr.Model("y ~ 1", {"y": rng.normal(size=100)}, 0.3)
-    with pytest.warns(bqr.ConvergenceWarning, match="chains of stage 1"):
+    with pytest.warns(bqr.ConvergenceWarning, match="chains for the distribution of y"):
         nuts = model.fit("nuts", chains=1, draws=120, tune=40, **QUIET)
     default = model.fit()
     comparison = bqr.compare_posteriors([nuts, default])
@@ -522,7 +522,9 @@ def test_nuts_samples_both_stages_and_says_when_the_first_has_not_mixed():
     assert row["shift"] < 0.6 and 0.7 < row["sd_ratio"] < 1.4
     assert (nuts._posterior.law.gamma.mean != default._posterior.law.gamma.mean).all()
     assert "was sampled in 'nuts'" in " ".join(comparison.notes)
-    assert "only stage 2" in " ".join(bqr.compare_posteriors([default, model.fit("vb")]).notes)
+    assert "only the fit of the quantile" in " ".join(
+        bqr.compare_posteriors([default, model.fit("vb")]).notes
+    )
     assert nuts.idata["sample_stats"]["energy"].dims == ("chain", "draw")
     with warnings.catch_warnings(action="ignore"):
         az.plot_energy(nuts.idata)

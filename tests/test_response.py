@@ -250,8 +250,8 @@ def test_the_released_reading_can_be_asked_for():
         ("warm", {"bounds": (1, 0)}, "a pair that rises"),
         ("warm", {"link": "probit"}, "Unknown link"),
         ("heights", {"link": "logit"}, "needs two finite bounds"),
-        ("costs", {"link": "log", "calibrate": False}, "paper's model, which has no link="),
-        ("costs", {"bounds": (0, np.inf), "calibrate": False}, "which has no bounds="),
+        ("costs", {"link": "log", "calibrate": False}, "paper's model, which cannot take link="),
+        ("costs", {"bounds": (0, np.inf), "calibrate": False}, "which cannot take bounds="),
     ],
 )
 def test_mistakes_are_named(kind, options, message):

@@ -111,7 +111,10 @@ def _gathered(reader: Reader, table: Any, needed: Any, rows: int) -> Rows:
 def _with_arguments(reader: Reader, table: Any) -> tuple[Reader, Any]:
     """Refuse what cannot be read from partitions, and make columns of any Dask Series."""
     if not hasattr(table, "columns") or table.ndim != 2:
-        raise TypeError(f"Expected a Dask DataFrame; got its {type(table).__name__}. Make it one.")
+        raise TypeError(
+            f"Expected a Dask DataFrame; got its {type(table).__name__}. Pass the whole table, or "
+            f"use .to_frame() on a column."
+        )
     if reader.arguments["serial"] is not None:
         raise ValueError(
             "serial= needs all the rows in order in one place, so it cannot take a Dask DataFrame. "

@@ -68,17 +68,18 @@ def warn_of_relative_weights(
     if totals.mean() < _LEAST_MEAN_WEIGHT:
         finding = (
             f"The weights add up to {total:g}, so {expansion * len(totals):,.0f} different rows "
-            f"count as "
-            f"only that many, and the curves will be stiff."
+            f"count as only that many, and the curves will be too flat and their bands too wide."
         )
     elif least < most and _is_whole(counts).mean() < 0.75 and not _is_whole(totals).all():
-        finding = "The weights are not whole numbers, and as a survey's they give wrong bands."
+        finding = (
+            "The weights are not whole numbers. If they are a survey's, the bands will be wrong."
+        )
     elif _LEAST_SURVEY_WEIGHT <= least < most and _FEWEST_CONTINUOUS <= len(totals) < 0.9 * len(
         counts
     ):
         finding = (
-            f"Equal rows have weights of their own, from {least:g} to {most:g}, as in a survey. "
-            f"The bands are those of {total:,.0f} rows."
+            f"Identical rows have different weights, from {least:g} to {most:g}, as in a survey. "
+            f"The bands are as narrow as if {total:,.0f} rows had been seen."
         )
     else:
         return False
@@ -111,8 +112,8 @@ def warn_of_repeated_rows(y: np.ndarray, inputs: list[np.ndarray], counts: np.nd
     if not (is_discrete and np.mean(np.diff(keys) == 1) > 0.2):
         warn(
             f"The weights or repeats say that each row was seen about {times.mean():,.0f} times, "
-            f"exactly, though the response is continuous. The curves may run through single rows, "
-            f"and the bands will be too narrow. If a join copied rows, drop the copies, as with "
+            f"exactly, though the response is continuous. Each copy counts as new evidence, so "
+            f"the bands may be too narrow. If a join copied rows, drop the copies, as with "
             f"data.drop_duplicates(). {_SURVEY}"
         )
 
@@ -136,8 +137,8 @@ def warn_of_other_units(
     if suspect:
         warn(
             f"The threshold {typical:g} is read on the scale of {response.text}, where it lies "
-            f"{distance:,.0f} sds from the data. If it is in the data's own units, transform it "
-            f"as the formula does{example}."
+            f"{distance:,.0f} standard deviations from the data. If it is in the data's own "
+            f"units, transform it as the formula does{example}."
         )
 
 

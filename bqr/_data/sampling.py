@@ -103,9 +103,10 @@ class Sampling:
             if _is_nested(codes, cluster):
                 outer = self.names["cluster"]
                 raise ValueError(
-                    f"Each cluster of {outer!r} is made of whole groups of {name!r}, whose effects "
-                    f"would hide it, so the bands would be too narrow. Write (1 | {outer}/{name}) "
-                    f"in place of cluster=, or leave out the term of {name!r}."
+                    f"Each cluster of {outer!r} is made of whole groups of {name!r}. Their "
+                    f"effects would absorb what a cluster's rows share, so the bands would be too "
+                    f"narrow. Write (1 | {outer}/{name}) in place of cluster=, or leave out the "
+                    f"term of {name!r}."
                 )
 
     def arguments(self, counts: np.ndarray) -> dict[str, Any]:

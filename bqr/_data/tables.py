@@ -100,7 +100,9 @@ def column(table: pd.DataFrame, name: str) -> pd.Series:
         return plain(values)
     if name in table.index.names:
         return plain(table.index.get_level_values(name).to_series())
-    raise ValueError(f"{unknown('column', name, labels)} Or add it to the table.")
+    raise ValueError(
+        f"{unknown('column', name, labels)} If the name is right, add that column to the table."
+    )
 
 
 def plain(values: pd.Series) -> pd.Series:

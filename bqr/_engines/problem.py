@@ -105,6 +105,6 @@ def conjugate_sigma(problem: Problem, method: str) -> InverseGamma | Known:
     if isinstance(problem.sigma, LogDensity):
         raise ValueError(
             f"method={method!r} cannot honour this prior on sigma: its updates need an "
-            f"InverseGamma. Use bqr.priors.InverseGamma, or fit by 'nuts' or 'advi'."
+            f"InverseGamma. Use bqr.priors.InverseGamma, or method='nuts' or 'advi'."
         )
     return problem.sigma

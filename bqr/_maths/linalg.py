@@ -20,7 +20,10 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
     """Return the lower-triangular L with L Lᵀ = matrix."""
     lower, failed = lapack.dpotrf(matrix, lower=1, clean=1)
     if failed:
-        raise np.linalg.LinAlgError("A covariance matrix is not positive definite.")
+        raise np.linalg.LinAlgError(
+            "A covariance matrix is not positive definite, so the fit cannot go on. Look for "
+            "extreme values in the data, or for terms that repeat each other."
+        )
     return lower
 
 

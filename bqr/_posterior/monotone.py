@@ -58,8 +58,8 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
         drawn_jointly=is_gaussian,
         contradictions=[
             f"The data clearly go against monotone= in {name}, at τ = {listing(levels)}. Those "
-            f"curves keep to it, so they and their bands miss the data. Check its direction, or "
-            f"leave it out."
+            f"curves are still forced to be monotone, so they and their bands miss the data. "
+            f"Check its direction, or leave it out."
             for name, levels in against.items()
         ],
     )

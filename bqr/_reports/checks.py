@@ -55,8 +55,9 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     found += _hidden_quantiles(posterior, record)
     if record.short_bases:
         found.append(
-            f"The basis of {listing(record.short_bases)} is too coarse, so fine detail is lost and "
-            f"the bands are too narrow. Raise basis=, or split a gp() of many inputs into a sum."
+            f"The basis of {listing(record.short_bases)} is too coarse, so fine detail is lost "
+            f"and the bands are too narrow. Raise basis= in that gp(), or split a gp() of many "
+            f"inputs into a sum."
         )
     if is_mean_field(record):
         found.append(MEAN_FIELD)
@@ -85,9 +86,10 @@ def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
     if not hidden.any():
         return []
     return [
-        f"At {at_levels(taus[hidden.any(axis=1)])} the quantile lies beyond all follow-up or under "
-        f"every limit in up to {hidden.mean(axis=1).max():.0%} of the rows, so there it rests on "
-        f"the model alone. Report only the rows that predict does not flag as extrapolated."
+        f"At {at_levels(taus[hidden.any(axis=1)])} the quantile lies above every time that was "
+        f"followed up, or below every detection limit, in up to {hidden.mean(axis=1).max():.0%} "
+        f"of the rows, so the data cannot check it there. Report only the rows that predict() "
+        f"does not flag as extrapolated."
     ]
 
 
@@ -96,9 +98,9 @@ def _patterns(record: Record) -> list[str]:
         return []
     return [
         f"The residuals hold a pattern along {listing(record.patterned)}, so the curves miss "
-        f"detail and the bands are too narrow. The basis is too small for the data, a fixed "
-        f"amplitude or lengthscale holds it back, or neighbouring rows are not independent. Give "
-        f"a cycle its own gp(x, period=...), raise basis=, or for a series pass serial=."
+        f"detail and the bands are too narrow. If the pattern is a cycle, add gp(x, period=...). "
+        f"If the rows are a series, pass serial=. Otherwise raise basis= in that gp(), and leave "
+        f"out any fixed amplitude= or lengthscale=."
     ]
 
 
@@ -161,5 +163,6 @@ def _negative_quantiles(posterior: Posterior, rows: Rows, record: Record) -> lis
         return []
     return [
         f"{response.name!r} is never negative, but its {posterior.taus[0]:g} quantile falls to "
-        f"{curve.min():.3g}. The paper's model has no bounds. Fit with calibrate=True."
+        f"{curve.min():.3g}. The paper's model (calibrate=False) has no bounds. Fit with "
+        f"calibrate=True."
     ]

@@ -45,8 +45,8 @@ def failures(taus: np.ndarray, record: Record) -> list[str]:
     found += _first_failures(estimates[0].stats)
     if not record.pilot_converged:
         found.append(
-            "Stage 1, the fit of the distribution of y, did not converge, so the bands may be "
-            "wrong. Use fewer terms, or transform a very skewed y, as in log(y)."
+            "The fit of the distribution of y did not converge, so the curves and their bands may "
+            "be wrong. Use fewer terms, or pass link='log' if y is very skewed and never negative."
         )
     return found
 
@@ -67,7 +67,7 @@ def success(method: str, estimates: list[Estimate]) -> str:
         share = f"At most {100 * most:.2g}%" if most else "None"
         text += f" {share} of the draws diverged."
     if "first_r_hat" in (stats := estimates[0].stats):
-        text += f" Stage 1 was sampled too: {_first_figures(stats)}."
+        text += f" The distribution of y was sampled too: {_first_figures(stats)}."
     return text
 
 
@@ -86,8 +86,9 @@ def _first_failures(stats: dict) -> list[str]:
     ):
         return []
     return [
-        f"The chains of stage 1, the distribution of y, did not converge: {_first_figures(stats)}. "
-        f"Raise tune=, draws= and target_accept=, or use method='gibbs' for stage 2 alone."
+        f"The chains for the distribution of y did not converge: {_first_figures(stats)}. The "
+        f"bands may be too wide or too narrow. Raise tune=, draws= and target_accept=, or use "
+        f"method='gibbs', which samples only the quantile curves."
     ]
 
 
@@ -99,7 +100,8 @@ def _chain_failures(taus: np.ndarray, mixing: Mixing) -> list[str]:
     if (bad := ~(mixing.r_hat <= MOST_R_HAT)).any():
         found.append(
             f"The chains did not converge at {at_levels(taus[bad])}: R-hat reaches "
-            f"{mixing.r_hat.max():.3f}, above {MOST_R_HAT}. Raise tune= and draws=."
+            f"{mixing.r_hat.max():.3f}, above {MOST_R_HAT}, so the curves and their bands may be "
+            f"wrong. Raise tune= and draws=."
         )
     if (bad := ~(mixing.ess_bulk >= LEAST_ESS)).any():
         found.append(

@@ -24,5 +24,5 @@ class Findings(list[str]):
 
 def at_levels(taus: Iterable[float]) -> str:
     """Name a few levels, as in ``τ = 0.1, 0.9``, and count the rest."""
-    names = [f"{tau:g}" for tau in taus]
+    names = list(dict.fromkeys(f"{tau:g}" for tau in taus))
     return f"τ = {', '.join(names[:6])}" + (f" and {len(names) - 6} more" if names[6:] else "")

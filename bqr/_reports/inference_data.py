@@ -24,8 +24,8 @@ _FEWEST_DRAWS = 100
 _DRAWS = ("chain", "draw", "tau")
 _ROWS = (*_DRAWS, "obs")
 _NO_NORMALS = (
-    "This fit was saved by an earlier bqr, so its idata serves ArviZ but not PyMC: z is only a "
-    "placeholder, which PyMC refuses. To use it as a trace of to_pymc(), fit the model again."
+    "This fit was saved by an earlier bqr, so its idata serves ArviZ but not PyMC: the file has "
+    "no draws of PyMC's variable z. To use it as a trace of to_pymc(), fit the model again."
 )
 
 
@@ -177,7 +177,10 @@ def _normals(
 def _thinning(rows: Rows | None, draws: int, taus: int, most_values: int) -> tuple[int, str]:
     """Return the step between kept draws, which is 0 if rows are left out, and what to say."""
     if rows is None:
-        return 0, "This fit does not hold its training rows, so its idata has no f or likelihood."
+        return 0, (
+            "This fit does not hold its training rows, so its idata has no curves f and no "
+            "likelihood. Use predict_draws for draws at the rows that you choose."
+        )
     size = draws * taus * len(rows.y)
     step = -(-size // max(most_values, 1))
     cause = f"All draws of f would be {size:,} values, and idata's limit is {most_values:,}"

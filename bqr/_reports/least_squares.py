@@ -43,7 +43,7 @@ def mean_coefficients(
     total, rank = frequencies.sum(), seen.sum()
     if total <= rank:
         raise ValueError(
-            f"Least squares needs more than the formula's {rank} weights in rows, and has "
+            f"Least squares needs more rows than the formula's {rank} coefficients, and has "
             f"{total:g}. Use fewer terms or a smaller basis=, or leave least_squares= out."
         )
     weights = root @ (features.collect(rows.counts * y) @ root)

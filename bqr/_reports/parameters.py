@@ -55,8 +55,9 @@ def latent(posterior: Posterior, record: Record, rows: Rows) -> pd.DataFrame:
         w = estimate.w
         if w is None:
             raise ValueError(
-                f"This fit by {record.method!r} holds no w. Fit with method='vb' for q(w), or with "
-                f"'gibbs' for draws of it."
+                f"This fit by {record.method!r} holds no w, the latent variables. Fit with "
+                f"method='vb' for their approximate posterior, or with method='gibbs' for draws "
+                f"of them, which it keeps unless the table is large."
             )
         if isinstance(w, HalfGIG):
             # Var w = √(B/A³) + 2/A².

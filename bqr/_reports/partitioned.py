@@ -35,7 +35,10 @@ def row_by_row(answer: Callable[..., pd.DataFrame], design: Design, table: Any, 
     import dask.dataframe as dd
 
     if not isinstance(table, dd.DataFrame):
-        raise TypeError(f"Expected a Dask DataFrame; got its {type(table).__name__}. Make it one.")
+        raise TypeError(
+            f"Expected a Dask DataFrame; got its {type(table).__name__}. Pass the whole table, or "
+            f"use .to_frame() on a column."
+        )
     columns = {name: value for name, value in each.items() if isinstance(value, dd.Series)}
     single = {name: value for name, value in each.items() if name not in columns}
     for name, value in single.items():

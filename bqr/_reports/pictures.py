@@ -343,8 +343,9 @@ class Painter:
             given = [{v: values[-1:]}, {v: values[:1]}]
         if not given[0] or given[0].keys() != given[1].keys():
             raise ValueError(
-                "a and b must give values of the same inputs, such as {'sex': 'f'} and "
-                f"{{'sex': 'm'}}. The model's are: {listing(design.input_columns) or 'none'}."
+                f"a and b must give values of the same inputs, such as {{'sex': 'f'}} and "
+                f"{{'sex': 'm'}}. The model's inputs are: "
+                f"{listing(design.input_columns) or 'none'}."
             )
         grid = {v: k for v, k in given[0].items() if any(np.ptp(side[v]) for side in given)}
         sides = [{v: k[0] for v, k in side.items() if v not in grid} for side in given]
@@ -353,8 +354,8 @@ class Painter:
             is_shared = np.array_equal(given[0][v], given[1][v])
             if len(grid) > 1 or along not in (None, v) or not is_shared or not sides[0]:
                 raise ValueError(
-                    "Only the input along the axis may vary in a and b, and alike in both. Give "
-                    "one value of each input to compare, or tabulate with fit.contrast."
+                    "Only the input along the axis may vary in a and b, and it must be alike in "
+                    "both. Give one value of each input to compare, or tabulate with fit.contrast."
                 )
             return v, grid, sides
         if along in sides[0]:

@@ -63,8 +63,9 @@ def misfit(posterior: Posterior, rows: Rows) -> list[str]:
         return []
     _, share, where = min(found)
     return [
-        f"The population of groups is too {'wide' if share > 0.5 else 'narrow'} where {where}: "
-        f"{share:.0%} of the training rows there lie between its quartiles. The groups spread "
-        f"otherwise than their term allows. For the population's quantiles, pass the groups as "
-        f"cluster= in place of that term."
+        f"The predicted distribution of y over all groups is too "
+        f"{'wide' if share > 0.5 else 'narrow'} where {where}: {share:.0%} of the training rows "
+        f"there lie between its quartiles, in place of half. So predictions for a new group or "
+        f"for the population are off. For those, leave out the groups' term and pass their column "
+        f"as cluster=."
     ]

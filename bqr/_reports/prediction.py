@@ -54,7 +54,7 @@ def require_law(posterior: Posterior, what: str) -> None:
             + (
                 "a file of an earlier release does not hold. Fit the model again."
                 if posterior.calibrated
-                else "the paper's model does not have. Fit with calibrate=True."
+                else "the paper's model (calibrate=False) does not have. Fit with calibrate=True."
             )
         )
 
@@ -95,7 +95,9 @@ def read(posterior: Posterior, table: pd.DataFrame) -> tuple[Posterior, Frame, n
         frame, complete = design.read(table)
         return _over_gaps(posterior, frame), frame, complete
     names = listing(sorted(factor.name for factor in absent))
-    require_law(posterior, f"With no column {names}, the quantile is the population's. That")
+    require_law(
+        posterior, f"With no column {names}, the quantile is that of all groups together. That"
+    )
     given = {f: variable for f, variable in design.variables.items() if f not in absent}
     frame, complete = replace(design, variables=given).read(table)
     posterior, frame = averaged(posterior, frame, absent, int(complete.sum()))

@@ -72,7 +72,7 @@ def thin_tails(taus: np.ndarray, rows: float) -> list[str]:
     milder = f", or keep τ at least {least:.2g} from 0 and 1" if least < 0.5 else ""
     return [
         f"Too few points lie beyond the curve at {at_levels(taus[thin])}: as few as "
-        f"{rows * tails.min():.2g} are expected, where {FEWEST_BEYOND} are needed. So extreme a "
-        f"quantile leans on the model, and its band may be too narrow. Use at least "
-        f"{np.ceil(FEWEST_BEYOND / tails.min() - 1e-6):,.0f} rows{milder}."
+        f"{rows * tails.min():.2g} are expected, where {FEWEST_BEYOND} are needed. Such a "
+        f"quantile is extrapolated from the model's tail, and its band may be too narrow. Use at "
+        f"least {np.ceil(FEWEST_BEYOND / tails.min() - 1e-06):,.0f} rows{milder}."
     ]

@@ -159,7 +159,7 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
     passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}
     if miss := shares.worst_miss(taus, [marks.tally(np.zeros(len(rows.y), dtype=int))], budget):
         found.append(
-            f"The curve misses the data at {miss[0]} overall. Check for outliers and ties, and "
+            f"The curve misses the data at {miss[0]} overall. See fit.plot_calibration(), and "
             f"loosen any fixed amplitude, fixed lengthscale or tight prior."
         )
     for variable in checked:
@@ -239,8 +239,8 @@ def _sampling_of(table: pd.DataFrame, names: dict[str, str]) -> tuple[np.ndarray
     """Read new rows' clusters, times and sampling weights, from the columns that the model used."""
     if lacking := [name for name in names.values() if not has_column(table, name)]:
         warn(
-            f"These rows have no column {listing(lacking)}, so the limits do not allow for it and "
-            f"may be too narrow. Add it to the table."
+            f"These rows have no column {listing(lacking)}, which the model used for dependent or "
+            f"weighted rows, so the limits of this check may be too narrow. Add it to the table."
         )
     given = {key: name for key, name in names.items() if name not in lacking}
     counts, sampling = read_sampling(

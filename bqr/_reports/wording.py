@@ -12,8 +12,8 @@ _GUIDED = (
     "can be narrow. Check them with full_rank=True or method='gibbs'."
 )
 _PAPER = (
-    "The paper's model (calibrate=False) has one σ, and its bands hold the true curve less often "
-    "than they state."
+    "The paper's model (calibrate=False) has one noise scale σ for all rows, and its bands hold "
+    "the true curve less often than they state."
 )
 
 

@@ -65,7 +65,8 @@ class Asked(NamedTuple):
         }
         for name in (name for name, is_asked in asked.items() if is_asked):
             raise ValueError(
-                f"calibrate=False is the paper's model, which has no {name}. Leave out one of them."
+                f"calibrate=False is the paper's model, which cannot take {name}. Leave out "
+                f"either calibrate=False or {name}."
             )
 
 
@@ -129,8 +130,8 @@ class _Reader:
         domain = Domain(bounds, discrete, masses, link, offsets=offsets)
         if offsets and domain.hides_link:
             raise ValueError(
-                f"An offset cannot be added to {self._name!r} itself, which has counts or a mass at "
-                f"a bound. Pass link='log', and write offset(log(exposure))."
+                f"An offset cannot be added to {self._name!r} itself, since it is a count or has "
+                f"many rows at a bound. Pass link='log', and write offset(log(exposure))."
             )
         domain = replace(domain, link=self._link(domain))
         low, high = max(bounds[LOWER], domain.link.low), min(bounds[UPPER], domain.link.high)

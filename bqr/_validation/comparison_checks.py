@@ -56,19 +56,21 @@ def check_comparable(fits: dict[str, Fit], reference: str) -> list[str]:
         if differences := _model_differences(fit, base):
             notes.append(
                 f"{name!r} and {reference!r} are different models: they differ in "
-                f"{' and '.join(differences)}. The figures do not measure the method alone."
+                f"{' and '.join(differences)}. The figures show that difference as well as the "
+                f"methods'. To compare methods alone, fit one Model by each."
             )
             warn(notes[-1])
     if failed := [name for name, fit in fits.items() if not fit.converged]:
         notes.append(
-            f"These fits did not converge, so their figures mean little: {listing(failed)}."
+            f"These fits did not converge, so their figures mean little: {listing(failed)}. Their "
+            f"diagnose() says what to change."
         )
         warn(notes[-1])
     if others := [name for name, fit in fits.items() if not _same_hyperparameters(fit, base)]:
         notes.append(
-            f"The hyperparameters of {listing(others)} are not treated as those of {reference!r} "
-            f"are, which adds to the gap. To isolate the approximation, fit each with "
-            f"hyperparameters='hold'."
+            f"The hyperparameters of {listing(others)} and of {reference!r} were not found in the "
+            f"same way, which adds to the gap between the fits. To compare the methods at the "
+            f"same hyperparameters, fit each with hyperparameters='hold'."
         )
     return notes + _first_stages(fits)
 
@@ -81,12 +83,13 @@ def _first_stages(fits: dict[str, Fit]) -> list[str]:
         return []
     if not sampled:
         return [
-            "All these fits take stage 1, the distribution of y, from the default fit, so only "
-            "stage 2 is checked. method='nuts' samples both."
+            "All these fits take the distribution of y from the default fit, so only the fit of "
+            "the quantile curves is checked. method='nuts' samples both."
         ]
     return [
-        f"Stage 1, the distribution of y, was sampled in {listing(sampled)}, and is the default "
-        f"fit's in {listing(shared)}. The gaps between those are of both stages."
+        f"The distribution of y was sampled in {listing(sampled)}, and is the default fit's in "
+        f"{listing(shared)}. The gaps between those fits come from that distribution as well as "
+        f"from the quantile curves."
     ]
 
 

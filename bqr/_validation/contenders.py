@@ -144,7 +144,8 @@ def _numeric_inputs(rows: Rows, design: Design) -> np.ndarray:
     if width * len(rows.y) > MOST_FEATURE_ENTRIES:
         raise ValueError(
             f"The estimators would get {len(rows.y):,} rows of {width:,} inputs, and the limit is "
-            f"{MOST_FEATURE_ENTRIES:,} values. Put first a Model with fewer levels."
+            f"{MOST_FEATURE_ENTRIES:,} values. They take their inputs from the first Model, so "
+            f"list first one whose categories have fewer levels."
         )
     as_read = {f.name: f for f in rows.variables if not f.expression.operation}
     for name in design.input_columns:

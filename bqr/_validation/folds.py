@@ -61,7 +61,7 @@ def _agreed(argument: str, by_model: dict[str, np.ndarray | None]) -> np.ndarray
     }
     first = next(iter(codes.values()), None)
     if any(not np.array_equal(first, other) for other in codes.values()):  # type: ignore[arg-type]
-        remedy = ", or choose the folds' own by groups=" * (argument == "cluster")
+        remedy = ", or pass groups= to say which rows stay together" * (argument == "cluster")
         raise ValueError(
             f"{listing(codes)} differ in {argument}=, and all models need the same folds. Give "
             f"them the same{remedy}."
@@ -141,9 +141,9 @@ def split(cv: Any, rows: Rows, dependence: Dependence, seed: int) -> list[Fold]:
         folds.append(fold)
     if source != "groups" and any(_leaks(fold, dependence) for fold in folds):
         warn(
-            f"These folds train on rows that depend on those they test, by the model's {source}=, "
-            f"so the scores flatter flexible models. Give cv a number of folds, which allows for "
-            f"it."
+            f"These folds train on rows that depend on those they test, according to the model's "
+            f"{source}=, so the scores flatter flexible models. Pass a number of folds, such as "
+            f"cv=5, and dependent rows are kept together."
         )
     return folds
 

@@ -56,9 +56,9 @@ class Scorer:
         width = np.where(np.isinf(high - low), 0, high - low)
         if np.average(width, weights=rows.counts) > rows.scale:
             warn(
-                "The intervals of y are wider than its sd, on average. The scores spread each y "
-                "evenly over its interval, so they cannot rank curves that differ by less than "
-                "that."
+                "The intervals of y are wider than its standard deviation, on average. The scores "
+                "spread each y evenly over its interval, so they cannot rank curves that differ "
+                "by less than an interval's width. Trust only larger differences."
             )
         self.y, self.width, self.ends = rows.y[held], width[held], (low[held], high[held])
 

@@ -61,7 +61,10 @@ def fan_chart(
     scale = Scale(x)
     at = scale(x)
     if len(at) != len(values):
-        raise ValueError(f"x has {len(at)} values, and predicted {len(values)} rows. Match them.")
+        raise ValueError(
+            f"x has {len(at)} values, and predicted {len(values)} rows. Give a row of predicted "
+            f"for each x."
+        )
     pairs = _regions(taus, regions)
     order = np.argsort(at)
     at = at[order]

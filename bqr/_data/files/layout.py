@@ -86,7 +86,10 @@ class Layout:
         self._comments = _comments([row[0] if row else "" for row in rows])
         self._filled = [i for i, row in enumerate(rows) if any(row) and i not in self._comments]
         if not self._filled:
-            raise ValueError("The file is empty, apart from comments and separators.")
+            raise ValueError(
+                "The file is empty, apart from comments and separators. Check that it is the "
+                "right one."
+            )
         self._body = body = _sample([rows[i] for i in self._filled])
         self._width = mode(map(len, body))
         self._columns = [

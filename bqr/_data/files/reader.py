@@ -113,7 +113,10 @@ def read_file(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
                 if name not in cells.table and name not in options.optional:
                     raise unknown(f"column in {option}=:", name, cells.table.columns)
         if not len(cells.table):
-            raise ValueError("The file has no rows of data below its column names.")
+            raise ValueError(
+                "The file has no rows of data below its column names. If that line is data, give "
+                "names=."
+            )
         table = _without_total(cells.table, options.text)
         if options.columns is not None:
             table = table[[name for name in options.columns if name in table]]
