@@ -98,10 +98,7 @@ def test_bands_widen_and_level_off_past_the_data(kernel, calibrate):
         assert found["extrapolated"].all()
         assert_allclose(mean[:, 0], by_tau(inside, "mean")[:, edge], atol=1e-3 * spread)
         assert_allclose(sd[:, 0], by_tau(inside, "sd")[:, edge], rtol=0.02)
-        # An RBF kernel carries the spread's steep rise far past the data, so there the outer
-        # quantiles' bands swing wide before they level off.
-        steady = sd[1:2] if kernel == "rbf" and calibrate else sd
-        assert (steady > 0.8 * np.maximum.accumulate(steady, axis=1)).all()
+        assert (sd > 0.8 * np.maximum.accumulate(sd, axis=1)).all()
         assert (sd[:, 5:] > 3 * np.median(inside["sd"])).all()
         assert np.abs(mean).max() < 1.5 * spread
         assert sd.max() < 2 * spread

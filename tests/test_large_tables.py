@@ -108,7 +108,8 @@ def test_sums_over_partitions_give_the_fit_of_all_rows(monkeypatch, formula, arg
     """The mean reads every row, but an sd rests on the sample's curvature.
 
     About a tenth of 2,000 rows bear on one point of a curve, so an sd has the relative error
-    ½/√200 = 0.035. Under sampling weights the score's variance is sampled too, and needs more rows.
+    ½/√200 = 0.035. Under sampling weights the score's variance is sampled too, which doubles the
+    squared error. It needs more rows, and at the ends of a curve half as many bear on it.
     """
     monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
     if "sampling_weights" in arguments:
@@ -116,7 +117,8 @@ def test_sums_over_partitions_give_the_fit_of_all_rows(monkeypatch, formula, arg
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The weights or repeats")
         whole = fit(formula, DATA, whole=True, **arguments)
-        assert_agree(fit(formula, on_dask(DATA), **arguments), whole, 0.2, 0.1)
+        width = 0.1 * (2 * 2 / 1.5) ** 0.5 if "sampling_weights" in arguments else 0.1
+        assert_agree(fit(formula, on_dask(DATA), **arguments), whole, 0.2, width)
 
 
 def test_neither_the_partitions_nor_the_order_of_rows_changes_the_fit(plain):

@@ -40,6 +40,7 @@ FAR_SHARE = 0.5
 """A row is far when the data leave this share of the prior variance unexplained."""
 _LINE_LENGTHSCALE = 2.0
 """Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
+_BASIS_ERROR = 0.02
 ENDLESS = 1e3
 """A lengthscale so long that a curve does not change along its coordinate."""
 _CONSTANT = LogDensity.log_normal(1.0, 1.5)
@@ -291,6 +292,11 @@ class GPTerm(Term):
                 for amplitude in prior.values(theta, self.name, kind):
                     amplitudes.append(factor * amplitude * multiple)
                     lengthscales.append(lengthscale)
+        if len(curves) > 1 and self.basis.geometry.kernel == "rbf" and len(self.numbers) == 1:
+            # A sum of curves was carried between bases, whose errors an RBF kernel would magnify
+            # past the data. So it has a small part that is as rough as the basis.
+            amplitudes.append(_BASIS_ERROR * math.hypot(*amplitudes))
+            lengthscales.append([2 * self.span / self.size, *line[1:]])
         return TermCovariance(np.array(amplitudes), np.array(lengthscales))
 
     def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
