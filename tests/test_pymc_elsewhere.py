@@ -107,8 +107,8 @@ def test_a_fit_by_numpyro_agrees_with_gibbs(line, elsewhere):
     assert "diverging" in elsewhere["fit"].idata["sample_stats"]
 
 
-def test_the_distribution_has_second_derivatives(graphs):
-    graph = graphs["distribution"]
+def test_the_distribution_has_second_derivatives():
+    graph = bqr.Model("y ~ gp(x, basis=5)", table()).to_pymc(part="distribution")
     values, rng = graph.value_vars, np.random.default_rng(0)
     steps = [value.type() for value in values]
     gradient = pytensor.grad(rewrite_graph(graph.logp()), values)
