@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -11,10 +12,9 @@ from test_public_api import OBJECTS
 import bqr
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+REFRESH = runpy.run_path(str(ROOT / "docs" / "refresh.py"))
 PAGES = {
-    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8") for path in REFRESH["PAGES"]
 }
 
 pytestmark = pytest.mark.filterwarnings("error::bqr.ConvergenceWarning")
@@ -28,13 +28,27 @@ def empty_folder_and_no_screen(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if BLOCK.search(text)])
-def test_a_page_runs_from_top_to_bottom(page):
-    text, namespace = PAGES[page], {"__name__": "__main__"}
-    for block in BLOCK.finditer(text):
-        # With this padding, a traceback shows the page's own lines.
-        padding = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(padding + block[1], ROOT / page, "exec"), namespace)
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_a_page_runs_and_shows_its_warnings_and_pictures(page):
+    count = 0
+    for example, printed, figure in REFRESH["run"](ROOT / page):
+        shown, count = example["output"] or "", count + 1
+        assert "ConvergenceWarning" not in printed
+        # The digits differ between machines, so they are not compared.
+        assert printed.count("BqrWarning") == shown.count("BqrWarning"), printed
+        assert printed or not shown, example["code"]
+        assert bool(figure) == bool(example["picture"]), example["code"]
+    assert count == PAGES[page].count("```python")
+
+
+def test_every_picture_is_drawn_by_an_example():
+    drawn = {
+        (ROOT / page).parent / example["picture"]
+        for page, text in PAGES.items()
+        for example in REFRESH["EXAMPLE"].finditer(text)
+        if example["picture"]
+    }
+    assert drawn == set(ROOT.glob("docs/images/*.png"))
 
 
 @pytest.mark.parametrize(
