@@ -40,10 +40,12 @@ _AMPLITUDES, _LOG_MASSES = 0.2 * np.exp(1.5 * _SCORES), -(_SCORES**2) / 2 - np.l
 _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
-_WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 4, (150, 600)
+_WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (150, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
 _GAIN_A_ROW, _LEAST_GAINS = 0.002, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
+_COSTLY_WEIGHTS = 70
+"""Once so many weights have been found, a fit costs twice as much, and a round must promise that."""
 _FIRST_ROWS, _FIRST_NOISE = 2500, 0.3
 _VALUES_A_CHUNK = 2**21
 
@@ -166,7 +168,8 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
     if not design.auto_terms or not source.at_hand.is_whole:
         return
     allowed = int(np.clip(len(source.rows.y) / _ROWS_A_FOUND_WEIGHT, *_FOUND_WEIGHTS))
-    chosen, room = [], min(_WEIGHTS_A_ROUND, allowed - extensions.found_weights(design))
+    found = extensions.found_weights(design)
+    chosen, room = list[Choice](), min(_WEIGHTS_A_ROUND, allowed - found)
     for curve, model in enumerate(_working_models(candidate) if room > 0 else ()):
         single = (
             *extensions.of_present_terms(design, curve),
@@ -177,9 +180,11 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
             ranked.append((gain, pair))
             if (size := size + pair.size) > _SCORED_WEIGHTS[curve]:
                 break
-        ranked = [pair for pair in ranked if pair[1].size <= room]
-        chosen += _forward(model, _shortlist(ranked, odds, _SCORED_WEIGHTS[curve]), odds, room)
-    if sum(c.log_odds for c in chosen) > np.clip(_GAIN_A_ROW * source.rows.total, *_LEAST_GAINS):
+        left = max(room - sum(choice.extension.size for choice in chosen), room // 4)
+        ranked = [pair for pair in ranked if pair[1].size <= left]
+        chosen += _forward(model, _shortlist(ranked, odds, _SCORED_WEIGHTS[curve]), odds, left)
+    worth = np.clip(_GAIN_A_ROW * source.rows.total, *_LEAST_GAINS)
+    if sum(choice.log_odds for choice in chosen) > worth * (1 + (found / _COSTLY_WEIGHTS) ** 2):
         larger = extensions.extended(design, [choice[:2] for choice in chosen])
         if not larger.refusal(len(source.rows.y)):
             yield Proposal(larger, {}, candidate.proposal.waves)

@@ -43,7 +43,8 @@ def undeclared(first: FirstStage) -> dict[str, str]:
     data, law, design, rows = first.data, first.law, first.data.design, first.data.source.contiguous
     if rows.sampling.is_dependent:
         return {}
-    smooth = {factor for term in design.terms for factor in term.smooth_inputs}
+    # The small basis of an auto() term may leave faint detail, which is no sign of a series.
+    smooth = {factor for term in design.gp_terms for factor in term.smooth_inputs}
     numbers = [f for f, variable in rows.variables.items() if not variable.levels]
     inputs = [
         f

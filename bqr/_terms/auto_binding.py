@@ -19,7 +19,7 @@ _MOST_PAIRED_LEVELS = 60
 _CALENDAR = (365.25, 7.0, 1.0)
 """The periods that a date may have, in days."""
 _MOST_HARMONICS = 48
-_FEWEST_LABELS, _ROWS_A_LABEL = 8, 4
+_FEWEST_LABELS, _ROWS_A_LABEL = 8, 2.5
 """A number may act as a label if it has so many values, and that many rows share a typical one."""
 
 
