@@ -94,6 +94,16 @@ def test_a_loaded_fit_has_the_same_z(data, tmp_path, terms, calibrate, method):
     np.testing.assert_allclose(loaded.idata["posterior"]["z"], fit.idata["posterior"]["z"])
 
 
+def test_a_samplers_levels_are_coupled_before_and_after_saving(data, tmp_path):
+    model, new = bqr.Model("y ~ x", data, [0.45, 0.55], noncrossing=False), {"x": [5.0]}
+    fit = model.fit("gibbs", random_seed=0, progressbar=False)
+    fit.save(tmp_path / "fit.nc")
+    found = fit.spread(new)
+    assert found["sd"].item() == pytest.approx(model.fit().spread(new)["sd"].item(), rel=0.25)
+    assert found["mean"].item() == pytest.approx(np.diff(fit.predict(new)["mean"]).item())
+    pd.testing.assert_frame_equal(bqr.load(tmp_path / "fit.nc").spread(new), found)
+
+
 def test_a_repeated_index_becomes_positions(data):
     idata = bqr.Model("y ~ x", data.set_axis([7] * 40)).fit().idata
     np.testing.assert_array_equal(idata["posterior"]["obs"], np.arange(40))

@@ -42,7 +42,7 @@ with open(sys.argv[1], "wb") as file:
 
 @pytest.fixture(autouse=True)
 def uncompiled():
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
         yield
 
 
