@@ -22,6 +22,7 @@ from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
 from bqr._lazy import is_lazy
 from bqr._model import Model
+from bqr._reports.partitioned import response_columns
 from bqr._reports.prediction import check_probability
 from bqr._runtime import replacing
 from bqr._terms.formula import parse
@@ -174,9 +175,21 @@ def _parser() -> argparse.ArgumentParser:
         help="what to do with rows that lack an input (default: keep with a . in FORMULA)",
     )
     fit.add_argument("--seed", type=int, help="makes the draws repeatable")
-    predict = command("predict", _predict, "Print a saved fit's curves at new rows, as CSV.")
+    predict = command("predict", _predict, "Print a saved fit's curves or intervals, as CSV.")
     predict.add_argument("fit", metavar="FIT", help="a saved fit, such as bqr-fit/fit.nc")
     predict.add_argument("file", metavar="FILE", help="a table of inputs, as for fit")
+    predict.add_argument(
+        "--interval",
+        type=float,
+        nargs="*",
+        metavar="LEVEL",
+        help="print a prediction interval for y, between two levels (default: the outer fitted ones)",
+    )
+    predict.add_argument(
+        "--given",
+        metavar="FILE",
+        help="rows whose y is known, on which those of the same group, cluster or series depend",
+    )
 
     for writer, folder in ((demo, "bqr-demo"), (fit, "bqr-fit")):
         about = "the folder for the results (default: %(default)s)"
@@ -245,10 +258,30 @@ def _predict(options: argparse.Namespace) -> None:
         if not all(_TYPED_LEVEL.fullmatch(k) or k == GAP_LEVEL for k in variable.levels)
     ]
     # With no column for a group, the prediction is for the population.
-    table = _read(options, design.input_columns, [factor.name for factor in design.groupings])
+    labels, columns, given = (
+        [factor.name for factor in design.groupings],
+        design.input_columns,
+        None,
+    )
+    if options.interval is not None and len(options.interval) not in (0, 2):
+        raise ValueError("--interval takes two levels, such as 0.1 0.9, or none.")
+    if options.given is not None:
+        links = fit._posterior.dependent_on
+        columns = list(dict.fromkeys([*columns, *links.values()]))
+        if "cluster" in links and all(links["cluster"] != f.name for f in design.variables):
+            # One file's labels must not be read as numbers while the other's are text.
+            options.text.append(links["cluster"])
+        of_given = argparse.Namespace(**vars(options) | {"file": options.given})
+        given = _read(of_given, [*columns, *response_columns(design)], labels)
+        given = given.compute() if is_lazy(given) else given
+    table = _read(options, columns, labels)
     parts = (part.compute() for part in table.partitions) if is_lazy(table) else [table]
     for k, part in enumerate(parts):
-        _write_predictions(fit.predict(part, probability), sys.stdout, header=not k)
+        if options.interval is None:
+            found = fit.predict(part, probability, given=given)
+        else:
+            found = fit.prediction_interval(part, *options.interval, given=given)
+        _write_predictions(found, sys.stdout, header=not k)
 
 
 def _read(

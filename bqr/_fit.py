@@ -10,7 +10,6 @@ import pandas as pd
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
 from bqr._data.variables import Variable
-from bqr._errors import warn
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
@@ -25,7 +24,6 @@ from bqr._reports import (
     group_spreads,
     importance,
     parameters,
-    population,
     prediction,
     slopes,
     summary,
@@ -35,11 +33,12 @@ from bqr._reports import (
 from bqr._reports.averages import Averaging
 from bqr._reports.display import NotedTable
 from bqr._reports.findings import Findings
+from bqr._reports.given import Given
 from bqr._reports.least_squares import mean_coefficients
 from bqr._reports.partitioned import row_by_row
 from bqr._reports.slices import Slicer, find_input
 from bqr._reports.wide import laid_out
-from bqr._runtime import seed_from
+from bqr._runtime import blas_threads, seed_from
 from bqr._terms.dot import expanded_formula
 
 if TYPE_CHECKING:
@@ -261,6 +260,7 @@ class Fit:
         quantiles: Any = None,
         scale: str = "formula",
         wide: bool | str = False,
+        given: Any = None,
     ) -> pd.DataFrame:
         """Tabulate the quantile curves, with their credible bands.
 
@@ -275,12 +275,15 @@ class Fit:
             Whether the band holds a curve at all the rows of `new` at once, not at each alone.
         quantiles : float or sequence of float, optional
             Any levels; by default the fitted ones. Others come from the fitted distribution of y,
-            which the paper's model does not have.
+            which the paper's model does not have. The first such question takes a little longer.
         scale : {"formula", "response"}, default "formula"
             ``"response"`` undoes a monotone transform of the response, such as ``log(y)``.
         wide : bool or str, default False
             True gives a centile table: the estimates, with the inputs as its index and a column for
             each τ. A format, such as ``"{mean:.1f} ({lower:.1f}, {upper:.1f})"``, gives it as text.
+        given : DataFrame or dict, optional
+            As in `prediction_interval`. The curves are then a group's own, or the quantiles of y given
+            the noise that was seen.
 
         Returns
         -------
@@ -290,13 +293,13 @@ class Fit:
             the quantile curve, not y. ``extrapolated`` also flags a level with less than one row
             beyond it, and a quantile that censoring hides.
         """
-        self._check_population(new)
         if wide is not False:
             refuse_lazy("wide=", new, remedy="Leave it out, or pass the few rows to print.")
         asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
-        return laid_out(
-            self._answer(partial(prediction.predict, self._posterior, **asked), new), wide
-        )
+        answer = partial(prediction.predict, self._posterior, **asked)
+        if seen := Given.checked(self._posterior, given):
+            answer = partial(forecasts.predict_given, self._posterior, given=seen, **asked)
+        return laid_out(self._answer(answer, new), wide)
 
     def predict_draws(
         self,
@@ -326,7 +329,6 @@ class Fit:
             Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
         """
         refuse_lazy("predict_draws", new)
-        self._check_population(new)
         table, seed, undo = self._table(new), self._seed(random_seed), self._undo(scale)
         return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, undo)
 
@@ -337,8 +339,12 @@ class Fit:
         upper: float | None = None,
         *,
         scale: str = "formula",
+        given: Any = None,
     ) -> pd.DataFrame:
-        """Tabulate an interval for a new y, between two of its quantiles.
+        """Tabulate an interval for a new y, between two of its posterior predictive quantiles.
+
+        It allows for the noise and for the uncertainty of the curves. The paper's model has no
+        distribution of y, and gives two of its fitted curves.
 
         Parameters
         ----------
@@ -349,18 +355,24 @@ class Fit:
             Two levels. By default, the outer fitted ones.
         scale : {"formula", "response"}, default "formula"
             As in `predict`.
+        given : DataFrame or dict, optional
+            Rows whose y is known, with the columns of their groups, cluster or time. New rows of
+            the same group, cluster or series are conditioned on them, and the fit is unchanged.
+            A group's count as new, on top of those that were fitted. The noise of a cluster or a
+            series is conditioned on no others, so pass the last training rows to forecast from them.
 
         Returns
         -------
         pandas.DataFrame
-            The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``. The ends are
-            estimates, so they leave out the uncertainty of the curves themselves.
+            The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``.
         """
-        self._check_population(new, by_new_groups=True)
         asked: dict[str, Any] = {"lower": lower, "upper": upper, "transform": self._undo(scale)}
+        asked["given"] = Given.checked(self._posterior, given)
         return self._answer(partial(forecasts.prediction_interval, self._posterior, **asked), new)
 
-    def centile(self, rows: Any = None, *, ci_prob: float = 0.95) -> pd.DataFrame:
+    def centile(
+        self, rows: Any = None, *, ci_prob: float = 0.95, given: Any = None
+    ) -> pd.DataFrame:
         """Tabulate the centile of each observation, P(Y ≤ y | x), from 0 to 1, and its z-score.
 
         It is read from the fitted distribution of y. The paper's model has none, and interpolates
@@ -373,6 +385,8 @@ class Fit:
             `prediction_interval`.
         ci_prob : float, default 0.95
             The probability of the interval.
+        given : DataFrame or dict, optional
+            As in `prediction_interval`. The centile and its z-score are then posterior predictive.
 
         Returns
         -------
@@ -381,11 +395,18 @@ class Fit:
             ``beyond``, which flags a y outside the outer fitted curves; ``extrapolated``; and
             ``z``. A ``censored`` row gets the middle of the centiles that it may have.
         """
-        self._check_population(rows, by_new_groups=True)
-        return self._answer(partial(forecasts.centile, self._posterior, ci_prob=ci_prob), rows)
+        seen = Given.checked(self._posterior, given)
+        answer = partial(forecasts.centile, self._posterior, ci_prob=ci_prob, given=seen)
+        return self._answer(answer, rows)
 
     def exceedance(
-        self, new: Any, threshold: Any, *, ci_prob: float = 0.95, scale: str = "formula"
+        self,
+        new: Any,
+        threshold: Any,
+        *,
+        ci_prob: float = 0.95,
+        scale: str = "formula",
+        given: Any = None,
     ) -> pd.DataFrame:
         """Tabulate the probability that y exceeds a threshold.
 
@@ -399,6 +420,8 @@ class Fit:
             The probability of the interval.
         scale : {"formula", "response"}, default "formula"
             The threshold's scale. For ``log(y) ~ ...`` it is by default a logarithm.
+        given : DataFrame or dict, optional
+            As in `prediction_interval`. The probability is then posterior predictive.
 
         Returns
         -------
@@ -410,10 +433,9 @@ class Fit:
         bqr.BqrWarning
             If the response is transformed, and the threshold seems not to be.
         """
-        self._check_population(new, by_new_groups=True)
-        answer = partial(
-            forecasts.exceedance, self._posterior, ci_prob=ci_prob, transform=self._undo(scale)
-        )
+        asked: dict[str, Any] = {"ci_prob": ci_prob, "transform": self._undo(scale)}
+        asked["given"] = Given.checked(self._posterior, given)
+        answer = partial(forecasts.exceedance, self._posterior, **asked)
         return self._answer(answer, new, threshold=threshold)
 
     def simulate(
@@ -423,30 +445,37 @@ class Fit:
         random_seed: Any = None,
         *,
         scale: str = "formula",
+        given: Any = None,
     ) -> "xr.DataArray":
-        """Draw new values of y from the distribution that `predict` and `centile` describe.
+        """Draw paths of y from the posterior predictive distribution.
+
+        In each draw the rows share one set of curves. Those of a group, a cluster or a series are
+        dependent as the fit has learnt, so totals, maxima and runs can be read from the draws.
 
         Parameters
         ----------
         new : DataFrame or dict, optional
-            The inputs, as in `prediction_interval`. The rows of one new group share its effects.
+            The inputs, as in `prediction_interval`. Add the columns of ``cluster=`` and ``serial=``.
         draws : int, default 1000
-            How many values for each row.
+            How many paths.
         random_seed : int or numpy.random.Generator, optional
             By default, the fit's own seed.
         scale : {"formula", "response"}, default "formula"
             As in `predict`.
+        given : DataFrame or dict, optional
+            As in `prediction_interval`.
 
         Returns
         -------
         xarray.DataArray
-            Dimensions ``(draw, obs)``. Rows are otherwise independent, also under ``cluster=`` or
-            ``serial=``, and none is censored.
+            Dimensions ``(draw, obs)``. No value is censored.
         """
         refuse_lazy("simulate", new)
-        self._check_population(new, by_new_groups=True)
         table, seed = self._table(new), self._seed(random_seed)
-        return forecasts.simulate(self._posterior, table, draws, seed, self._undo(scale))
+        own = self._record.rows.sampling if new is None and self._record.rows else None
+        asked = self._undo(scale), Given.checked(self._posterior, given), own
+        with blas_threads(self._posterior.design.dense_size):
+            return forecasts.simulate(self._posterior, table, draws, seed, *asked)
 
     def derivative(
         self,
@@ -481,7 +510,6 @@ class Fit:
         pandas.DataFrame
             The table of `predict`. ``attrs["per"]`` names the step.
         """
-        self._check_population(new)
         asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
         answer = partial(slopes.derivative, self._slopes(x, per), **asked)
         if not average:
@@ -522,7 +550,6 @@ class Fit:
             ``_b``, then the columns of `predict`.
         """
         refuse_lazy("contrast", a, b)
-        self._check_population(a)
         asked = ci_prob, quantiles, self._undo(scale), self._averaging if average else None
         return differences.contrast(self._posterior, a, b, *asked)
 
@@ -551,7 +578,6 @@ class Fit:
         pandas.DataFrame
             The inputs, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``.
         """
-        self._check_population(new)
         asked: dict[str, Any] = {
             "lower": lower,
             "upper": upper,
@@ -1092,11 +1118,6 @@ class Fit:
         """The rows that plots show: all of them, or a sample of those on Dask."""
         return self._record.rows or self._record.sample
 
-    @cached_property
-    def _population_misfit(self) -> list[str]:
-        rows, law = self._shown, self._posterior.law
-        return population.misfit(self._posterior, rows) if rows and law else []
-
     def _rows(self, remedy: str) -> Rows:
         if self._record.rows is None:
             raise ValueError(
@@ -1124,18 +1145,8 @@ class Fit:
         return tallies.Binned.read(self._posterior, own, self._record.sampling, table, x, bins)
 
     def _answer(self, answer: Callable[..., pd.DataFrame], new: Any, **each: Any) -> Any:
-        return row_by_row(answer, self._posterior.design, self._table(new), **each)
-
-    def _check_population(self, new: Any, *, by_new_groups: bool = False) -> None:
-        """Warn if the rows ask for a population of groups that the training rows contradict."""
-        design = self._posterior.design
-        if (
-            new is not None
-            and design.groupings
-            and population.is_asked(design, new, by_new_groups=by_new_groups)
-        ):
-            for text in self._population_misfit:
-                warn(text)
+        also = self._posterior.dependent_on.values()
+        return row_by_row(answer, self._posterior.design, self._table(new), also, **each)
 
     def _caption(self) -> str:
         return wording.caption(self._record)

@@ -19,6 +19,7 @@ from bqr._errors import BqrWarning, ConvergenceWarning, unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import LogDensity
 from bqr._posterior.assembly import assemble, assemble_mass
+from bqr._posterior.completion import completed
 from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Additive, Deferred, Record
@@ -43,7 +44,7 @@ class Fitter:
 
     The default engine reads the rows in blocks, and the others need them all at once. So they
     refuse a table that was given `on_dask`. `given` has the rows with their own y, and `source`
-    those of the latent u.
+    those of the latent u. A fit that only reports terms makes no `forecasts`.
     """
 
     design: Design
@@ -55,6 +56,7 @@ class Fitter:
     calibrate: bool
     noncrossing: bool
     priors: Mapping[str, Family]
+    forecasts: bool = True
     _prepared: tuple[Preparation, float] | None = field(default=None, init=False)
 
     @cached_property
@@ -182,6 +184,8 @@ class Fitter:
             record = replace(record, on_scale_of_y=fit() if self.on_dask else Deferred(fit, 1))
         # A large table is checked, and described, by its weighted sample.
         warn_if_bad(posterior, record)
+        if self.forecasts:
+            posterior = completed(posterior, prepared, self.given.contiguous, self.on_dask)
         if self.on_dask or not self.given.at_hand.is_whole:
             record = replace(
                 record, digest=digest_of(posterior.design, record), rows=self.given.contiguous
@@ -200,7 +204,9 @@ class Fitter:
             warnings.simplefilter("ignore", BqrWarning)
             warnings.simplefilter("default", ConvergenceWarning)
             design = replace(self.design, best_lines=True)
-            plain = replace(self, design=design, response=response, source=self.given)
+            plain = replace(
+                self, design=design, response=response, source=self.given, forecasts=False
+            )
             return [plain.fit(method, seed, False, "learn", options)._additive]
 
     def _prepare(self, tick: Callable[..., None]) -> tuple[Preparation, float]:

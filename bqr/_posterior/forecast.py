@@ -1,35 +1,36 @@
 """The fit's one distribution of the latent u at some rows: its estimate and draws."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import logit, ndtri
 
 from bqr._data.variables import Frame
+from bqr._dependence.correlation import factor_values
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, SKEW
-from bqr._likelihoods.noise import MOST_LOG_SCALE, MOST_SKEW
-from bqr._maths.linalg import chunks
-from bqr._posterior.conditional import Conditional
+from bqr._likelihoods.noise import MOST_LOG_SCALE, MOST_SKEW, normal_score
+from bqr._posterior.conditional import Conditional, around_fitted, ascending
 from bqr._posterior.draws import Draws
-from bqr._posterior.population import CELLS_PER_ROW, Population
+from bqr._posterior.normal_population import NormalPopulation
+from bqr._posterior.population import Groupings, Population, Stretch
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.quantile_table import QuantileTable, between_levels
 from bqr._posterior.row_map import RowMap
 from bqr._posterior.weights import DrawnWeights, bridge_normals
-from bqr._terms.terms import take
 
-_CELLS = 2**20
-_GROUPS_OF_A_GAP = 50
-"""The sd that a missing input leaves is taken to be as well known as that of so many groups."""
 _MOST_DRAWN_WEIGHTS = 2**24
+_MOST_LOG_STRETCH = 3.0
+_TAIL_ERROR = 0.25
+"""The sd of the logarithm of a distance past the ladder, where each draw has a level of its own."""
 
 
 class Sample(NamedTuple):
     """Draws of all the unknowns. Rows share them, so that a row alone is as in a batch.
 
     Beside the `weights` are standard normals: `remainders` for each τ's remainder, and `spare` for
-    those of log s and k, and for log ω.
+    those of log s and k, and for the population.
     """
 
     weights: Draws
@@ -66,49 +67,13 @@ def affordable(posterior: Posterior, most: int) -> int | None:
     return min(most, max(room, DEFAULT_DRAWS // 2))
 
 
-def _blocks(
-    posterior: Posterior, frame: Frame, rows: int, width: int
-) -> Iterator[tuple[slice, "Forecast"]]:
-    """Yield blocks of rows, small enough for `width` values in each row."""
-    width += posterior.design.dense_size + len(posterior.taus)
-    for part in chunks(rows, width + CELLS_PER_ROW * bool(posterior.averaged), _CELLS):
-        yield part, Forecast(posterior, take(frame, part), part.stop - part.start)
-
-
-def simulate(
-    posterior: Posterior, frame: Frame, rows: int, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Draw y, with shape (count, rows). In each draw, the rows of a new group share its effects."""
-    assert posterior.law is not None
-    values, effects = rng.logistic(size=(rows, count)).T, []
-    if posterior.averaged and rows:
-        maps = posterior.new_rows(frame, rows).maps(posterior.law.covariances[:SKEW])
-        effects = [_group_effects(posterior, frame, row_map, count, rng) for row_map in maps]
-    for part, forecast in _blocks(posterior, frame, rows, 8 * count):
-        values[:, part] = forecast.simulate(values[:, part], *(e[:, part] for e in effects))
-    return values
-
-
-def _group_effects(
-    posterior: Posterior, frame: Frame, row_map: RowMap, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    effects = np.zeros((count, len(row_map)))
-    for j in sorted(set(posterior.averaged) & set(row_map.beyond)):
-        rows = row_map.beyond[j].rows
-        normals = posterior.design.terms[j].draw_remainder(
-            take(frame, rows), row_map.covariances[j], lambda k: rng.standard_normal((count, k))
-        )
-        effects[:, rows] += np.sqrt(row_map.term_variance(j, between=True)) * normals
-    return effects
-
-
 class Forecast:
     """A block of rows. Without a law, it knows only the fitted levels."""
 
     def __init__(self, posterior: Posterior, frame: Frame, rows: int) -> None:
         self.posterior, self.frame, self.rows = posterior, frame, rows
         self._rows = posterior.new_rows(frame, rows)
-        self._maps = list(self._rows.maps(posterior.covariances))
+        self.maps = list(self._rows.maps(posterior.covariances))
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Return the estimates, with shape (levels, rows)."""
@@ -118,7 +83,7 @@ class Forecast:
 
     def at_logits(self, logits: np.ndarray) -> np.ndarray:
         """Return the quantiles at levels of shape (levels, rows or 1), given as logits."""
-        values = self._central.quantiles(logits)[..., 0]
+        values = self.central.quantiles(logits)[..., 0]
         if self._population:
             values = np.where(self._mixed, self._population.quantiles(logits), values)
         return self._to_user(values)
@@ -135,11 +100,13 @@ class Forecast:
         self, logits: np.ndarray, sample: Sample, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """Do as `quantile_draws` does, at logits of shape (levels, 1) or (levels, rows, draws)."""
+        if logits.ndim == 3 and self.posterior.is_fitted is not None and not self._population:
+            return self._to_user(self._tabulated_draws(normal_score(logits), sample, rng))
         drawn = self._conditional(sample, self._fitted(sample, rng))
         values = drawn.quantiles(logits)
         if self._population:
             middle = np.median(logits, axis=2) if logits.ndim == 3 else logits
-            mixed = self._population.quantile_draws(middle, drawn, self._sd_ratios(sample))
+            mixed = self._population_draws(middle, drawn, sample)
             if logits.ndim == 3:
                 mixed += values - drawn.quantiles(middle)
             values = np.where(self._mixed[:, None], np.sort(mixed, axis=0), values)
@@ -148,7 +115,7 @@ class Forecast:
     def logits(self, y: np.ndarray) -> np.ndarray:
         """Return logit P(Y ≤ y), for a y in each row. It may be infinite."""
         finite = self._standardised(y)
-        logits = self._central.logits(finite)[:, 0]
+        logits = self.central.logits(finite)[:, 0]
         if self._population:
             logits = np.where(self._mixed, self._population.logits(finite[None])[0], logits)
         return np.where(np.isinf(y), y, logits)
@@ -160,86 +127,124 @@ class Forecast:
         if self._population:
             # A draw that moves the quantile up by some levels moves the level down by as many.
             level = self._population.logits(finite[None])
-            moved = self._population.quantile_draws(level, drawn, self._sd_ratios(sample))[0]
+            moved = self._population_draws(level, drawn, sample)[0]
             mixed = (2 * level - self._population.logits(moved.T)).T
             logits = np.where(self._mixed[:, None], mixed, logits)
         return np.where(np.isinf(y[:, None]), y[:, None], logits)
 
-    def simulate(self, logits: np.ndarray, height: Any = 0.0, log_scale: Any = 0.0) -> np.ndarray:
-        """Return y at random levels (draws, rows), in groups with these effects on g and log s."""
-        median = self._central.quantiles(np.zeros((1, 1)))[..., 0]
-        noise = self._central.quantiles(logits)[..., 0] - median
-        return self._to_user(median + height + np.exp(log_scale) * noise)
-
     def remainder_sds(self) -> np.ndarray:
         """Return the sd that the weights do not carry, with shape (τ, rows)."""
-        return self.posterior.scale * np.sqrt([row_map.remainder() for row_map in self._maps])
+        return self.posterior.scale * np.sqrt([row_map.remainder() for row_map in self.maps])
 
     @cached_property
     def _mean(self) -> Sample:
         return Sample.at_mean(self.posterior)
 
     @cached_property
-    def _law_maps(self) -> list[RowMap]:
+    def law_maps(self) -> list[RowMap]:
+        """The maps of g, log s and k."""
         assert self.posterior.law is not None
         return list(self._rows.maps(self.posterior.law.covariances))
 
     @cached_property
-    def _central(self) -> Conditional:
+    def central(self) -> Conditional:
+        """The estimated distribution, in the central group of any population."""
         return self._conditional(self._mean, self._fitted(self._mean))
 
     @cached_property
-    def _mixed(self) -> np.ndarray:
-        return self._law_maps[LOCATION].between_groups() > 0
+    def groupings(self) -> Groupings:
+        """The groupings over which some of the rows are averaged."""
+        return self.posterior.groupings(self.frame, self.rows)
 
     @cached_property
-    def _population(self) -> Population | None:
+    def stretch(self) -> Stretch:
+        """The population's factor κ, which was learnt for rows that are new in every grouping."""
+        scale, groupings = self.posterior.population_scale, self.groupings
+        if scale is None or not groupings or len(groupings) < len(self.posterior.group_effects):
+            return Stretch(np.ones(self.rows), np.zeros(self.rows))
+        logs = factor_values(self.law_maps[LOCATION].features, scale.get())
+        logs = np.clip(logs, -_MOST_LOG_STRETCH, _MOST_LOG_STRETCH)
+        centre = self.central.quantiles(np.zeros((1, 1)))[0, :, 0]
+        centre += sum(rows.features @ groups.centre for groups, rows in groupings)
+        return Stretch(
+            np.exp(logs * np.all([rows.is_new for _, rows in groupings], axis=0)), centre
+        )
+
+    @cached_property
+    def _mixed(self) -> np.ndarray:
+        return self.law_maps[LOCATION].between_groups() > 0
+
+    @cached_property
+    def _population(self) -> Population | NormalPopulation | None:
         if not self._mixed.any():
             return None
-        sd, log_sd = (np.sqrt(self._law_maps[j].between_groups()) for j in (LOCATION, LOG_SCALE))
-        return Population(self._central, np.where(self._mixed, sd, 1.0), log_sd)
-
-    def _sd_ratios(self, sample: Sample) -> np.ndarray:
-        """Draw ω over its estimate. The log of an sd from G groups has variance 1/2(G − 1)."""
+        if not self.posterior.normal_population:
+            gaps = [
+                j
+                for j in self.posterior.averaged
+                if not self.posterior.design.terms[j].takes_new_levels
+            ]
+            of_gaps = replace(self.law_maps[LOCATION], averaged=tuple(gaps)).between_groups()
+            return Population(self.central, self.groupings, self.stretch, of_gaps)
         design = self.posterior.design
         read = {factor for j in self.posterior.averaged for factor in design.terms[j].factors}
-        counts = (len(design.variables[factor].levels) for factor in read & design.groupings)
-        groups = min(counts, default=_GROUPS_OF_A_GAP)
-        return np.exp(sample.spare[LOCATION] / np.sqrt(2 * max(groups - 1, 1)))
+        groups = min(len(design.variables[factor].levels) for factor in read & design.groupings)
+        sd, log_sd = (np.sqrt(self.law_maps[j].between_groups()) for j in (LOCATION, LOG_SCALE))
+        return NormalPopulation(self.central, np.where(self._mixed, sd, 1.0), log_sd, groups)
+
+    def _population_draws(
+        self, logits: np.ndarray, drawn: Conditional, sample: Sample
+    ) -> np.ndarray:
+        assert self._population is not None and sample.weights.normals is not None
+        normals = np.concatenate(sample.weights.normals)
+        return self._population.quantile_draws(logits, drawn, normals, sample.spare[LOCATION])
+
+    def _tabulated_draws(
+        self, z: np.ndarray, sample: Sample, rng: np.random.Generator | None
+    ) -> np.ndarray:
+        """Add the ladder's errors to the estimate, which is far quicker than each draw's own law."""
+        table, knots = QuantileTable.of(self.central), ndtri(self.posterior.taus)
+        errors = self._fitted(sample, rng) - self._fitted(self._mean)
+        values, outer = (table.at(own.mT).mT for own in (z, np.clip(z, knots[0], knots[-1])))
+        values = outer + (values - outer) * np.exp(_TAIL_ERROR * sample.spare[LOG_SCALE])
+        return np.sort(
+            [own + between_levels(knots, errors, at) for own, at in zip(values, z, strict=True)],
+            axis=0,
+        )
 
     def _fitted(self, sample: Sample, rng: np.random.Generator | None = None) -> np.ndarray:
         if rng is not None:
             joint = self.posterior.raw_draws(self.frame, self.rows, sample.weights, rng)
             values = np.moveaxis(joint.reshape(-1, *joint.shape[2:]), 0, -1)
         else:
-            values = np.empty((len(self._maps), self.rows, len(sample.weights)))
-            for k, row_map in enumerate(self._maps):
+            values = np.empty((len(self.maps), self.rows, len(sample.weights)))
+            for k, row_map in enumerate(self.maps):
                 normals = sample.remainders[k % len(sample.remainders)]
                 values[k] = row_map.apply_draws(sample.weights, k)
                 values[k] += np.outer(np.sqrt(row_map.remainder()), normals)
-        return _sorted(values) if self.posterior.noncrossing else values
+        return ascending(values) if self.posterior.noncrossing else values
 
     def _conditional(self, sample: Sample, fitted: np.ndarray) -> Conditional:
         law, curves = self.posterior.law, []
         assert law is not None and sample.weights.normals is not None
         normals = sample.weights.normals.reshape(len(sample.weights), -1)
         for j, most in ((LOG_SCALE, MOST_LOG_SCALE), (SKEW, MOST_SKEW)):
-            row_map, curve = self._law_maps[j], law.curves[j]
+            row_map, curve = self.law_maps[j], law.curves[j]
             rest = row_map.variance(curve.given_shared())
             values = row_map.apply_normals(curve, normals)
             curves.append(np.clip(values + np.outer(np.sqrt(rest), sample.spare[j]), -most, most))
         logits, noises = logit(self.posterior.taus), law.noises(normals)
-        return Conditional(logits, _sorted(fitted), np.exp(curves[0]), curves[1], noises)
+        posterior, s = self.posterior, np.exp(curves[0])
+        if posterior.is_fitted is None:
+            fitted = ascending(fitted)
+        else:
+            # A gap that went as s would undo ``monotone=``.
+            gap = 0.0 if posterior.design.is_monotone else s
+            fitted = around_fitted(fitted, logits, posterior.is_fitted, gap)
+        return Conditional(logits, fitted, s, curves[1], noises, posterior.tails)
 
     def _standardised(self, y: np.ndarray) -> np.ndarray:
         return np.where(np.isinf(y), 0, (y - self.posterior.centre) / self.posterior.scale)
 
     def _to_user(self, values: np.ndarray) -> np.ndarray:
         return self.posterior.centre + self.posterior.scale * values
-
-
-def _sorted(values: np.ndarray) -> np.ndarray:
-    """Sort along the first axis, in place. Checking is much faster, and few curves cross."""
-    crossed = (values[1:] < values[:-1]).any(axis=0)
-    values[:, crossed] = np.sort(values[:, crossed], axis=0)
-    return values

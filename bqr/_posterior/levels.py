@@ -10,6 +10,7 @@ from scipy.special import ndtr, ndtri
 from bqr._data.domain import Domain
 from bqr._data.variables import Frame
 from bqr._posterior.forecast import Sample
+from bqr._posterior.ladder import for_levels, with_ladder
 from bqr._posterior.posterior import DEFAULT_DRAWS, Bands, Posterior
 from bqr._posterior.response_forecast import forecasts
 
@@ -20,7 +21,7 @@ _SCORES = ndtri((np.arange(64) + 0.5) / 64)
 def means(posterior: Posterior, frame: Frame, rows: int, levels: np.ndarray) -> np.ndarray:
     """Return the curves at ascending levels, with shape (levels, rows)."""
     values = np.empty((len(levels), rows))
-    for part, forecast in forecasts(posterior, frame, rows, 8 * len(levels)):
+    for part, forecast in forecasts(for_levels(posterior, levels), frame, rows, 8 * len(levels)):
         values[:, part] = forecast.quantiles(levels)
     return values
 
@@ -37,16 +38,17 @@ def bands(
     domain = posterior.domain
     if not any(domain.masses):
         found = _latent_bands(posterior.latent, frame, rows, levels, probability, simultaneous)
-        return found if domain.is_plain else _mapped(found, domain, domain.offset(frame))
-    blocks = partial(forecasts, posterior, frame, rows)
-    figures = from_draws(posterior, blocks, rows, levels, probability, simultaneous, DEFAULT_DRAWS)
+        return found if domain.is_plain else mapped(found, domain, domain.offset(frame))
+    laddered = with_ladder(posterior)
+    blocks = partial(forecasts, laddered, frame, rows)
+    figures = from_draws(laddered, blocks, rows, levels, probability, simultaneous, DEFAULT_DRAWS)
     figures[2:] = np.clip(np.sort(figures[2:], axis=1), *domain.bounds)
     if domain.discrete:
         figures[2], figures[3] = np.floor(figures[2] + 1e-9), np.ceil(figures[3] - 1e-9)
     return Bands._make([*figures, posterior.extrapolated(frame, rows)])
 
 
-def _mapped(latent: Bands, domain: Domain, offset: Any) -> Bands:
+def mapped(latent: Bands, domain: Domain, offset: Any) -> Bands:
     """Map bands of u to y. A count's quantile moves in steps, so it is averaged over the band."""
     centre, sd = latent.mean + offset, latent.sd
     lower, upper = (domain.from_latent(end + offset) for end in (latent.lower, latent.upper))
@@ -80,17 +82,18 @@ def _latent_bands(
         if len(found) < len(posterior.taus):
             figures = [figure[found] for figure in figures]
         return Bands._make([*figures, flags])
-    blocks = partial(forecasts, posterior, frame, rows)
+    laddered = with_ladder(posterior)
+    blocks = partial(forecasts, laddered, frame, rows)
     # The join to the fitted bands, below, varies by row and could undo monotone=.
     if posterior.averaged or posterior.design.is_monotone:
-        figures = list(from_draws(posterior, blocks, rows, levels, probability, simultaneous))
+        figures = list(from_draws(laddered, blocks, rows, levels, probability, simultaneous))
         figures[2:] = np.sort(figures[2:], axis=1)
         return Bands._make([*figures, posterior.extrapolated(frame, rows)])
 
     taus, after = posterior.taus, np.searchsorted(posterior.taus, levels)
     sides = np.array([np.maximum(after - 1, 0), np.minimum(after, len(taus) - 1)])
     every = np.union1d(levels, taus[sides])
-    drawn = _ascending(from_draws(posterior, blocks, rows, every, probability, simultaneous))
+    drawn = _ascending(from_draws(laddered, blocks, rows, every, probability, simultaneous))
     *fitted, flags = posterior.bands(frame, rows, probability, simultaneous)
     own, (low, high) = drawn[:, np.searchsorted(every, levels)], np.searchsorted(every, taus[sides])
     # Take out the draws' error at the fitted levels on each side, so that the bands join theirs.

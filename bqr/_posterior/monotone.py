@@ -42,17 +42,15 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
         if is_gaussian:
             # The mean is known, so it need not have the error of the draws.
             own = own - own.mean(axis=0) + posterior.weights.means[k]
-        # Projection makes noisy draws steeper on average, so take out that bias at the mode.
-        likeliest, distances = mode(design, own)
-        own = own + likeliest - projected(design, own).mean(axis=0)
-        draws[:, :, k] = projected(design, own).reshape(*drawn.shape, -1)
+        own, distances = monotone_draws(design, own)
+        draws[:, :, k] = own.reshape(*drawn.shape, -1)
         for name, distance in distances.items():
             if distance > _CONTRADICTED:
                 against.setdefault(name, []).append(tau)
     return replace(
         posterior,
         weights=DrawnWeights(draws, drawn.normals, getattr(posterior.weights, "moments", None)),
-        law=_with_even_skew(posterior.law, design)
+        law=with_even_skew(posterior.law, design)
         if posterior.law and taus[1:].size
         else posterior.law,
         drawn_jointly=is_gaussian,
@@ -65,7 +63,14 @@ def constrained(posterior: Posterior, rng: np.random.Generator) -> Posterior:
     )
 
 
-def _with_even_skew(law: Law, design: Design) -> Law:
+def monotone_draws(design: Design, draws: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+    """Project one level's draws. Also returns each term's squared distance from its constraint."""
+    # Projection makes noisy draws steeper on average, so take out that bias at the mode.
+    likeliest, distances = mode(design, draws)
+    return projected(design, draws + likeliest - projected(design, draws).mean(axis=0)), distances
+
+
+def with_even_skew(law: Law, design: Design) -> Law:
     """Hold k at its mean along each monotone term.
 
     A level between two fitted ones is then a fixed blend of their curves, and so is monotone.

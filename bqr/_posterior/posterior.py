@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -11,15 +11,23 @@ from scipy.special import ndtri
 from bqr._data.domain import Domain
 from bqr._data.variables import Frame
 from bqr._likelihoods.law import Law
+from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import chunks
+from bqr._posterior.correlation import NoiseCorrelation
 from bqr._posterior.draws import Draws, check_drawn_values
 from bqr._posterior.far_tails import NonlinearError
+from bqr._posterior.group_effects import GroupEffects, GroupRows
+from bqr._posterior.lazy import Lazy
 from bqr._posterior.row_map import NewRows, RowMap
 from bqr._posterior.support import Support
+from bqr._posterior.tails import Tails
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
 from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
 from bqr._terms.terms import take
+
+if TYPE_CHECKING:
+    from bqr._posterior.ladder import Ladder
 
 DEFAULT_DRAWS = 1000
 _CELLS = 2**20
@@ -51,6 +59,12 @@ class Posterior:
 
     The curves here are those of the latent u. The `domain` makes y from it, with the chance of each
     side's mass from `masses`: see `response_forecast`.
+
+    The `ladder` holds further levels. Once `with_ladder` has put them among the `taus`, `is_fitted`
+    marks the model's own, and `tails` says how the distribution goes on past them all. The noise has
+    a `correlation` along the columns that it is `dependent_on`, which are given by argument.
+    `population_scale` has the dense weights of log κ, as in the module of that name. A fit of file
+    format 2 has a `normal_population`.
     """
 
     design: Design
@@ -69,6 +83,51 @@ class Posterior:
     contradictions: Sequence[str] = ()
     domain: Domain = field(default_factory=Domain)
     masses: "tuple[Posterior | None, Posterior | None]" = (None, None)
+    ladder: "Ladder | None" = None
+    is_fitted: np.ndarray | None = None
+    tails: Tails | None = None
+    dependent_on: dict[str, str] = field(default_factory=dict)
+    correlation: Lazy[NoiseCorrelation] | None = None
+    population_scale: Lazy[np.ndarray] | None = None
+    normal_population: bool = False
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether the formula has a term for groups."""
+        return any(term.takes_new_levels for term in self.design.terms)
+
+    @property
+    def middle(self) -> int:
+        """The position of the level that is nearest to the median."""
+        return int(np.abs(self.taus - 0.5).argmin())
+
+    @cached_property
+    def group_effects(self) -> list[GroupEffects]:
+        """The distribution of each grouping's effects."""
+        assert self.law is not None
+        return GroupEffects.each(self.design, self.law)
+
+    def groupings(self, frame: Frame, rows: int) -> list[tuple[GroupEffects, GroupRows]]:
+        """List the `averaged` groupings in which some of these rows are new."""
+        every = self.group_effects if self.averaged else []
+        found = [(own, own.at(frame, rows)) for own in every if set(own.terms) & set(self.averaged)]
+        return [pair for pair in found if pair[1].is_new.any()]
+
+    def over_new_groups(self, frame: Frame) -> "Posterior":
+        """Take each new group of these rows as one that is drawn from the population."""
+        grouped = [(j, term) for j, term in enumerate(self.design.terms) if term.takes_new_levels]
+        new = [j for j, term in grouped if term.beyond(frame, self.covariances[0][j])]
+        return replace(self, averaged=tuple(sorted({*self.averaged, *new}))) if new else self
+
+    def marginal(self, k: int) -> Gaussian:
+        """Return one level's posterior as a Gaussian. That of draws has their covariance."""
+        if isinstance(self.weights, GaussianWeights):
+            return self.weights.marginals[k]
+        draws, (p, groups, block) = np.concatenate(self.weights.draws[:, :, k]), self.design.shape
+        draws, mean = draws[:: -(-len(draws) // DEFAULT_DRAWS)], self.weights.means[k]
+        root = (draws - mean).T / len(draws) ** 0.5
+        cross = root[p:].reshape(groups, block, len(draws))
+        return Gaussian(mean, root[:p], cross, np.zeros((groups, block, block)))
 
     @property
     def latent(self) -> "Posterior":
@@ -100,7 +159,8 @@ class Posterior:
     def positions(self, levels: np.ndarray) -> np.ndarray | None:
         """Find ascending levels among the fitted curves, if those are all that is asked for."""
         found = np.flatnonzero(np.isin(self.taus, levels))
-        return found if len(found) == len(levels) and not self.averaged else None
+        is_plain = not self.averaged and self.is_fitted is None
+        return found if is_plain and len(found) == len(levels) else None
 
     def extrapolated(self, frame: Frame, rows: int) -> np.ndarray:
         """Flag rows as `bands` does."""

@@ -14,6 +14,7 @@ from bqr._maths.linalg import chunks
 from bqr._posterior import levels
 from bqr._posterior.coupling import coupled
 from bqr._posterior.forecast import Sample, affordable
+from bqr._posterior.ladder import for_levels
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
@@ -40,8 +41,8 @@ def spread(
     pair, table = find_pair(posterior, lower, upper, transform, "A spread"), as_table(new)
     probability = check_probability(ci_prob)
     posterior, frame, complete = read(posterior, table)
-    posterior = coupled(posterior)
     flags = posterior.extrapolated(frame, int(complete.sum()))
+    posterior = for_levels(coupled(posterior), pair)
     sample, figures = Sample.of(posterior, 4 * DEFAULT_DRAWS), np.empty((4, len(flags)))
     for part, block in forecasts(
         posterior, frame, len(flags), len(sample.weights) * len(posterior.taus)
@@ -75,7 +76,7 @@ def contrast(
     if lacking := sorted(set(sides[0]) ^ set(sides[1])):
         raise ValueError(f"Only one of a and b has the column {listing(lacking)}. Give it to both.")
     posterior, frame, found = read(posterior, pd.concat(sides, ignore_index=True))
-    complete = found[:pairs] & found[pairs:]
+    posterior, complete = for_levels(posterior, taus), found[:pairs] & found[pairs:]
     positions = (np.cumsum(found) - 1).reshape(2, pairs)[:, complete]
 
     if averaging:

@@ -1,38 +1,43 @@
 """Statements about y itself: intervals, centiles, exceedances and simulations."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, log_expit, ndtr, ndtri
+from scipy.special import expit, log_expit, logit, ndtr, ndtri
 
 from bqr._data.censoring import stand_in
 from bqr._data.plausibility import warn_of_other_units
+from bqr._data.sampling import Sampling
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
 from bqr._data.variables import Frame
 from bqr._errors import warn
 from bqr._likelihoods.noise import normal_score
-from bqr._posterior import levels, response_forecast
+from bqr._posterior import levels, paths
 from bqr._posterior.coupling import coupled
 from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Sample
+from bqr._posterior.ladder import with_ladder
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
-from bqr._posterior.response_forecast import ResponseForecast, forecasts
+from bqr._posterior.response_forecast import ResponseForecast, forecasts, logits_between
 from bqr._reports.differences import centre_on, find_pair
+from bqr._reports.given import Given, Question, sampling_of
 from bqr._reports.prediction import (
     AS_FITTED,
     INTERVAL,
     beside_inputs,
     check_count,
     check_probability,
+    curves,
     labelled,
     labels_of,
-    read,
     require_law,
     restore_rows,
     summarise_draws,
+    tabulate,
 )
 from bqr._terms.terms import take
 
@@ -43,15 +48,40 @@ _TAIL_CHORD = 0.5
 """The least span of normal scores from which the slope beyond the outer quantiles is taken."""
 
 
-def prediction_interval(
-    posterior: Posterior, new: Any, lower: Any, upper: Any, transform: Transform
+def predict_given(
+    posterior: Posterior,
+    new: Any,
+    given: Given,
+    ci_prob: float,
+    simultaneous: bool,
+    quantiles: Any,
+    transform: Transform,
 ) -> pd.DataFrame:
-    """Tabulate a pair of quantiles, between which y falls with the probability upper − lower."""
+    """Tabulate the curves, given some rows."""
+    table = as_table(new)
+    posterior, frame, complete, conditioning = Question.read(posterior, table, given)
+    asked = ci_prob, simultaneous, quantiles, transform, conditioning
+    found = curves(posterior, frame, int(complete.sum()), *asked)
+    return tabulate(posterior, table, found.restored(complete))
+
+
+def prediction_interval(
+    posterior: Posterior,
+    new: Any,
+    lower: Any,
+    upper: Any,
+    transform: Transform,
+    given: Given | None = None,
+) -> pd.DataFrame:
+    """Tabulate two predictive quantiles. A fit with no law has only its fitted curves."""
     pair = find_pair(posterior, lower, upper, transform, "A prediction interval")
     table = as_table(new)
-    posterior, frame, complete = read(posterior, table)
-    rows = int(complete.sum())
-    ends = np.sort(levels.means(of_y(posterior, frame), frame, rows, pair), axis=0)
+    question = Question.read(posterior, table, given)
+    (posterior, frame, complete, _), rows = question, question.rows
+    if posterior.law is None:
+        ends = np.sort(levels.means(of_y(posterior, frame), frame, rows, pair), axis=0)
+    else:
+        ends = question.quantiles(pair)
     flags = posterior.extrapolated(frame, rows) | posterior.support.excludes(pair, ends).any(axis=0)
     ends = restore_rows(transform.quantiles(ends), complete)
     results = {
@@ -63,11 +93,13 @@ def prediction_interval(
     return beside_inputs(posterior, table, results)
 
 
-def centile(posterior: Posterior, rows: Any, ci_prob: float) -> pd.DataFrame:
+def centile(
+    posterior: Posterior, rows: Any, ci_prob: float, given: Given | None = None
+) -> pd.DataFrame:
     """Tabulate P(Y ≤ y | x) for each row's own y."""
     table, design = as_table(rows), posterior.design
     bounds = design.read_response(table)
-    results = _probabilities(posterior, table, bounds, ci_prob, above=False)
+    results = _probabilities(posterior, table, bounds, ci_prob, given, above=False)
     if design.formula.censoring:
         results["censored"] = bounds[0] < bounds[1]
     label = design.response.factor.name
@@ -76,47 +108,62 @@ def centile(posterior: Posterior, rows: Any, ci_prob: float) -> pd.DataFrame:
 
 
 def exceedance(
-    posterior: Posterior, new: Any, threshold: Any, ci_prob: float, transform: Transform
+    posterior: Posterior,
+    new: Any,
+    threshold: Any,
+    ci_prob: float,
+    transform: Transform,
+    given: Given | None = None,
 ) -> pd.DataFrame:
     """Tabulate P(Y > threshold | x)."""
     table = as_table(new)
     if isinstance(threshold, pd.Series) and not threshold.index.equals(table.index):
         raise ValueError("The threshold's index differs from the rows'. Align them first.")
     try:
-        given = np.broadcast_to(np.asarray(threshold, dtype=float), len(table)).copy()
+        limit = np.broadcast_to(np.asarray(threshold, dtype=float), len(table)).copy()
     except (TypeError, ValueError):
-        given = np.array([np.inf])
-    if threshold is None or np.isinf(given).any():
+        limit = np.array([np.inf])
+    if threshold is None or np.isinf(limit).any():
         raise ValueError(
             f"threshold must be a finite number, or one for each of the {len(table)} rows."
         )
-    y = transform.apply(given)
-    if (outside := ~np.isclose(transform.undo(y), given, equal_nan=True) | np.isinf(y)).any():
+    y = transform.apply(limit)
+    if (outside := ~np.isclose(transform.undo(y), limit, equal_nan=True) | np.isinf(y)).any():
         raise ValueError(
-            f"The threshold {given[outside][0]:g} is outside the range in which "
+            f"The threshold {limit[outside][0]:g} is outside the range in which "
             f"{transform.expression.text} can be undone. Give a value that y can take."
         )
-    results = _probabilities(posterior, table, np.array([y, y]), ci_prob, above=not transform.falls)
+    results = _probabilities(
+        posterior, table, np.array([y, y]), ci_prob, given, above=not transform.falls
+    )
     del results["z"]
     if not transform.steps and posterior.domain.is_only_cut:
         response = posterior.design.response.factor.expression
         warn_of_other_units(response, y, posterior.centre, posterior.scale)
-    return beside_inputs(posterior, table, {"threshold": given} | results)
+    return beside_inputs(posterior, table, {"threshold": limit} | results)
 
 
 def simulate(
-    posterior: Posterior, new: Any, draws: int, seed: int, transform: Transform = AS_FITTED
+    posterior: Posterior,
+    new: Any,
+    draws: int,
+    seed: int,
+    transform: Transform = AS_FITTED,
+    given: Given | None = None,
+    sampling: Sampling | None = None,
 ) -> "xr.DataArray":
-    """Draw new values of y, labelled (draw, obs)."""
+    """Draw paths of y, labelled (draw, obs). The training rows come with their `sampling`."""
     require_law(posterior, "Simulating y")
     check_count(draws, "draws")
     table = as_table(new)
     check_drawn_values(draws * len(table))
-    posterior, frame, complete = read(posterior, table)
+    posterior, frame, complete, conditioning = Question.read(posterior, table, given)
+    check_drawn_values(draws * (conditioning.rows if conditioning else 0))
+    sampling = (sampling or sampling_of(posterior, table)).take(complete)
     # A stream of its own, or y would echo data that were simulated under the same seed.
     rng = np.random.default_rng([seed, 2])
-    values = response_forecast.simulate(
-        of_y(posterior, frame), frame, int(complete.sum()), draws, rng
+    values = paths.simulate(
+        posterior, frame, int(complete.sum()), sampling, draws, rng, conditioning
     )
     values = restore_rows(transform.undo(values), complete)
     return labelled(values, ["draw"], {"obs": labels_of(table)}, "y")
@@ -126,23 +173,13 @@ def of_y(posterior: Posterior, frame: Frame) -> Posterior:
     """Take each new group as one that is drawn from the population."""
     design = posterior.design
     if posterior.law is not None:
-        grouped = [j for j, term in enumerate(design.terms) if term.takes_new_levels]
-        new = [j for j in grouped if design.terms[j].beyond(frame, posterior.covariances[0][j])]
-        return replace(posterior, averaged=tuple({*posterior.averaged, *new})) if new else posterior
+        return posterior.over_new_groups(frame)
     if any((frame[f] >= len(design.variables[f].levels)).any() for f in design.groupings):
         warn(
             "This fit has no distribution of y to mix over groups, so a new group is taken to be "
             "the central one, and y will vary more than is stated. Fit again with calibrate=True."
         )
     return posterior
-
-
-def logits_between(posterior: Posterior, frame: Frame, bounds: np.ndarray) -> np.ndarray:
-    """Return logit F at both ends of each row's y, for a fit with a law."""
-    logits, bounds = np.empty(bounds.shape), posterior.domain.cells(bounds)
-    for part, block in forecasts(posterior, frame, bounds.shape[1], 16):
-        logits[:, part] = [block.logits(end) for end in bounds[:, part]]
-    return logits
 
 
 def part_way(ends: np.ndarray, share: Any) -> np.ndarray:
@@ -172,46 +209,92 @@ def normal_scores(quantiles: np.ndarray, taus: np.ndarray, y: np.ndarray) -> np.
 
 
 def _probabilities(
-    posterior: Posterior, table: pd.DataFrame, bounds: np.ndarray, ci_prob: float, *, above: bool
+    posterior: Posterior,
+    table: pd.DataFrame,
+    bounds: np.ndarray,
+    ci_prob: float,
+    given: Given | None,
+    *,
+    above: bool,
 ) -> dict[str, np.ndarray]:
     """Tabulate the level of each y in (low, high]. In an interval that level is uniform."""
     probability, sign = check_probability(ci_prob), -1 if above else 1
     if posterior.law is None:
         find_pair(posterior, None, None, AS_FITTED, "A centile or an exceedance")
-    posterior, frame, found = read(posterior, table)
+    question = Question.read(posterior, table, given)
+    posterior, frame, found, _ = question
     complete = found & ~np.isnan(bounds).any(axis=0)
-    frame, bounds = take(frame, complete[found]), bounds[:, complete]
-    posterior = coupled(posterior)
-    mixed, rows, sample = (
-        of_y(posterior, frame),
-        bounds.shape[1],
-        Sample.of(posterior, DEFAULT_DRAWS),
-    )
-    count, censored = len(sample.weights), bounds[0] < bounds[1]
-    figures, spread = np.empty((4, rows)), (np.arange(count) + 0.5) / count
-    for part, block in forecasts(mixed, frame, rows, count * (4 + len(posterior.taus))):
-        draws = _probability_draws(block, bounds[0, part], sample, sign)
-        if censored[part].any():
-            draws += spread * (_probability_draws(block, bounds[1, part], sample, sign) - draws)
-        figures[:, part] = summarise_draws(draws.T, probability)
+    known, every = complete[found], np.where(complete, bounds, 0)[:, found]
+    frame, bounds = take(frame, known), bounds[:, complete]
+    if given is None:
+        figures, ends, beyond = _fitted_levels(posterior, frame, bounds, probability, sign)
+    else:
+        parts = _predictive_levels(question, every, probability, sign)
+        figures, ends, beyond = (part[..., known] for part in parts)
     if posterior.law is None:
         z = ndtri(np.clip(figures[0], np.finfo(float).tiny, 1 - np.finfo(float).epsneg))
         centre_on(figures[0], figures)
     else:
         # The z-score of a tied value is at the middle of that value's share.
-        ends = logits_between(mixed, frame, bounds)
         middle = sign * part_way(ends, 0.5)
         z = normal_score(middle)
-        centre_on(expit(np.where(censored, middle, sign * ends[1])), figures)
-    outer = levels.means(mixed, frame, rows, np.unique(posterior.taus[[0, -1]]))
-    beyond = (bounds[1] < outer.min(axis=0)) | (bounds[0] > outer.max(axis=0))
-    flags = posterior.extrapolated(frame, rows)
+        centre_on(expit(np.where(bounds[0] < bounds[1], middle, sign * ends[1])), figures)
+    flags = posterior.extrapolated(frame, bounds.shape[1])
     flags |= (bounds[1] < posterior.support.low) | (bounds[0] > posterior.support.high)
     return dict(zip(INTERVAL, restore_rows(figures, complete), strict=True)) | {
         "beyond": restore_rows(beyond, complete, False),
         "extrapolated": restore_rows(flags, complete, False),
         "z": restore_rows(z, complete),
     }
+
+
+def _fitted_levels(
+    posterior: Posterior, frame: Frame, bounds: np.ndarray, probability: float, sign: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the figures of the levels' draws, the logits of the ends, and who is beyond the curves."""
+    mixed, rows = of_y(coupled(posterior), frame), bounds.shape[1]
+    laddered = with_ladder(mixed)
+    sample, figures = Sample.of(laddered, DEFAULT_DRAWS), np.empty((4, rows))
+    for part, block in forecasts(
+        laddered, frame, rows, len(sample.weights) * (4 + len(laddered.taus))
+    ):
+        level_draws = partial(_probability_draws, block, sample=sample, sign=sign)
+        figures[:, part] = _summarised(level_draws, bounds[:, part], probability)
+    ends = np.empty(0) if posterior.law is None else logits_between(mixed, frame, bounds)
+    outer = levels.means(mixed, frame, rows, np.unique(posterior.taus[[0, -1]]))
+    return figures, ends, (bounds[1] < outer.min(axis=0)) | (bounds[0] > outer.max(axis=0))
+
+
+def _predictive_levels(
+    question: Question, bounds: np.ndarray, probability: float, sign: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Do as `_fitted_levels` does, with the logits of the posterior predictive distribution."""
+    posterior, figures, ends = (
+        question.posterior,
+        np.empty((4, question.rows)),
+        np.empty(bounds.shape),
+    )
+    cells, outer = posterior.domain.cells(bounds), logit(posterior.taus[[0, -1]])
+    for rows, block in question.blocks(1000):
+        figures[:, rows] = _summarised(
+            lambda y, block=block: expit(sign * block.logit_draws(y)).T,
+            bounds[:, rows],
+            probability,
+        )
+        ends[:, rows] = [block.logits(end) for end in cells[:, rows]]
+    return figures, ends, (ends[1] < outer[0]) | (ends[0] > outer[1])
+
+
+def _summarised(
+    level_draws: Callable[..., np.ndarray], bounds: np.ndarray, probability: float
+) -> np.ndarray:
+    """Summarise draws of each row's level, which a function of y gives as (rows, draws)."""
+    draws = level_draws(bounds[0])
+    if (bounds[0] < bounds[1]).any():
+        draws += (
+            (np.arange(draws.shape[1]) + 0.5) / draws.shape[1] * (level_draws(bounds[1]) - draws)
+        )
+    return summarise_draws(draws.T, probability)
 
 
 def _probability_draws(

@@ -12,7 +12,7 @@ from bqr._errors import warn
 from bqr._likelihoods.censored import log_probability
 from bqr._maths.distributions import HalfGIG, Known
 from bqr._maths.pinball import laplace_log_density
-from bqr._posterior import response_forecast
+from bqr._posterior import paths
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._posterior.weights import GaussianWeights
@@ -115,8 +115,8 @@ def groups(
             variables["constant_data"] |= {name: ("obs", end.copy()) for name, end in ends.items()}
         elif f is not None and posterior.law is not None:
             simulated = given if given.domain.is_only_cut else posterior
-            y = response_forecast.simulate(
-                simulated, rows.frame, len(rows.y), f[..., 0, 0].size, rng
+            y = paths.simulate(
+                simulated, rows.frame, len(rows.y), rows.sampling, f[..., 0, 0].size, rng
             )
             variables["posterior_predictive"] = {
                 "y": (("chain", "draw", "obs"), y.reshape(f[:, :, 0].shape))

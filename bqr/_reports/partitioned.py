@@ -3,7 +3,7 @@
 import sys
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,18 @@ _EXTRA = "bqr argument "
 """Starts the name of a column that carries an argument to the partitions."""
 
 
-def row_by_row(answer: Callable[..., pd.DataFrame], design: Design, table: Any, **each: Any) -> Any:
+def row_by_row(
+    answer: Callable[..., pd.DataFrame],
+    design: Design,
+    table: Any,
+    also: Iterable[str] = (),
+    **each: Any,
+) -> Any:
     """Return ``answer(table, **each)``, which is blocks of one row for each of the table's.
 
     A Dask DataFrame gives one with the same rows in the same order: each block has a partition for
-    each of the table's. Beside it, a value in `each` is one number or a Dask Series.
+    each of the table's. Beside it, a value in `each` is one number or a Dask Series. The answer
+    reads the columns of the design, and `also` some others.
     """
     if not is_lazy(table):
         for name, value in each.items():
@@ -56,7 +63,12 @@ def row_by_row(answer: Callable[..., pd.DataFrame], design: Design, table: Any, 
     task = _Task(answer, single, list(columns), design.dense_size, said)
     table = table.assign(**{_EXTRA + name: value for name, value in columns.items()})
     # Parquet is then read for these columns alone.
-    used = {*design.input_columns, *_response_columns(design), *(_EXTRA + n for n in columns)}
+    used = {
+        *also,
+        *design.input_columns,
+        *response_columns(design),
+        *(_EXTRA + n for n in columns),
+    }
     table = table[[name for name in table.columns if str(name) in used]]
     # As a node of the graph the fit is sent once, and under a name of its own it is not hashed.
     shared = dask.delayed(task, name=f"bqr-fit-{uuid.uuid4().hex}", traverse=False)
@@ -95,7 +107,8 @@ def _block(part: pd.DataFrame, k: int, blocks: int) -> pd.DataFrame:
     return part.iloc[k * rows : (k + 1) * rows]
 
 
-def _response_columns(design: Design) -> list[str]:
+def response_columns(design: Design) -> list[str]:
+    """Name the columns that the left side of the formula reads."""
     censoring = design.formula.censoring
     return design.response.factor.expression.columns() + (
         censoring.second.columns() if censoring else []

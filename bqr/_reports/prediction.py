@@ -15,8 +15,10 @@ from bqr._data.variables import Frame, numbers
 from bqr._errors import listing, unknown, warn
 from bqr._maths.pinball import ascending_levels
 from bqr._posterior import levels as any_levels
+from bqr._posterior.conditioning import Conditioning
 from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Sample
+from bqr._posterior.ladder import for_levels, with_ladder
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast
 from bqr._posterior.weights import DrawnWeights
@@ -131,10 +133,11 @@ def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> n
         asked, known = (transform.levels(taus) for taus in (levels[~fitted], posterior.taus))
         among = f"is not among the fitted quantiles, {listing(known.round(9).tolist())}"
         require_law(posterior, f"{asked[0]:g} {among}. Another level")
-        outer = ~fitted & ((levels < posterior.taus[0]) | (levels > posterior.taus[-1]))
-        if outer.any() and posterior.design.is_monotone:
+        ends = with_ladder(posterior).taus[[0, -1]] if posterior.design.is_monotone else (0, 1)
+        if (outer := ~fitted & ((levels < ends[0]) | (levels > ends[1]))).any():
+            low, high = transform.levels(np.array(ends))
             warn(
-                f"monotone= holds from the lowest fitted quantile to the highest, so the curve at "
+                f"monotone= holds from the level {low:.3g} to {high:.3g}, so the curve at "
                 f"{transform.levels(levels[outer])[0]:g} may not keep to it. Add that level to the "
                 f"model's quantiles."
             )
@@ -149,10 +152,18 @@ def curves(
     simultaneous: bool,
     quantiles: Any = None,
     transform: Transform = AS_FITTED,
+    conditioning: Conditioning | None = None,
 ) -> Curves:
     """Summarise the curves, on the scale that is asked for."""
     probability, levels = check_probability(ci_prob), find_levels(posterior, quantiles, transform)
     *figures, flags = any_levels.bands(posterior, frame, rows, levels, probability, simultaneous)
+    if conditioning is not None:
+        # A simultaneous band of conditioned rows is Bonferroni's.
+        each = 1 - (1 - probability) / max(len(conditioning.touched) * simultaneous, 1)
+        stacked = np.array(figures)
+        for own, block in conditioning.blocks(400 * len(levels) * any(posterior.domain.masses)):
+            stacked[..., own] = block.bands(levels, each)
+        figures = list(stacked)
     mean, sd, lower, upper = figures
     beyond = posterior.support.excludes(levels, mean)
     if transform.steps:
@@ -267,6 +278,7 @@ def predict_draws(
     table, rng = as_table(new), np.random.default_rng(seed)
     posterior, frame, complete = read(posterior, table)
     rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
+    posterior = for_levels(posterior, levels)
     domain, taus = posterior.domain, len(posterior.taus)
     is_fitted = quantiles is None and not posterior.averaged and not any(domain.masses)
     # At other levels, the warp holds several arrays of the result's size at once.

@@ -81,7 +81,13 @@ class Marks(NamedTuple):
         if units is not None:
             found, cells = np.unique(units * len(rows) + codes, return_inverse=True)
             pairs = np.maximum(np.bincount(cells, counts) ** 2 - np.bincount(cells, squares), 0)
-            products = (_sums(cells, r, counts) ** 2).sum(axis=1, keepdims=True) - diagonal
+            # A miss that all the rows share is no dependence, so the marks are centred. That takes
+            # one unit's share of the sums of squares, and the miss may also make the marks vary more.
+            r = r - (r @ counts / counts.sum())[:, None]
+            diagonal, count = (r**2 @ squares)[:, None], len(np.unique(units))
+            sums = (_sums(cells, r, counts) ** 2).sum(axis=1, keepdims=True)
+            products = sums * count / max(count - 1, 1) - diagonal
+            products *= own / np.maximum(diagonal / squares.sum(), own)
             covariance = np.clip(products / max(pairs.sum(), 1), 0, binomial)
             variance += covariance * np.bincount(found % len(rows), pairs)
         return variance / (binomial * rows)

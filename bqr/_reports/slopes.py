@@ -14,7 +14,8 @@ from bqr._data.variables import Frame, Variable
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.forecast import Sample
-from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
+from bqr._posterior.ladder import for_levels
+from bqr._posterior.posterior import Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._posterior.support import Support
 from bqr._reports import prediction
@@ -87,9 +88,12 @@ class Slopes(NamedTuple):
         taus = prediction.find_levels(posterior, quantiles, transform)
         is_mapped = transform.steps or not posterior.domain.is_only_cut
         if is_mapped or (found := posterior.positions(taus)) is None:
+            curves = for_levels(posterior, taus)
+            own = replace(self.own, taus=curves.taus, covariances=curves.covariances)
+            at_levels = self._replace(curves=curves, own=own)
             figures = levels.from_draws(
-                posterior,
-                lambda width: self._differences(frame, numbers, transform, width),
+                curves,
+                lambda width: at_levels._differences(frame, numbers, transform, width),
                 rows,
                 taus,
                 probability,

@@ -16,8 +16,8 @@ from bqr._errors import listing, warn
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
+from bqr._posterior.response_forecast import logits_between
 from bqr._reports import shares
-from bqr._reports.forecasts import logits_between
 from bqr._reports.prediction import check_count, check_probability, has_column, read
 from bqr._reports.slices import describe_value, find_input
 from bqr._terms.gp_binding import MOST_CURVES

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from scipy.special import ndtr, ndtri
 
 from bqr._likelihoods.noise import normal_score
-from bqr._reports.forecasts import logits_between, of_y, part_way
+from bqr._posterior.response_forecast import logits_between
+from bqr._reports.forecasts import of_y, part_way
 from bqr._reports.prediction import check_probability, require_law
 from bqr._reports.shares import Marks
 from bqr._reports.tallies import Binned, describe_bins

@@ -7,6 +7,7 @@ from pathlib import Path
 import xarray as xr
 
 from bqr._errors import MissingFileError
+from bqr._posterior.completion import completed_from_file
 from bqr._posterior.digest import digest_of
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
@@ -62,6 +63,9 @@ def load(path: str | os.PathLike[str]) -> tuple[Posterior, Record]:
         record = replace(record, sample=rows.read(description["sample"], design)[0])
     except (LookupError, TypeError, ValueError) as error:
         raise container.damaged(file, error) from error
+    if version < container.FORMAT_VERSION:
+        learnt = record.sampling, record.pilot_hyperparameters
+        posterior = completed_from_file(posterior, record.rows, *learnt)
     return posterior, record
 
 

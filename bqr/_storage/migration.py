@@ -45,6 +45,8 @@ def _from_version_2(description: Node) -> None:
     design["offsets"], record["on_scale_of_y"] = [], []
     curves["domain"], curves["masses"] = Domain().to_json({}), [None, None]
     curves["moments"], record["weight_priors"] = None, []
+    curves |= dict.fromkeys(["ladder", "correlation", "population_scale"])
+    curves |= {"dependent_on": {}, "normal_population": True}
     for key in ("rows", "sample"):
         if rows := description.setdefault(key, None):
             rows["ends"] = rows.pop("bounds")

@@ -12,12 +12,15 @@ from bqr._data.sampling import Sampling
 from bqr._errors import warn
 from bqr._maths.pinball import ascending_levels
 from bqr._model import Model
+from bqr._reports.given import Given, Question
+from bqr._runtime import blas_threads
 from bqr._terms.design import MOST_FEATURE_ENTRIES, Design
 from bqr._validation.estimators import estimator_curves, levels_of
 
 
 class Contender(NamedTuple):
-    """`predict(train, test, seed)` gives an array (τ, test rows).
+    """`predict(train, test, seed)` gives an array (τ + 2, test rows): the curves, then the ends of
+    the prediction interval between the outer levels.
 
     `levels` has the codes of each category whose levels must be in the training rows.
     """
@@ -28,7 +31,7 @@ class Contender(NamedTuple):
 
 
 def line_up(
-    model: Any, options: dict[str, Any]
+    model: Any, options: dict[str, Any], ahead: int | None
 ) -> tuple[Rows, dict[str, Contender], dict[str, Sampling]]:
     """Read the first argument of `cross_validate`. `options` are those of `Model.fit`.
 
@@ -52,7 +55,7 @@ def line_up(
     rows = next(iter(own.values()))
     inputs = _numeric_inputs(rows, first._design) if len(models) < len(named) else np.empty(0)
     contenders = {
-        name: _from_model(item, own[name], options)
+        name: _from_model(item, own[name], options, ahead)
         if name in models
         else _from_estimators(name, item, inputs, rows)
         for name, item in named.items()
@@ -83,7 +86,7 @@ def _alike(a: Rows, b: Rows) -> bool:
     return np.array_equal(ends[0], ends[1]) and np.allclose(weights[0], weights[1], 1e-12, 0)
 
 
-def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
+def _from_model(model: Model, rows: Rows, options: dict[str, Any], ahead: int | None) -> Contender:
     bounds, discrete, link = model._asked
     rebuild = partial(
         Model,
@@ -106,13 +109,14 @@ def _from_model(model: Model, rows: Rows, options: dict[str, Any]) -> Contender:
     # The rows keep only the columns that are read, and a formula may subtract others from its dot.
     removed = dot.removed if (dot := model._design.formula.dot) else ()
     table = rows.table.assign(**{name: 0 for name in removed if name not in rows.table})
-    predict = partial(_model_curves, rebuild, options, table, rows.counts, rows.sampling)
+    predict = partial(_model_curves, rebuild, options, ahead, table, rows.counts, rows.sampling)
     return Contender(np.array(model.quantiles), predict, levels)
 
 
 def _model_curves(
     rebuild: Callable[..., Model],
     options: dict[str, Any],
+    ahead: int | None,
     table: pd.DataFrame,
     counts: np.ndarray,
     sampling: Sampling,
@@ -122,7 +126,25 @@ def _model_curves(
 ) -> np.ndarray:
     model = rebuild(table.iloc[train], **sampling.take(train).arguments(counts[train]))
     fit = model.fit(random_seed=seed, progressbar=False, **options)
-    return fit.predict(table.iloc[test])["mean"].to_numpy().reshape(-1, len(test))
+    posterior, new = fit._posterior, table.iloc[test]
+    if ahead and sampling.time is not None and posterior.correlation is not None:
+        # A group's training rows are in the fit already.
+        seen = test if posterior.has_groups else np.append(train, test)
+        given = Given(table.iloc[seen], sampling.take(np.append(test, seen)), ahead)
+        with blas_threads(posterior.design.dense_size):
+            return _with_outer(Question.read(posterior, new, given).quantiles(posterior.taus))
+    curves = fit.predict(new)["mean"].to_numpy().reshape(-1, len(test))
+    if len(curves) == 1:
+        return _with_outer(curves)
+    return np.vstack([curves, fit.prediction_interval(new)[["lower", "upper"]].to_numpy().T])
+
+
+def _with_outer(curves: np.ndarray) -> np.ndarray:
+    return np.vstack([curves, curves[[0, -1]]])
+
+
+def _estimator_curves(*arguments: Any) -> np.ndarray:
+    return _with_outer(estimator_curves(*arguments))
 
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:
@@ -133,7 +155,7 @@ def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Co
         )
     estimators = list(item) if isinstance(item, list | tuple) else [item]
     taus = [tau for estimator in estimators for tau in levels_of(name, estimator)]
-    predict = partial(estimator_curves, name, estimators, inputs, rows.y, rows.counts)
+    predict = partial(_estimator_curves, name, estimators, inputs, rows.y, rows.counts)
     return Contender(ascending_levels(taus), predict, {})
 
 

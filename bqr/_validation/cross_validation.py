@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from bqr._data.rows import Rows
+from bqr._data.sampling import Sampling
 from bqr._engines import registry
 from bqr._errors import unknown
 from bqr._model import Model
+from bqr._reports.prediction import check_count
 from bqr._runtime import seed_from
 from bqr._validation.contenders import line_up
 from bqr._validation.folds import Fold, dependence, split, without_new_levels
@@ -37,9 +39,10 @@ class CrossValidation:
         groups: np.ndarray | None,
         folds: dict[int, Fold],
         curves: dict[str, dict[float, np.ndarray]],
+        intervals: dict[str, np.ndarray],
         failures: pd.DataFrame,
     ) -> None:
-        self.failures, self._curves = failures, curves
+        self.failures, self._curves, self._intervals = failures, curves, intervals
         held = np.concatenate([fold.test for fold in folds.values()])
         self._fold = np.repeat(list(folds), [len(fold.test) for fold in folds.values()])
         self._index, self._counts = rows.table.index[held], rows.counts[held]
@@ -95,6 +98,38 @@ class CrossValidation:
         measures = ["pinball_loss", "pinball_loss_se", "share_below", "share_below_se"]
         return pd.DataFrame(rows, columns=["model", "tau", *measures])
 
+    def intervals(self) -> pd.DataFrame:
+        """Score each model's prediction interval, between its outer levels, on the held-out rows.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each ``model`` with several levels: the interval's stated ``probability``; its
+            ``coverage``, the share of the rows that it holds, ends included; its mean ``width``;
+            and the ``interval_score``, where lower is better. That is the sum of the ends' pinball
+            losses, each divided by its tail's probability, which for equal tails is the width plus
+            each miss so divided. Standard errors are as in `summary`.
+            An estimator's interval, and that of the paper's model, is a pair of its curves.
+        """
+        rows = []
+        for name, (low, high) in self._intervals.items():
+            if (first := min(self._curves[name])) == (last := max(self._curves[name])):
+                continue
+            # Censoring may hide each side in other rows, so each has its own share.
+            below, above = self._scorer.share_below(low), self._scorer.share_above(high)
+            misses = [self._mean(*side)[0] for side in (below, above)]
+            errors = sum(
+                (seen - miss * either) / np.average(either, weights=self._counts)
+                for miss, (seen, either) in zip(misses, (below, above), strict=True)
+            )
+            score = self._scorer.loss(low, first) / first + self._scorer.loss(high, last) / (
+                1 - last
+            )
+            figures = 1 - sum(misses), self._mean(errors)[1], self._mean(high - low)[0]
+            rows.append((name, round(last - first, _LEVEL_DIGITS), *figures, *self._mean(score)))
+        measures = ["coverage", "coverage_se", "width", "interval_score", "interval_score_se"]
+        return pd.DataFrame(rows, columns=["model", "probability", *measures])
+
     def compare(self, reference: str | None = None, *, average: bool = False) -> pd.DataFrame:
         """Compare the other models with one, by differences in pinball loss paired row by row.
 
@@ -146,11 +181,11 @@ class CrossValidation:
         return mean, np.sqrt(correction * np.sum(sums**2 / self._copies)) / total
 
     def __repr__(self) -> str:
+        tables = [table for table in (self.summary(), self.intervals()) if len(table)]
         return (
             f"Cross-validation on {len(np.unique(self._fold))} folds, with {len(self._fold):,} "
             f"held-out rows; {len(self.failures)} fits failed\n"
-            + self.summary().to_string(index=False, float_format="{:.4g}".format)
-        )
+        ) + "\n\n".join(own.to_string(index=False, float_format="{:.4g}".format) for own in tables)
 
 
 def cross_validate(
@@ -158,6 +193,7 @@ def cross_validate(
     cv: Any = 5,
     *,
     groups: Any = None,
+    ahead: int | None = None,
     method: str = "collapsed_vb",
     random_seed: Any = 0,
     executor: Executor | None = None,
@@ -182,6 +218,10 @@ def cross_validate(
         A label for each row, or the name of a column in the formula. With a number of folds or a
         grouped splitter, a group stays in one fold. Standard errors take groups as independent.
         By default a model's clusters, or else blocks of its series.
+    ahead : int, optional
+        Score a model with ``serial=`` on forecasts this many steps ahead. Each held-out row is then
+        predicted given the rows of its series up to that many distinct times before it, with no
+        refit. The curves that are scored are the posterior predictive quantiles.
     method : str, default "collapsed_vb"
         How each Model is fitted.
     random_seed : int or numpy.random.Generator, default 0
@@ -196,7 +236,7 @@ def cross_validate(
     Returns
     -------
     CrossValidation
-        With ``summary()``, ``compare()``, ``predictions`` and ``failures``.
+        With ``summary()``, ``intervals()``, ``compare()``, ``predictions`` and ``failures``.
 
     Warns
     -----
@@ -204,7 +244,9 @@ def cross_validate(
         If rows or folds are left out. All models are always scored on the same rows.
     """
     registry.load(method, {name: v for name, v in options.items() if name != "hyperparameters"})
-    rows, contenders, samplings = line_up(model, {"method": method, **options})
+    rows, contenders, samplings = line_up(model, {"method": method, **options}, ahead)
+    if ahead is not None:
+        _check_ahead(ahead, samplings)
     rng = np.random.default_rng(seed_from(random_seed))
     units = dependence(groups, rows, samplings, cv)
     levels = {name: c for each in contenders.values() for name, c in each.levels.items()}
@@ -221,14 +263,15 @@ def cross_validate(
     failures = failure_table(outcomes, "fold")
     folds = {number: fold for number, fold in folds.items() if number not in set(failures["fold"])}
     report(outcomes, failures, "No model is scored on those folds.", usable=bool(folds))
-    curves = {
-        name: dict(
-            zip(
-                contender.taus.round(_LEVEL_DIGITS).tolist(),
-                np.hstack([outcomes[number, name].value for number in folds]),
-                strict=True,
-            )
-        )
-        for name, contender in contenders.items()
-    }
-    return CrossValidation(rows, units.groups, folds, curves, failures)
+    curves, intervals = {}, {}
+    for name, contender in contenders.items():
+        values = np.hstack([outcomes[number, name].value for number in folds])
+        taus, intervals[name] = contender.taus.round(_LEVEL_DIGITS).tolist(), values[-2:]
+        curves[name] = dict(zip(taus, values[:-2], strict=True))
+    return CrossValidation(rows, units.groups, folds, curves, intervals, failures)
+
+
+def _check_ahead(ahead: Any, samplings: dict[str, Sampling]) -> None:
+    check_count(ahead, "ahead")
+    if all(sampling.time is None for sampling in samplings.values()):
+        raise ValueError("ahead= needs a model with serial=. Add that, or leave ahead= out.")

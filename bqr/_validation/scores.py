@@ -72,6 +72,10 @@ class Scorer:
         below, above = self._sides(curve)
         return below[0], below[0] + above[0] + ((self.ends[0] == curve) & (self.width == 0))
 
+    def share_above(self, curve: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Do as `share_below` does, for the other side."""
+        return self._sides(curve)[1, 0], self.share_below(curve)[1]
+
     def _sides(self, curve: np.ndarray) -> np.ndarray:
         sides, points = np.zeros((2, 2, len(curve))), _POINTS_IN_INTERVAL if self.width.any() else 1
         for place in (np.arange(points) + 0.5) / points - 0.5:

@@ -1,0 +1,147 @@
+"""The ladder: a fixed set of further levels, at which stage 2 also checks stage 1 against the rows.
+
+The distribution of y passes through these curves and through the fitted ones, so every level lies
+near one that the rows have checked. The ladder depends on the model alone, not on any question.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from bqr._engines import collapsed_vb
+from bqr._likelihoods.distribution import LOCATION
+from bqr._maths.gaussian import Gaussian
+from bqr._posterior.lazy import Lazy
+from bqr._posterior.monotone import monotone_draws, with_even_skew
+from bqr._posterior.posterior import Posterior
+from bqr._posterior.tails import tails_of
+from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
+from bqr._runtime import blas_threads
+from bqr._stages.second import SecondStage
+from bqr._terms.bases import TermCovariance
+from bqr._terms.gap_variances import with_gap_variances
+
+_ROWS_BEYOND, _LEAST_REACH = 10, 0.05
+_SPACING, _MOST_STEPS = 0.5, 6
+"""In normal scores, and on each side of the median."""
+_NEAR = 0.4
+"""A level within this share of a step from a fitted one is left out."""
+_MOST_VALUES = 2**24
+_MOST_ITERATIONS = 100
+
+
+class Rungs(NamedTuple):
+    """The posterior at the ladder's levels, as in `GaussianWeights` and `Posterior`."""
+
+    taus: np.ndarray
+    own: list[Gaussian]
+    inherited: list[Gaussian]
+    covariances: list[list[TermCovariance]]
+
+
+class Ladder(Lazy[Rungs]):
+    """The rungs, which are fitted on first use."""
+
+    def __init__(self, make: Callable[[], Rungs] | None, value: Any = None) -> None:
+        super().__init__(make, value)
+        self._joined: list[tuple[Weights, Weights]] = []
+
+    def joined_to(self, posterior: Posterior, order: np.ndarray) -> Weights:
+        """Return the weights of the fitted levels and of the rungs, in some order."""
+        for fitted, joined in self._joined:
+            if fitted is posterior.weights:
+                return joined
+        joined = _joined(posterior, self.get(), order)
+        # A sampler's fit is asked about its draws, and about their moments.
+        self._joined = [*self._joined[-1:], (posterior.weights, joined)]
+        return joined
+
+
+def fit_rungs(second: SecondStage, fitted: np.ndarray) -> Rungs:
+    """Fit the ladder by the default engine. A level that does not converge is left to stage 1."""
+    if not len(taus := _levels(second, fitted)):
+        return Rungs(taus, [], [], [])
+    with blas_threads(second.design.dense_size):
+        problems, posed = second.pose(taus)
+        guides = collapsed_vb.fit(problems, lambda *_: None, max_iterations=_MOST_ITERATIONS)
+        kept = [k for k, guide in enumerate(guides) if guide.converged]
+        posed, guides = [posed[k] for k in kept], [guides[k] for k in kept]
+        joins = second.joins(posed, guides) if kept else []
+    own = [
+        replace(join.bracket, mean=join.bracket.mean + one.level.prior_mean)
+        for one, join in zip(posed, joins, strict=True)
+    ]
+    covariances = [
+        second.covariances(one.problem, g.theta) for one, g in zip(posed, guides, strict=True)
+    ]
+    if kept:
+        means, rows = np.array([q.mean for q in own]), second.rows.data.source.rows
+        covariances = with_gap_variances(second.design, rows, means, covariances)
+    return Rungs(taus[kept], own, [join.error for join in joins], covariances)
+
+
+def with_ladder(posterior: Posterior) -> Posterior:
+    """Return the posterior of the curves at the fitted levels and at the ladder's, if it has one."""
+    if posterior.ladder is None or posterior.law is None:
+        return posterior
+    rungs, design = posterior.ladder.get(), posterior.design
+    taus = np.append(posterior.taus, rungs.taus)
+    order, covariances = np.argsort(taus), posterior.covariances + rungs.covariances
+    return replace(
+        posterior,
+        taus=taus[order],
+        weights=posterior.ladder.joined_to(posterior, order),
+        covariances=[covariances[k] for k in order],
+        noncrossing=False,
+        law=with_even_skew(posterior.law, design) if design.is_monotone else posterior.law,
+        ladder=None,
+        is_fitted=order < len(posterior.taus),
+        tails=tails_of(posterior),
+    )
+
+
+def for_levels(posterior: Posterior, levels: np.ndarray) -> Posterior:
+    """Add the ladder, unless these quantiles of y are fitted curves."""
+    is_enough = posterior.positions(levels) is not None and not any(posterior.domain.masses)
+    return posterior if is_enough else with_ladder(posterior)
+
+
+def _levels(second: SecondStage, fitted: np.ndarray) -> np.ndarray:
+    """Step evenly in the normal score, out to where few rows are left. A large model has fewer."""
+    reach = -ndtri(min(_ROWS_BEYOND / second.rows.data.total, _LEAST_REACH))
+    location, design = second.law.curves[LOCATION], second.design
+    values = location.root.size + location.cross.size + design.size * design.dense_size
+    steps = max(min(int(np.ceil(reach / _SPACING)), _MOST_STEPS, _MOST_VALUES // (2 * values)), 1)
+    scores = reach * np.arange(-steps, steps + 1) / steps
+    gaps = np.abs(scores[:, None] - ndtri(fitted)).min(axis=1)
+    return ndtr(scores[gaps > _NEAR * reach / steps])
+
+
+def _joined(posterior: Posterior, rungs: Rungs, order: np.ndarray) -> Weights:
+    fitted = posterior.weights
+    if not len(rungs.taus):
+        return fitted
+    if isinstance(fitted, GaussianWeights):
+        assert fitted.inherited is not None
+        own, inherited = fitted.own + rungs.own, fitted.inherited + rungs.inherited
+        taus = np.append(fitted.taus, rungs.taus)[order]
+        return GaussianWeights(
+            taus, [own[k] for k in order], [inherited[k] for k in order], fitted.bridged
+        )
+    # Each of the fit's draws gets rungs that share its error in stage 1.
+    assert fitted.normals is not None
+    design, shape = posterior.design, fitted.draws.shape[:2]
+    rng, normals = np.random.default_rng([posterior.seed, 5]), np.concatenate(fitted.normals)
+    drawn = GaussianWeights(rungs.taus, rungs.own, None).draw(rng, len(normals))
+    draws = drawn.with_groups(np.arange(design.shape[1])).copy()
+    in_groups = rng.standard_normal((len(normals), *rungs.inherited[0].own.shape[::2]))
+    for k, (own_part, error) in enumerate(zip(rungs.own, rungs.inherited, strict=True)):
+        draws[:, k] += error.at(normals, in_groups)
+        draws[:, k] += own_part.mean - draws[:, k].mean(axis=0)
+        if design.is_monotone:
+            draws[:, k] = monotone_draws(design, draws[:, k])[0]
+    every = np.concatenate([fitted.draws, draws.reshape(*shape, *draws.shape[1:])], axis=2)
+    return DrawnWeights(every[:, :, order], fitted.normals)
