@@ -70,10 +70,10 @@ def test_every_report_describes_one_distribution(name, request):
     np.testing.assert_allclose(fit.centile(rows)["mean"], taus, rtol=1e-6)
     np.testing.assert_allclose(fit.centile(rows)["z"], special.ndtri(taus), atol=1e-6)
     np.testing.assert_allclose(fit.exceedance(rows, rows["y"])["mean"], 1 - taus, rtol=1e-6)
-    below = (fit.simulate(rows, 20_000, 1) < rows["y"].to_numpy()).mean("draw").to_numpy()
-    assert (np.abs(below - taus) < 4 * np.sqrt(taus * (1 - taus) / 20_000) + 1e-4).all()
-    interval = fit.prediction_interval(NEW, 0.02, 0.75)
-    np.testing.assert_allclose(interval["lower"], table.query("tau == 0.02")["mean"])
+    for level in (0.02, 0.3, 0.99):
+        end = fit.prediction_interval(NEW, level, 0.999)["lower"]
+        below = (fit.simulate(NEW, 20_000, 1) < end.to_numpy()).mean("draw").to_numpy()
+        assert (np.abs(below - level) < 4 * np.sqrt(level * (1 - level) / 20_000)).all()
 
 
 def test_a_centiles_interval_is_the_band_turned_on_its_side(fit):
@@ -215,13 +215,15 @@ def test_the_responses_scale_reaches_every_report(data, response, sign):
 
     low, high = found[:, :, 1]
     interval = fit.prediction_interval(NEW, scale="response")
-    np.testing.assert_allclose(interval[["lower", "upper"]].T, [low, high])
+    ends = np.exp(sign * fit.prediction_interval(NEW)[["lower", "upper"]].to_numpy())
+    np.testing.assert_allclose(interval[["lower", "upper"]], ends[:, ::sign])
     np.testing.assert_allclose(fit.spread(NEW, scale="response")["mean"], high - low)
     contrast = fit.contrast(NEW[:1], NEW[2:], scale="response")
     np.testing.assert_allclose(contrast["mean"], [low[0] - low[2], high[0] - high[2]])
     level = fit.predict(NEW, quantiles=0.7, scale="response")["mean"]
     np.testing.assert_allclose(fit.exceedance(NEW, level, scale="response")["mean"], 0.3)
     simulated = fit.simulate(NEW, 20_000, scale="response")
+    level = fit.prediction_interval(NEW, 0.1, 0.7, scale="response")["upper"]
     np.testing.assert_allclose(simulated.quantile(0.7, "draw"), level, rtol=0.01)
     with pytest.raises(ValueError, match="threshold -1 is outside"):
         fit.exceedance(NEW, -1, scale="response")

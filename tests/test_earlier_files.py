@@ -30,7 +30,13 @@ def assert_as_recorded(fit, path):
     found = fit.predict(NEW).loc[:, "tau":].reset_index(drop=True)
     pd.testing.assert_frame_equal(found, pd.read_csv(path.with_suffix(".csv")), rtol=1e-7)
     reports = MAKER["reports"](fit)
-    for name, columns in json.loads(path.with_suffix(".json").read_text()).items():
+    recorded = json.loads(path.with_suffix(".json").read_text())
+    if path.parent.name == "version2" and fit.calibrate:
+        # Intervals are now predictive, and the rows of a file now check the levels between the curves.
+        del recorded["prediction_interval"]
+        if path.stem not in MAKER["WITHOUT_ROWS"]:
+            del recorded["centile"], recorded["exceedance"]
+    for name, columns in recorded.items():
         found, expected = pd.DataFrame(reports[name])[list(columns)], pd.DataFrame(columns)
         pd.testing.assert_frame_equal(found, expected, rtol=1e-7, obj=name)
 

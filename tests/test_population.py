@@ -1,7 +1,5 @@
 """Predictions for a known group, for a new one, and for the whole population."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +8,7 @@ from scipy import integrate, special, stats
 import bqr
 from bqr._likelihoods.noise import CENTRES, Noise
 from bqr._posterior.conditional import Conditional
-from bqr._posterior.population import Population
+from bqr._posterior.normal_population import NormalPopulation
 
 TAUS = [0.1, 0.5, 0.9]
 NEW = pd.DataFrame({"x": [0.1, 0.9]})
@@ -31,10 +29,10 @@ def fit():
 
 @pytest.mark.parametrize("sd", [1e-4, 0.5, 30.0])
 @pytest.mark.parametrize("log_scale_sd", [0.0, 0.4])
-def test_the_mixture_matches_quadrature(sd, log_scale_sd):
+def test_the_normal_population_of_earlier_files_matches_quadrature(sd, log_scale_sd):
     one, noises = np.ones((1, 1)), Noise(np.zeros((len(CENTRES), 1)))
     central = Conditional(np.zeros(1), 2 * one[None], one, 0.5 * one, noises)
-    population = Population(central, np.array([sd]), np.array([log_scale_sd]))
+    population = NormalPopulation(central, np.array([sd]), np.array([log_scale_sd]), 50)
     z, scores = np.array([-3.0, -1, 0.3, 2, 3.5]), np.linspace(-7, 7, 4001)
     c, masses = np.polynomial.hermite_e.hermegauss(21)
     noise = central.quantiles(special.logit(special.ndtr(scores))[:, None])[:, 0] - 2
@@ -52,9 +50,10 @@ def test_with_no_column_the_quantiles_are_the_populations(fit):
     table = fit.predict(NEW, quantiles=[0.02, *TAUS])
     true = table["x"] + np.hypot(1, 0.5) * special.ndtri(table["tau"])
     assert (np.abs(table["mean"] - true) < 3 * table["sd"]).all()
-    # The error of a normal quantile from 200 heights is √((1 + z²/2)/200), and a little more.
+    # The error of a normal quantile from 200 heights is √((1 + z²/2)/200). With no shape assumed
+    # it is more, up to that of a sample quantile, which at 0.02 is 1.6 times as much.
     expected = np.sqrt((1 + special.ndtri(table["tau"]) ** 2 / 2) / 200)
-    assert (table["sd"] / expected).between(0.9, 1.4).all()
+    assert (table["sd"] / expected).between(0.9, 1.7).all()
     assert not table["extrapolated"].any()
     draws = fit.predict_draws(NEW, draws=3000).std(["chain", "draw"]).to_numpy().ravel()
     np.testing.assert_allclose(draws, table["sd"][2:], rtol=0.1)
@@ -69,8 +68,10 @@ def test_a_new_groups_quantile_is_uncertain_and_its_y_is_the_populations(fit):
     assert (own["sd"] > 0.8).all()
     for rows in (NEW, new):
         ends = fit.prediction_interval(rows)[["lower", "upper"]].to_numpy().T.ravel()
-        np.testing.assert_allclose(ends, population.query("tau != 0.5")["mean"])
-        centiles = fit.centile(rows.assign(y=ends[2:]))
+        fitted = population.query("tau != 0.5")["mean"].to_numpy()
+        # The interval is a little wider, for the error of those quantiles.
+        np.testing.assert_allclose((ends - fitted) * [-1, -1, 1, 1], 0.015, atol=0.015)
+        centiles = fit.centile(rows.assign(y=fitted[2:]))
         np.testing.assert_allclose(centiles["mean"], 0.9)
         np.testing.assert_allclose(centiles["sd"], 0.157 * population["sd"][4:], rtol=0.2)
         np.testing.assert_allclose(
@@ -83,8 +84,6 @@ def test_known_and_new_groups_in_one_table_are_each_as_alone(fit):
     for report in (fit.centile, fit.prediction_interval):
         alone = pd.concat([report(rows[i : i + 1]) for i in range(3)])
         pd.testing.assert_frame_equal(report(rows), alone)
-    known = fit.prediction_interval(rows[:1])[["lower", "upper"]].to_numpy()[0]
-    np.testing.assert_allclose(known, fit.predict(rows[:1])["mean"].to_numpy()[[0, 2]])
 
 
 def test_simulated_rows_share_a_new_groups_height_only_if_they_name_it(fit):
@@ -124,17 +123,29 @@ def test_the_papers_model_says_that_it_cannot_mix_over_groups():
         fit.prediction_interval(NEW.assign(g="new"))
 
 
-def test_a_population_that_the_rows_contradict_is_warned_of_when_it_is_asked_for(fit):
-    table = subjects(1, 80)
-    # The groups start together, and part as x grows.
-    table["y"] = table["x"] * table["y"]
-    fanned = bqr.Model("y ~ x + (1 | g)", table, TAUS).fit(random_seed=0)
-    with pytest.warns(bqr.BqrWarning, match=r"too wide where x is between \S+ and 0\.[12]"):
-        fanned.predict(NEW)
-    with pytest.warns(bqr.BqrWarning, match="too wide"):
-        fanned.prediction_interval(NEW.assign(g=-1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", bqr.BqrWarning)
-        fanned.predict(NEW.assign(g=-1))
-        fanned.prediction_interval(NEW.assign(g=0))
-        fit.predict(NEW)
+def test_the_population_has_the_skew_of_the_groups():
+    rng = np.random.default_rng(5)
+    g = np.repeat(np.arange(300), 6)
+    table = {"g": g, "y": rng.exponential(size=300)[g] + 0.3 * rng.normal(size=len(g))}
+    fit = bqr.Model("y ~ (1 | g)", table, TAUS).fit(random_seed=0)
+    rows, levels = pd.DataFrame(index=[0]), [0.02, *TAUS]
+    found, true = (
+        fit.predict(rows, quantiles=levels),
+        stats.exponnorm.ppf(levels, 1 / 0.3, scale=0.3),
+    )
+    assert (np.abs(found["mean"] - true) < 3 * found["sd"]).all()
+    assert (found["sd"] < [0.07, 0.07, 0.09, 0.25]).all()
+    simulated = fit.simulate({"g": ["new"]}, 20_000).quantile(levels).to_numpy()
+    np.testing.assert_allclose(simulated, found["mean"], atol=0.06)
+
+
+@pytest.mark.parametrize("term", ["1", "time"])
+def test_chicks_that_hatch_at_one_weight_have_a_narrow_population_there(term, tmp_path):
+    chicks, days = bqr.datasets.load("chicks"), {"time": [0, 14]}
+    fit = bqr.Model(f"weight ~ gp(time) + ({term} | chick)", chicks, TAUS).fit(random_seed=0)
+    fit.save(tmp_path / "fit.nc", include_data=False)
+    ends = bqr.load(tmp_path / "fit.nc").prediction_interval(days)[["lower", "upper"]].to_numpy()
+    np.testing.assert_allclose(ends[0], [39, 42], atol=2)
+    np.testing.assert_allclose(ends[1], [91, 183], atol=20)
+    simulated = fit.simulate(days, 20_000).quantile([0.1, 0.9], "draw").T
+    np.testing.assert_allclose(simulated, ends, rtol=0.03)

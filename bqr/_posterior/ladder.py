@@ -20,9 +20,10 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.tails import tails_of
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._runtime import blas_threads
-from bqr._stages.second import SecondStage
+from bqr._stages.second import Posed, SecondStage
 from bqr._terms.bases import TermCovariance
 from bqr._terms.gap_variances import with_gap_variances
+from bqr._terms.prior import Prior
 
 _ROWS_BEYOND, _LEAST_REACH = 10, 0.05
 _SPACING, _MOST_STEPS = 0.5, 6
@@ -31,6 +32,7 @@ _NEAR = 0.4
 """A level within this share of a step from a fitted one is left out."""
 _MOST_VALUES = 2**24
 _MOST_ITERATIONS = 100
+_LEAST_SEEN, _HELD_VARIANCE = 0.5, 1e-12
 
 
 class Rungs(NamedTuple):
@@ -66,6 +68,8 @@ def fit_rungs(second: SecondStage, fitted: np.ndarray) -> Rungs:
         return Rungs(taus, [], [], [])
     with blas_threads(second.design.dense_size):
         problems, posed = second.pose(taus)
+        posed = [_held_if_hidden(second, own) for own in posed]
+        problems = replace(problems, on_sample=[own.problem for own in posed])
         guides = collapsed_vb.fit(problems, lambda *_: None, max_iterations=_MOST_ITERATIONS)
         kept = [k for k, guide in enumerate(guides) if guide.converged]
         posed, guides = [posed[k] for k in kept], [guides[k] for k in kept]
@@ -84,7 +88,7 @@ def fit_rungs(second: SecondStage, fitted: np.ndarray) -> Rungs:
 
 
 def with_ladder(posterior: Posterior) -> Posterior:
-    """Return the posterior of the curves at the fitted levels and at the ladder's, if it has one."""
+    """Return the posterior at the fitted levels and at the ladder's, if it has one."""
     if posterior.ladder is None or posterior.law is None:
         return posterior
     rungs, design = posterior.ladder.get(), posterior.design
@@ -118,6 +122,15 @@ def _levels(second: SecondStage, fitted: np.ndarray) -> np.ndarray:
     scores = reach * np.arange(-steps, steps + 1) / steps
     gaps = np.abs(scores[:, None] - ndtri(fitted)).min(axis=1)
     return ndtr(scores[gaps > _NEAR * reach / steps])
+
+
+def _held_if_hidden(second: SecondStage, posed: Posed) -> Posed:
+    """Allow no departure at a level that censoring mostly hides, where a few rows would set it."""
+    sample, (p, groups, block) = second.rows.sample, second.design.shape
+    if np.average(posed.level.seen(sample), weights=sample.block.counts) >= _LEAST_SEEN:
+        return posed
+    prior = Prior(_HELD_VARIANCE * np.eye(p), np.full((groups, block), _HELD_VARIANCE))
+    return posed._replace(problem=replace(posed.problem, prior=prior, theta=prior.start))
 
 
 def _joined(posterior: Posterior, rungs: Rungs, order: np.ndarray) -> Weights:

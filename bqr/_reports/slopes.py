@@ -15,7 +15,7 @@ from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.forecast import Sample
 from bqr._posterior.ladder import for_levels
-from bqr._posterior.posterior import Posterior
+from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._posterior.support import Support
 from bqr._reports import prediction

@@ -19,8 +19,9 @@ from bqr._validation.estimators import estimator_curves, levels_of
 
 
 class Contender(NamedTuple):
-    """`predict(train, test, seed)` gives an array (τ + 2, test rows): the curves, then the ends of
-    the prediction interval between the outer levels.
+    """`predict(train, test, seed)` gives an array (τ + 2, test rows).
+
+    Those are the curves, and then the ends of the prediction interval between the outer levels.
 
     `levels` has the codes of each category whose levels must be in the training rows.
     """
