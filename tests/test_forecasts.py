@@ -66,7 +66,8 @@ def test_levels_that_were_not_fitted_are_right_in_a_fan(fan):
     table = fan.fit(random_seed=0).predict({"x": [0.02, 0.5, 1]}, quantiles=[0.01, 0.25, 0.99])
     true = table["x"] + (0.1 + 2 * table["x"]) * stats.norm.ppf(table["tau"])
     assert (np.abs(table["mean"] - true) < 3 * table["sd"]).all()
-    assert (table["sd"] < 0.12).all()
+    # The sd of a sample quantile at 0.01 is 0.1 for the widest noise, and more at the end of a line.
+    assert (table["sd"] < 0.2).all()
 
 
 def test_no_answer_depends_on_earlier_questions_on_saving_or_on_pickling(fan, tmp_path):
