@@ -1,277 +1,183 @@
-"""Time bqr beside qgam, GPBoost, LightGBM and PyMC: fit and prediction together, imports aside."""
+"""CPU seconds to fit three quantiles and predict 200 rows, for many kinds of table.
+
+    python benchmarks/speed.py [--beside CHECKOUT] [--peers lightgbm qgam] [--shrink 10]
+
+Every method has one thread, and imports are not counted. To time an earlier version as well, make
+its checkout with ``git worktree add ../release b5805c1``, and pass ``--beside ../release``.
+"""
 
 import argparse
+import json
+import os
+import subprocess
 import sys
 import time
-import timeit
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from contestants import PEERS, Timing, Work, measure, version
-from report import machine, section, verdict
+import peers
+from report import machine, section
+from scipy import signal
 from scipy.special import ndtri
 
 import bqr
 
-GB = 1e9
-MILLION = 1_000_000
-_TABLE_MULTIPLE = 10
-Row = tuple[str, str, str, str]
-"""The work, the target, what was measured, and the verdict."""
-AWKWARD: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
-    "smooth": lambda x, z: (x, np.sin(2 * np.pi * x) + (0.1 + 0.5 * x) * z),
-    "a peak": lambda x, z: (x, np.cos(2 * x) + 2 * np.exp(-5000 * (x - 0.6) ** 2) + 0.25 * z),
-    "a step": lambda x, z: (x, x**2 + 1.5 * (x > 0.4) + 0.3 * z),
-    "a chirp": lambda x, z: (x, 2 * np.sqrt(x - x * x) * np.sin(6.6 / (x + 0.13)) + 0.2 * z),
-    "a log-normal input": lambda x, z: (np.exp(1.6 * ndtri(x)), 1.6 * ndtri(x) + 0.3 * z),
-    "a Pareto input": lambda x, z: ((1 - x) ** -0.8, -0.8 * np.log1p(-x) + 0.3 * z),
-    "mostly zeros": lambda x, z: (x, np.maximum(np.exp(z + 0.7 * x) - 3, 0)),
-}
-"""Each turns a uniform x and a normal z into an input and a response."""
+TAUS = np.array([0.05, 0.5, 0.95])
+_NEW_ROWS, _MOST_RUNS, _ENOUGH_SECONDS = 200, 5, 0.5
+_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
-class Bench:
-    """Measures each contestant once on each piece of work, and remembers the timings."""
+@dataclass(frozen=True)
+class Work:
+    """A sum of `curves` sines, with normal noise that widens along x, in `groups` of equal size."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.timings: dict[tuple[str, Work], Timing] = {}
+    name: str
+    rows: int
+    formula: str = "y ~ gp(x)"
+    curves: int = 1
+    groups: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
 
-    def rows(self, n: int) -> int:
-        """Return a size, shrunk for a trial run."""
-        return max(n // self.options.shrink, 200)
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the numeric inputs."""
+        return ["x", *(f"x{j}" for j in range(1, self.curves))]
 
-    def time(self, name: str, work: Work, fewest_runs: int = 1) -> Timing:
-        """Measure, unless that is done or the peer was not asked for."""
-        if name != "bqr" and name not in self.options.peers:
-            return Timing(np.nan, "not run")
-        if (name, work) not in self.timings:
-            limit = self.options.limit if name in ("GPBoost", "PyMC") else None
-            self.timings[name, work] = timing = measure(name, work, limit, fewest_runs)
-            print(f"{name}, {describe(work)}: {_seconds(timing)}", file=sys.stderr)
-        return self.timings[name, work]
-
-
-def describe(work: Work) -> str:
-    """Name a piece of work."""
-    text = f"{work.terms} GP{'s' * (work.terms > 1)}{' and a category' * work.category}"
-    text += f", n = {work.n:,}"
-    if work.taus != Work.taus:
-        text += f", {len(work.taus)} quantiles"
-    return text + f", predicting {work.new_rows:,} rows" * (work.new_rows != Work.new_rows)
-
-
-def judged(work: str, target: str, measured: str, met: bool, *timings: Timing) -> Row:
-    """Make a row of the table. A peer that was stopped gives only a floor for its time."""
-    problems = [timing.problem for timing in timings if timing.problem]
-    if missing := [problem for problem in problems if problem != "stopped"]:
-        return work, target, missing[0], "not judged"
-    if problems:
-        return work, target, f"{measured}, or better", verdict(met) if met else "not judged"
-    return work, target, measured, verdict(met)
-
-
-def small(bench: Bench) -> Iterator[Row]:
-    """Compare with every peer on everyday sizes."""
-    works = [Work(200), Work(bench.rows(5000)), Work(bench.rows(2000), terms=2)]
-    ours = [bench.time("bqr", work) for work in works]
-    targets = {"qgam": "70× qgam (geometric mean), nowhere under 25×", "GPBoost": "beat GPBoost"}
-    for peer, target in targets.items():
-        theirs = [bench.time(peer, work) for work in works]
-        ratios = np.array([a.seconds / b.seconds for a, b in zip(theirs, ours, strict=True)])
-        mean = np.exp(np.log(ratios).mean())
-        met = mean >= 70 and ratios.min() >= 25 if peer == "qgam" else ratios.min() > 1
-        measured = ", ".join(f"{ratio:.0f}×" for ratio in ratios) + f" (mean {mean:.0f}×)"
-        yield judged("; ".join(map(describe, works)), target, measured, met, *ours, *theirs)
-    for work in works:
-        bench.time("LightGBM", work)
-    # NUTS takes minutes on the larger two.
-    bench.time("PyMC", works[0])
+    def sample(self, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
+        """Return a table, and the true quantiles of y at its first rows."""
+        rng, n = np.random.default_rng(seed), self.rows
+        table = pd.DataFrame({name: rng.uniform(size=n) for name in self.inputs})
+        x, z = table["x"].to_numpy(), rng.normal(size=n)
+        median = sum(
+            np.sin((6 + j % 4) * table[name].to_numpy() + j) for j, name in enumerate(table)
+        )
+        if self.groups:
+            table["g"] = pd.Categorical(g := np.arange(n) % self.groups)
+            median = median + 0.5 * rng.normal(size=self.groups)[g]
+        if "serial" in self.options:
+            table["t"], z = np.arange(n), signal.lfilter([0.6], [1, -0.8], z)
+        table["y"] = y = median + (sd := 0.1 + 0.5 * x) * z
+        others = {
+            "peaked": lambda: y + 2 * np.exp(-5000 * (x - 0.6) ** 2),
+            "count": lambda: rng.poisson(np.exp(1 + median)),
+            "amount": lambda: np.exp(y) * (rng.uniform(size=n) < 0.2 + 0.5 * x),
+            "limited": lambda: np.minimum(y, 0.8),
+            "seen": lambda: y < 0.8,
+        }
+        table = table.assign(**{k: make() for k, make in others.items() if k in self.formula})
+        return table, median[:_NEW_ROWS] + np.outer(ndtri(TAUS), sd[:_NEW_ROWS])
 
 
-def awkward(bench: Bench) -> Iterator[Row]:
-    """Set sharp curves, a skewed input and a mass of zeros beside a smooth curve."""
-
-    def seconds(name: str, n: int, seed: int) -> float:
-        x, u = np.random.default_rng(seed).uniform(size=(2, n))
-        table = pd.DataFrame(dict(zip("xy", AWKWARD[name](x, ndtri(u)), strict=True)))
-        started = time.process_time()
-        with warnings.catch_warnings(action="ignore", category=bqr.BqrWarning):
-            fit = bqr.Model("y ~ gp(x)", table, Work.taus).fit(random_seed=0, progressbar=False)
-            fit.predict(table.head(Work.new_rows))
-        return time.process_time() - started
-
-    seconds("smooth", 200, 0)
-    for n in dict.fromkeys(map(bench.rows, (600, 5000))):
-        seeds = range(3 if bench.options.shrink == 1 else 1)
-        times = pd.DataFrame([{name: seconds(name, n, s) for name in AWKWARD} for s in seeds]).sum()
-        for name, ratio in (times.drop("smooth") / times["smooth"]).items():
-            most = 3 if name == "mostly zeros" else 4
-            target = f"at most {most}× a smooth curve"
-            yield judged(f"{name}, n = {n:,}", target, f"{ratio:.1f}×", ratio <= most)
-
-
-def _against_lightgbm(
-    bench: Bench, work: Work, share: float, gigabytes: int, runs: int = 1
-) -> Iterator[Row]:
-    ours, theirs = bench.time("bqr", work, runs), bench.time("LightGBM", work)
-    ratio, peak = ours.seconds / theirs.seconds, ours.peak_bytes / GB
-    target = f"at most {share:.2f} of LightGBM's time"
-    yield judged(describe(work), target, f"{ratio:.2f}", ratio <= share, ours, theirs)
-    target = f"peak under {gigabytes} GB"
-    yield judged(describe(work), target, f"{peak:.2f} GB", peak < gigabytes, ours)
+COMPARED = [
+    Work("one curve", 200),
+    Work("one curve", 5000),
+    Work("two curves", 2000, "y ~ gp(x) + gp(x1)", curves=2),
+]
+WORKS = [
+    *COMPARED,
+    Work("one curve", 1_000_000),
+    Work("10 curves", 5000, "y ~ gp(x)" + "".join(f" + gp(x{j})" for j in range(1, 10)), 10),
+    Work("one gp() of 4 inputs", 1000, "y ~ gp(x, x1, x2, x3)", curves=4),
+    Work("a narrow peak", 5000, "peaked ~ gp(x)"),
+    Work("counts", 5000, "count ~ gp(x)"),
+    Work("half zeros", 5000, "amount ~ gp(x)"),
+    Work("censored", 5000, "Surv(limited, seen) ~ gp(x)"),
+    Work("500 clusters", 5000, groups=500, options={"cluster": "g"}),
+    Work("a series", 5000, options={"serial": "t"}),
+    Work("a curve for each of 20 levels", 4000, "y ~ gp(x, by=g)", groups=20),
+    Work("a line for each of 500 groups", 5000, "y ~ gp(x) + (x | g)", groups=500),
+    Work("a height for each of 10,000 groups", 50_000, "y ~ gp(x) + (1 | g)", groups=10_000),
+]
 
 
-def million(bench: Bench) -> Iterator[Row]:
-    """Fit one curve to a million rows."""
-    work = Work(bench.rows(MILLION))
-    yield from _against_lightgbm(bench, work, 0.1, 1, runs=5)
-    ours = bench.time("bqr", work)
-    shares = pd.Series(ours.coverages, dtype=float)
-    measured = f"{shares.mean():.2f} ± {shares.sem():.2f} in {len(shares)} samples"
-    met = shares.mean() + 2 * shares.sem() >= 0.94
-    yield judged(describe(work), "coverage 0.94, within two errors", measured, met, ours)
+def _bqr(work: Work, table: pd.DataFrame) -> tuple[float, np.ndarray]:
+    started = time.process_time()
+    fit = bqr.Model(work.formula, table, TAUS, **work.options).fit(random_seed=0, progressbar=False)
+    curves = fit.predict(table[:_NEW_ROWS])["mean"].to_numpy().reshape(len(TAUS), -1)
+    return time.process_time() - started, curves
 
 
-def additive(bench: Bench) -> Iterator[Row]:
-    """Fit four curves and a category to a million rows."""
-    return _against_lightgbm(bench, Work(bench.rows(MILLION), terms=4, category=True), 1, 2)
+def _lightgbm(work: Work, table: pd.DataFrame) -> tuple[float, np.ndarray]:
+    """Use LightGBM's defaults, which are much quicker than the tuned ones in peers.py."""
+    from lightgbm import LGBMRegressor
+
+    started, x = time.process_time(), table[work.inputs]
+    models = (LGBMRegressor(objective="quantile", alpha=t, n_jobs=1, verbose=-1) for t in TAUS)
+    curves = np.array([model.fit(x, table["y"]).predict(x[:_NEW_ROWS]) for model in models])
+    return time.process_time() - started, curves
 
 
-def scaling(bench: Bench) -> Iterator[Row]:
-    """Multiply the rows by ten, up to ten million."""
-    sizes = [n for k in range(4, 8) if (n := 10**k // bench.options.shrink) >= 200]
-    timings = [bench.time("bqr", Work(n)) for n in sizes]
-    for n in sizes[:-1]:
-        bench.time("LightGBM", Work(n))
-    ratios = [b.seconds / a.seconds for a, b in pairwise(timings)]
-    work, measured = f"1 GP, n = {sizes[0]:,} to {sizes[-1]:,}", [f"{r:.1f}×" for r in ratios]
-    target = "10× the rows in at most 12× the time"
-    yield judged(work, target, ", ".join(measured), max(ratios) <= 12, *timings)
-    last = timings[-1]
-    multiple = last.peak_bytes / last.table_bytes
-    target = f"peak at most {_TABLE_MULTIPLE}× the table"
-    measured_peak = f"{multiple:.1f}× ({last.peak_bytes / GB:.2f} GB)"
-    yield judged(
-        describe(Work(sizes[-1])), target, measured_peak, multiple <= _TABLE_MULTIPLE, last
+def _qgam(work: Work, table: pd.DataFrame) -> tuple[float, np.ndarray]:
+    found = peers.in_r("qgam", work.formula.replace("gp(", "s("), table, table[:_NEW_ROWS], TAUS)
+    return found.seconds, found.curves[0]
+
+
+METHODS: dict[str, Callable] = {"bqr": _bqr, "lightgbm": _lightgbm, "qgam": _qgam}
+
+
+def measure(method: str, work: Work) -> tuple[float, float]:
+    """Return the median seconds over a few samples, and the RMSE on the first, which all share."""
+    seconds, errors = [], []
+    while len(seconds) < _MOST_RUNS and sum(seconds) < _ENOUGH_SECONDS:
+        table, truth = work.sample(len(seconds))
+        taken, curves = METHODS[method](work, table)
+        seconds.append(taken)
+        errors.append(np.sqrt(np.mean((curves - truth) ** 2)))
+    return float(np.median(seconds)), float(errors[0])
+
+
+def shrunk(works: list[Work], factor: int) -> list[Work]:
+    """Divide the sizes, for a trial run."""
+    return [
+        replace(w, rows=max(w.rows // factor, 200), groups=w.groups and max(w.groups // factor, 4))
+        for w in works
+    ]
+
+
+def in_own_process(method: str, checkout: Path, shrink: int) -> list[list[float]]:
+    """Measure one method, in a process that has one thread and the bqr of a checkout."""
+    variables = os.environ | dict.fromkeys(_THREADS, "1") | {"PYTHONPATH": str(checkout.resolve())}
+    command = [sys.executable, __file__, "--only", method, "--shrink", str(shrink)]
+    return json.loads(
+        subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout
     )
-
-
-def quantiles(bench: Bench) -> Iterator[Row]:
-    """Fit 99 quantiles."""
-    work = Work(bench.rows(5000), taus=tuple(k / 100 for k in range(1, 100)))
-    many, three = bench.time("bqr", work), bench.time("bqr", Work(work.n))
-    ratio = many.seconds / three.seconds
-    yield judged(describe(work), "at most 15× three", f"{ratio:.1f}×", ratio <= 15, many, three)
-
-
-def predict(bench: Bench) -> Iterator[Row]:
-    """Predict a million rows with bands."""
-    work = Work(bench.rows(5000), new_rows=bench.rows(MILLION))
-    ours = bench.time("bqr", work)
-    seconds, peak = ours.predict_seconds, ours.peak_bytes / GB
-    yield judged(describe(work), "prediction under 5 s", f"{seconds:.2f} s", seconds < 5, ours)
-    target = "peak under 1 GB (1,000 draws of one τ are 8 GB)"
-    yield judged(describe(work), target, f"{peak:.2f} GB", peak < 1, ours)
-
-
-def lidar(bench: Bench) -> Iterator[Row]:
-    """Fit three quantiles to the LIDAR data, by both VB methods."""
-    target = "under 1 s"
-    try:
-        data = bqr.datasets.load("lidar", folder=bench.options.lidar_folder)
-    except (OSError, ValueError) as error:
-        print(error, file=sys.stderr)
-        yield "LIDAR", target, "no data: pass --lidar-folder", "not judged"
-        return
-
-    def run(method: str) -> None:
-        model = bqr.Model("logratio ~ gp(range)", data, Work.taus)
-        model.fit(method, random_seed=0, progressbar=False).predict()
-
-    for method in ("collapsed_vb", "vb"):
-        seconds = float(np.median(timeit.repeat(partial(run, method), repeat=5, number=1)))
-        yield judged(f"LIDAR, {method}", target, f"{seconds:.3f} s", seconds < 1)
-
-
-PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part
-    for part in (small, awkward, million, additive, scaling, quantiles, predict, lidar)
-}
-
-
-def _seconds(timing: Timing) -> str:
-    if timing.problem == "stopped":
-        return f"over {timing.seconds:g} s"
-    return timing.problem or f"{timing.seconds:.3g} s"
-
-
-def times_table(timings: dict[tuple[str, Work], Timing]) -> pd.DataFrame:
-    """Lay out each contestant's time, error and memory."""
-    cells: dict[str, dict[str, str]] = {}
-    for (name, work), timing in timings.items():
-        text = _seconds(timing) + ("" if timing.problem else f", RMSE {timing.rmse:.3f}")
-        if work.n >= MILLION and np.isfinite(timing.peak_bytes):
-            text += f", {timing.peak_bytes / GB:.2f} GB"
-        cells.setdefault(describe(work), {})[name] = text
-    return pd.DataFrame.from_dict(cells, orient="index").reset_index(names="work")
-
-
-def plot(timings: dict[tuple[str, Work], Timing], path: Path) -> None:
-    """Draw time against n, for one GP term and three quantiles."""
-    from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish
-
-    ax, legend, floors = axes(None), {}, []
-    for name, colour, marker in zip(["bqr", *PEERS], COLOURS, MARKERS, strict=False):
-        own = {w.n: t for (who, w), t in timings.items() if who == name and w == Work(w.n)}
-        points = sorted((n, t.seconds) for n, t in own.items() if np.isfinite(t.seconds))
-        floors += [(n, t.seconds) for n, t in own.items() if t.problem == "stopped"]
-        if points:
-            legend[name] = ax.loglog(*np.transpose(points), color=colour, marker=marker)[0]
-    if floors:
-        ring = {"s": 200, "facecolor": "none", "edgecolor": GREY}
-        legend["stopped: at least this"] = ax.scatter(*np.transpose(floors), **ring)
-    finish(ax, "rows", "seconds to fit and predict", "One GP term, three quantiles", legend)
-    ax.grid(alpha=0.3)
-    ax.figure.savefig(path, dpi=120)
-
-
-def parse_options() -> argparse.Namespace:
-    """Read the command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--limit", type=float, default=60, help="seconds for GPBoost or PyMC")
-    parser.add_argument(
-        "--shrink", type=int, choices=[1, 10, 100, 1000], default=1, help="divide the sizes"
-    )
-    parser.add_argument("--lidar-folder", help="a folder that holds lidar.dat")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
-    return parser.parse_args()
 
 
 def main() -> None:
-    """Print the tables, and write them and the plot as speed.md and speed.png."""
-    options = parse_options()
-    options.out.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options)
-    rows = [row for part in options.parts for row in PARTS[part](bench)]
-    peers = [f"{peer} {version(peer) or 'is not installed'}" for peer in options.peers]
-    note = "; ".join([machine(), *peers]) + "."
-    if options.shrink > 1:
-        note += f" Sizes are divided by {options.shrink}, so the verdicts are only a trial."
-    targets = pd.DataFrame(rows, columns=["work", "target", "measured", "verdict"])
-    text = section("Targets", targets, note)
-    if bench.timings:
-        text += "\n" + section("Times", times_table(bench.timings))
-        plot(bench.timings, options.out / "speed.png")
-    (options.out / "speed.md").write_text(text, encoding="utf-8")
-    print(text)
+    """Print the tables."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", type=Path, help="another checkout of bqr")
+    parser.add_argument("--peers", nargs="+", choices=["lightgbm", "qgam"], default=[])
+    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial")
+    parser.add_argument("--only", choices=METHODS, help=argparse.SUPPRESS)
+    options, here = parser.parse_args(), Path(__file__).parents[1]
+    works = shrunk(WORKS if options.only in (None, "bqr") else COMPARED, options.shrink)
+    if options.only:
+        warnings.simplefilter("ignore", bqr.BqrWarning)
+        if options.only != "qgam":  # R starts afresh for each fit.
+            measure(options.only, COMPARED[0])
+        print(json.dumps([measure(options.only, work) for work in works]))
+        return
+    if options.beside and not (options.beside / "bqr").is_dir():
+        parser.error(f"{options.beside} is not a checkout of bqr.")
+    found = {name: in_own_process(name, here, options.shrink) for name in ["bqr", *options.peers]}
+    table = pd.DataFrame({"work": [w.name for w in works], "rows": [f"{w.rows:,}" for w in works]})
+    if options.peers:
+        cells = {
+            name: [f"{seconds:.2g} s, RMSE {rmse:.3f}" for seconds, rmse in own[: len(COMPARED)]]
+            for name, own in found.items()
+        }
+        print(section("Beside other tools", table[: len(COMPARED)].assign(**cells)))
+    table["seconds"] = [f"{seconds:.2f}" for seconds, _ in found["bqr"]]
+    if options.beside:
+        other = in_own_process("bqr", options.beside, options.shrink)
+        table["other checkout"] = [f"{seconds:.2f}" for seconds, _ in other]
+    print(section("By kind of table", table, machine() + "."))
 
 
 if __name__ == "__main__":
