@@ -30,8 +30,8 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
     """Gaussian-process regression on the columns of X, for a quantile of y.
 
     X needs no scaling or encoding. It may have gaps, and a DataFrame may have categories, text and
-    dates. A constant column is left out. Rows are taken as independent and y as exact: for clusters,
-    series, survey weights or censoring, use `bqr.Model`.
+    dates. A constant column is left out. Rows are taken as independent and y as exact: for
+    clusters, series, survey weights or censoring, use `bqr.Model`.
 
     Parameters
     ----------

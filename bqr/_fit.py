@@ -539,8 +539,8 @@ class Fit:
         ci_prob, quantiles, scale
             As in `predict`.
         average : bool, default False
-            Whether to give one row for each τ, with the mean difference over the pairs. The training
-            rows count by their weights, and other rows by the model's column of sampling weights.
+            Whether to give one row for each τ, with the mean difference over the pairs. The
+            training rows count by their weights, and others by the column of sampling weights.
             The band is for these rows, and leaves out the error of having sampled them.
 
         Returns
@@ -641,8 +641,8 @@ class Fit:
         pandas.DataFrame
             The ``curve`` on which the groups act (the median or the log scale, or in the paper's
             model each quantile), the ``grouping``, the ``statistic`` (``"sd"`` or
-            ``"correlation"``), the ``effect`` and its ``estimate``. A height is taken at the mean of
-            each number that has a slope, and a slope is for one unit of its number.
+            ``"correlation"``), the ``effect`` and its ``estimate``. A height is taken at the mean
+            of each number that has a slope, and a slope is for one unit of its number.
         """
         table = group_spreads.variance_components(self._additive.posterior)
         return self._noted(table, "Variance components")

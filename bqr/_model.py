@@ -51,7 +51,7 @@ class Model:
         The response and the terms, such as ``"y ~ gp(x) + group"``. A censored response is
         ``Surv(time, event)``, ``censored(value, status)`` or ``between(low, high)``. A ``.``
         stands for all the columns that are not otherwise used, as in ``"y ~ . - id"``. The fit then
-        finds their curves and their interactions, which it writes as ``auto(a)`` and ``auto(a, b)``.
+        finds their curves and interactions, which it writes as ``auto(a)`` and ``auto(a, b)``.
     data : DataFrame or dict
         A pandas, Polars or Dask table. Rows with no response are dropped, with a warning.
     quantiles : float or sequence of float, default 0.5

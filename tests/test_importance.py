@@ -1,8 +1,11 @@
 """What matters and by how much: importance, variance components and average effects."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 from statsmodels.formula.api import mixedlm
 
 import bqr
@@ -30,8 +33,6 @@ def test_importance_is_the_sd_of_each_effect(fitted):
 
 
 def test_the_test_of_one_coefficient_is_walds(fitted):
-    from scipy.stats import norm
-
     row = fitted.coefficients().query("term == 'treated[True]'")
     found = fitted.importance().query("term == 'treated'").p_value
     np.testing.assert_allclose(found, 2 * norm.sf(abs(row["mean"] / row.sd)), rtol=1e-6)
@@ -61,6 +62,14 @@ def test_the_average_slope_of_a_line_is_its_coefficient(fitted):
     )
     for table in found:
         np.testing.assert_allclose(table[columns], row[columns], rtol=0.06)
+
+
+def test_an_average_takes_other_levels_and_a_link():
+    fit = bqr.Model("y ~ gp(x) + z", DATA[["x", "z"]].assign(y=np.exp(DATA.y)), link="log").fit()
+    rows, asked = DATA[:30], {"quantiles": [0.3, 0.5]}
+    for ask in (partial(fit.derivative, rows, "z"), partial(fit.contrast, rows, rows.assign(z=0))):
+        each = ask(**asked).groupby("tau")["mean"].mean()
+        np.testing.assert_allclose(ask(average=True, **asked)["mean"], each, rtol=1e-6)
 
 
 @pytest.mark.parametrize("as_array", [False, True])

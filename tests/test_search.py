@@ -139,9 +139,8 @@ def test_it_chooses_its_columns_and_says_so():
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_date_gets_a_trend_and_its_cycles(as_text):
     days, rng = pd.date_range("2020-01-01", periods=1200), np.random.default_rng(4)
-    centre = (
-        np.sin(2 * np.pi * days.day_of_year / 365.25) + (days.day_of_week > 4) + np.arange(1200) / 900
-    )
+    centre = np.sin(2 * np.pi * days.day_of_year / 365.25) + (days.day_of_week > 4)
+    centre += np.arange(1200) / 900
     table = pd.DataFrame({"day": days.astype(str) if as_text else days})
     fitted = fit("y ~ .", table.assign(y=centre + 0.3 * rng.normal(size=1200)))
     assert "auto(day, period=7)" in fitted.expanded_formula
@@ -196,7 +195,7 @@ def test_too_many_columns_are_refused():
 
 @pytest.mark.parametrize("terms", [". * a", "gp(.)", ". - 1", "(. | g)", ". +", "auto(a, b, c)"])
 def test_a_misused_dot_is_named(terms):
-    with pytest.raises(ValueError, match="term of its own|one input or two"):
+    with pytest.raises(ValueError, match=r"term of its own|one input or two"):
         bqr.Model(f"y ~ {terms}", DATA)
 
 

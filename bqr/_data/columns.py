@@ -61,10 +61,10 @@ def _classify(
     """Return a column's factor and its number of levels, or the reason to leave it out."""
     plain, as_labels = Factor(Expression(name)), Factor(Expression(name), True)
     seen = values[~empty] if (empty := gaps(values)).any() else values
-    if seen.dtype.kind == "f" and not _LABEL.search(name) and not seen.empty:
-        # Most columns of a long table are settled here, with no count of their values.
-        if not _is_constant(np.array([seen.min(), seen.max()], dtype=float)):
-            return plain, 0
+    # Most columns of a long table are settled here, with no count of their values.
+    is_measured = seen.dtype.kind == "f" and not _LABEL.search(name) and not seen.empty
+    if is_measured and not _is_constant(np.array([seen.min(), seen.max()], dtype=float)):
+        return plain, 0
     try:
         distinct = pd.Series(seen.unique())
     except (TypeError, NotImplementedError):

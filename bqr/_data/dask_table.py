@@ -72,7 +72,7 @@ def read(reader: Reader, table: Any, terms: Sequence[Sequence[Factor]]) -> RowSo
 
 
 def preview(reader: Reader, table: Any) -> pd.DataFrame:
-    """Return some usable rows from every partition, among which each column varies if it ever does."""
+    """Return usable rows from every partition, among which a column varies if it ever does."""
     reader, table = _with_arguments(reader, table)
     for name in sorted(reader.used):
         column(table._meta, name)

@@ -16,8 +16,8 @@ from bqr._errors import listing
 Frame = dict[Factor, np.ndarray]
 """Each factor's values: floats, or for a category the integer codes of its levels.
 
-Where gaps are kept they hold a stand-in, and a mask under the factor's `gap_key` marks them. A frame
-with no such mask has no gaps.
+Where gaps are kept they hold a stand-in, and a mask under the factor's `gap_key` marks them. A
+frame with no such mask has no gaps.
 """
 
 GAP_LEVEL = "(missing)"
@@ -156,7 +156,7 @@ class Variable:
         return frame | {gap_key(self.factor): marked}
 
     def read(self, table: pd.DataFrame, *, new_levels: bool = False) -> np.ndarray:
-        """Return the values. A missing one is NaN or a negative code; new levels follow the known."""
+        """Return the values. A gap is NaN or a negative code; new levels follow the known ones."""
         if self.kind == "category":
             codes = self._codes(column(table, self.factor.name), new_levels)
             if self.has_gaps:

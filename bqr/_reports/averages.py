@@ -15,7 +15,7 @@ _MOST_DRAWN_ROWS = 1000
 
 
 class Averaging(NamedTuple):
-    """What weights the rows: the `training` rows, if they are kept, and the fit's `sampling` names."""
+    """The sources of weights: any `training` rows, and the names of the `sampling` columns."""
 
     training: Rows | None
     sampling: Mapping[str, str]

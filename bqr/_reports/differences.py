@@ -116,7 +116,7 @@ def _gaps(
     taus: np.ndarray,
     transform: Transform,
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield blocks of the pairs of rows at some `positions`, with their estimates, draws and flags."""
+    """Yield blocks of the pairs at some `positions`, with their estimates, draws and flags."""
     rng = np.random.default_rng(posterior.seed)
     drawn = posterior.draw_weights(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
     sample = Sample.around(posterior, drawn, rng.spawn(1)[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -133,19 +134,19 @@ class Slopes(NamedTuple):
         transform: Transform,
     ) -> pd.DataFrame:
         """Tabulate the mean of the slopes, over rows that have these `shares`."""
-        posterior, probability = self.curves, prediction.check_probability(ci_prob)
-        taus = prediction.find_levels(posterior, quantiles, transform)
-        every = self._differences(frame, numbers, transform, len(taus))
-        mean = self.per * np.sum(
-            [own.quantiles(taus) @ shares[part] for part, own in every], axis=0
-        )
+        probability = prediction.check_probability(ci_prob)
+        taus = prediction.find_levels(self.curves, quantiles, transform)
+        posterior = for_levels(self.curves, taus)
+        differences = partial(self._replace(curves=posterior)._differences, transform=transform)
+        every = differences(frame, numbers, width=len(taus))
+        mean = self.per * np.sum([own.quantiles(taus) @ shares[at] for at, own in every], axis=0)
         flagged = posterior.extrapolated(frame, len(shares)) @ shares
         (chosen, shares), sample = representatives(shares), Sample.of(posterior, 2 * DEFAULT_DRAWS)
         frame, numbers = take(frame, chosen), {name: x[chosen] for name, x in numbers.items()}
         blocks = (
             (self.per * shares[part], own.quantiles(taus), own.quantile_draws(taus, sample))
-            for part, own in self._differences(
-                frame, numbers, transform, len(sample.weights) * len(taus)
+            for part, own in differences(
+                frame, numbers, width=len(sample.weights) * len(posterior.taus)
             )
         )
         return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)

@@ -39,13 +39,14 @@ _AMPLITUDES, _LOG_MASSES = 0.2 * np.exp(1.5 * _SCORES), -(_SCORES**2) / 2 - np.l
 """A log-normal prior for a, in units of one row's error."""
 _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
+_SHARES_OF_ROOM = 8
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
-_WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (150, 600)
+_WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (220, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
 _GAIN_A_ROW, _LEAST_GAINS = 0.002, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
 _COSTLY_WEIGHTS = 70
-"""Once so many weights have been found, a fit costs twice as much, and a round must promise that."""
+"""Once so many weights have been found, a fit costs twice as much, and must promise that."""
 _FIRST_ROWS, _FIRST_NOISE = 2500, 0.3
 _VALUES_A_CHUNK = 2**21
 
@@ -180,7 +181,7 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
             ranked.append((gain, pair))
             if (size := size + pair.size) > _SCORED_WEIGHTS[curve]:
                 break
-        left = max(room - sum(choice.extension.size for choice in chosen), room // 4)
+        left = max(room - sum(choice.extension.size for choice in chosen), 1 + room // 4)
         ranked = [pair for pair in ranked if pair[1].size <= left]
         chosen += _forward(model, _shortlist(ranked, odds, _SCORED_WEIGHTS[curve]), odds, left)
     worth = np.clip(_GAIN_A_ROW * source.rows.total, *_LEAST_GAINS)
@@ -228,7 +229,7 @@ def _forward(
     room: float,
     squares: float | None = None,
 ) -> list[Choice]:
-    """Take the extension with the best odds, condition the others on it, and so on.
+    """Take the extension with the best odds for its size, condition the others on it, and so on.
 
     Given the rows' weighted sum of `squares`, the information is known only up to a factor, which
     is learnt as the terms enter.
@@ -238,15 +239,21 @@ def _forward(
     (a, b), ends = model.sums(listed), np.cumsum([extension.size for extension in listed])
     places = [slice(end - e.size, end) for end, e in zip(ends, listed, strict=True)]
     gains, scored_at, chosen = dict.fromkeys(range(len(listed)), np.inf), {}, list[Choice]()
-    best_variances = {}
+    # Where room is short, one large extension must not shut out several small ones that gain more.
+    costs, best_variances = (
+        [1 + extension.size / room * _SHARES_OF_ROOM for extension in listed],
+        {},
+    )
     while gains:
         noise = 1.0 if squares is None else max(squares / model.total, 1e-6)
         prices = {k: max(odds.price(listed[k]), -1e100) for k in gains}
-        k = max(gains, key=lambda k: gains[k] - prices[k])
+        k = max(gains, key=lambda k: (gains[k] - prices[k]) / costs[k])
         if gains[k] <= prices[k]:
             # A gain is seldom raised by another's entry, so only now are all brought up to date.
-            if (k := next((j for j in gains if scored_at[j] < len(chosen)), -1)) < 0:
+            stale = [j for j in gains if scored_at[j] < len(chosen)]
+            if not stale:
                 break
+            k = stale[0]
         own = places[k]
         if scored_at.get(k) != len(chosen):
             values, axes = np.linalg.eigh(a[own, own])

@@ -47,7 +47,7 @@ class AutoBinder:
         return AutoTerm.of(*margins, is_found=spec.is_found)
 
     def search_space(self, formula: Formula) -> SearchSpace:
-        """List what ``.`` may add. A written column can enter a pair, unless that would undo its term."""
+        """List what ``.`` may add. A written column may enter pairs, if its term allows that."""
         if formula.dot is None:
             return SearchSpace()
         found = [s.inputs[0] for s in formula.terms if isinstance(s, AutoSpec) and s.is_found]

@@ -36,10 +36,10 @@ class Tier(NamedTuple):
 
 @dataclass(frozen=True)
 class AutoTerm(Term):
-    """Products of one function from each margin. A product's degree is their sum, less 1 for a pair.
+    """One margin's functions, or products of two. Degrees i and j make one of degree i + j − 1.
 
-    `tiers` has those of g, of log s and of the skew. An *idle* term has none. It is then only a line
-    or a set of levels in g, and all idle terms share one amplitude, so that they shrink together.
+    `tiers` has those of g, of log s and of the skew. An *idle* term has none. It is then only a
+    line or some levels in g, and all idle terms share one amplitude, so that they shrink together.
     `is_found` says that the formula does not name it.
     """
 

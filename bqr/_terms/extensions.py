@@ -11,7 +11,7 @@ import numpy as np
 from bqr._data.variables import Frame
 from bqr._terms.auto_term import AutoTerm, Tier
 from bqr._terms.design import Design
-from bqr._terms.margins import Cycle, Margin
+from bqr._terms.margins import Cycle, Margin, is_number_as_label
 
 _FIRST_DEGREES = {(0, 1): 9, (0, 2): 5, (1, 1): 4, (1, 2): 3}
 """The degree at which a term enters, by the curve and by its number of inputs."""
@@ -172,12 +172,12 @@ def _strength(term: AutoTerm) -> float:
 
 def _family(term: AutoTerm) -> str:
     margin, *others = term.margins
-    is_further = margin.period or term.name.startswith("auto(C(") != margin.factor.categorical
+    is_further = margin.period or is_number_as_label(margin)
     return "pair" if others else "further" if is_further else "column"
 
 
 def _next(term: AutoTerm, curve: int) -> Extension | None:
-    """Return a term's first two tiers in a curve, or else one more with two or three times the size."""
+    """Return a term's first two tiers in a curve, or else one that about triples its size."""
     if low := term.top(curve):
         top = min(3 * low if len(term.margins) == 1 else 2 * low - (low > 2), term.most_degree)
         is_allowed = top > low and term.count(top) <= _LARGEST_SIZE

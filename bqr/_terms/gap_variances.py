@@ -15,7 +15,7 @@ _MOST_ROWS = 500
 def with_gap_variances(
     design: Design, rows: Rows, means: np.ndarray, covariances: list[list[TermCovariance]]
 ) -> list[list[TermCovariance]]:
-    """Fill in the covariance of the term for gaps, in curves with the weights `means` (curve, weight).
+    """Fill in the covariance of the term for gaps, in curves that each have a row of `means`.
 
     An input's variance is the mean square of the change in the curve when the rows lose that input.
     """

@@ -18,7 +18,7 @@ from bqr._terms.terms import Number, Rates
 _PROBES = (np.arange(200) + 0.5) / 200
 _WIDTHS = np.geomspace(0.02, 2, 9)
 _LEAST_GAIN = 0.4
-"""In log density for each row. A normal input gains less than this from a warp, so keeps its lines."""
+"""In mean log density. A normal input gains less from a warp, so its lines stay straight."""
 _CENTRED = 12
 """The means of rougher functions are near zero as they are."""
 _OVERSHOOT = 0.25
@@ -29,8 +29,8 @@ _OVERSHOOT = 0.25
 class Curve:
     """A line in u, then sin(πu), sin(2πu), …, where u runs from 0 to 1 over the training rows.
 
-    The sines are the eigenfunctions of a cubic smoothing spline. u is a line in x or, if x is skewed
-    or has long tails, in asinh((x − centre)/width). `warp` has those two, as shares of the range.
+    The sines are the eigenfunctions of a cubic smoothing spline. u is a line in x or, if x is
+    skewed or has long tails, in asinh((x − centre)/width). `warp` has both, in ranges of x.
     """
 
     number: Number
@@ -55,7 +55,7 @@ class Curve:
         return self.number.factor
 
     def degrees(self, top: int) -> np.ndarray:
-        """Return the degree of each function up to `top`. The line has 1, and sin(kπu) has k + 1."""
+        """Return each function's degree, up to `top`. The line has 1, and sin(kπu) has k + 1."""
         return np.arange(1, min(top, self.most_degree) + 1)
 
     def functions(self, frame: Frame, top: int, rates: Rates | None = None) -> np.ndarray:
@@ -234,14 +234,18 @@ def margin_from_json(node: dict[str, Any], variables: list[Variable]) -> Margin:
     return Curve(number, node["most_degree"], tuple(node["warp"]), tuple(node["means"]))
 
 
+def is_number_as_label(margin: Margin) -> bool:
+    """Say whether a margin gives each value of a number an effect of its own."""
+    return isinstance(margin, Levels) and margin.values.dtype.kind == "f"
+
+
 def spelling(margins: tuple[Margin, ...], *, quoted: bool) -> str:
     """Write a term of some margins as a formula does. Only a formula needs names `quoted`."""
     parts = []
     for margin in margins:
         factor = margin.factor
         name = quote(factor.name) if quoted and not factor.expression.operation else factor.name
-        is_number_as_label = isinstance(margin, Levels) and margin.values.dtype.kind == "f"
-        parts.append(f"C({name})" if factor.categorical or is_number_as_label else name)
+        parts.append(f"C({name})" if factor.categorical or is_number_as_label(margin) else name)
     periods = ["None" if m.period is None else f"{m.period:.10g}" for m in margins]
     if any(margin.period for margin in margins):
         parts.append(f"period=({', '.join(periods)})" if periods[1:] else f"period={periods[0]}")
