@@ -89,11 +89,9 @@ class Slopes(NamedTuple):
         taus = prediction.find_levels(posterior, quantiles, transform)
         is_mapped = transform.steps or not posterior.domain.is_only_cut
         if is_mapped or (found := posterior.positions(taus)) is None:
-            curves = for_levels(posterior, taus)
-            own = replace(self.own, taus=curves.taus, covariances=curves.covariances)
-            at_levels = self._replace(curves=curves, own=own)
+            at_levels = self._at_levels(taus)
             figures = levels.from_draws(
-                curves,
+                at_levels.curves,
                 lambda width: at_levels._differences(frame, numbers, transform, width),
                 rows,
                 taus,
@@ -136,8 +134,11 @@ class Slopes(NamedTuple):
         """Tabulate the mean of the slopes, over rows that have these `shares`."""
         probability = prediction.check_probability(ci_prob)
         taus = prediction.find_levels(self.curves, quantiles, transform)
-        posterior = for_levels(self.curves, taus)
-        differences = partial(self._replace(curves=posterior)._differences, transform=transform)
+        at_levels = self._at_levels(taus)
+        posterior, differences = (
+            at_levels.curves,
+            partial(at_levels._differences, transform=transform),
+        )
         every = differences(frame, numbers, width=len(taus))
         mean = self.per * np.sum([own.quantiles(taus) @ shares[at] for at, own in every], axis=0)
         flagged = posterior.extrapolated(frame, len(shares)) @ shares
@@ -150,6 +151,12 @@ class Slopes(NamedTuple):
             )
         )
         return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)
+
+    def _at_levels(self, taus: np.ndarray) -> "Slopes":
+        """Add the curves that these levels need."""
+        curves = for_levels(self.curves, taus)
+        own = replace(self.own, taus=curves.taus, covariances=curves.covariances)
+        return self._replace(curves=curves, own=own)
 
     def _differences(
         self, frame: Frame, numbers: dict[str, np.ndarray], transform: Transform, width: int

@@ -179,7 +179,7 @@ class CandidateFitter:
 
     def _stopping_for(self, design: Design) -> Stopping:
         """The gain that is left adds up over the terms, so each may leave the tolerance."""
-        terms = max(len({term.effect_name for term in design.terms}) - 1, 1)
+        terms = max(len({term.effect_name for term in design.terms if term.is_shown}) - 1, 1)
         return self.stopping._replace(tolerance=terms * self.stopping.tolerance)
 
     def _likelihood(self, design: Design, earlier: Candidate | None) -> DistributionLikelihood:
