@@ -195,3 +195,10 @@ def test_gibbs_agrees_with_vb_on_censored_weighted_clusters():
         for method in ("collapsed_vb", "gibbs")
     )
     assert_same(*(table[["mean", "sd"]].to_numpy().T for table in (found, expected)), 0.15)
+
+
+def test_a_trend_left_in_a_series_does_not_inflate_the_noise():
+    load = bqr.datasets.load("ukload").tail(730)
+    formula = "demand ~ gp(temp) + gp(year_pos, period=1) + weekday + holiday"
+    below = bqr.Model(formula, load, [0.1, 0.9], serial="date").fit().summary()["share_below"]
+    assert 0.02 < below.iloc[0] < 0.2 and 0.8 < below.iloc[1] < 0.99

@@ -60,7 +60,7 @@ def fit_distribution(
 ) -> FirstStage:
     """Maximise the ELBO on the designs that the rows suggest, and average those that are close.
 
-    A long table is first fitted on samples, each of which gives the next its designs and its start.
+    A long table is first fitted on samples, each of which gives the next its design and its start.
     """
     candidates: list[Candidate] = []
     for rows in _growing(source, design):
@@ -68,15 +68,17 @@ def fit_distribution(
         fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
         if rows is not source or (candidates and source.rows.total > _LONG_TABLE):
             fitter = replace(fitter, stopping=LONG_STOPPING)
-        earlier, others = (candidates[0], candidates[1:]) if candidates else (None, [])
+        earlier, known = candidates[0] if candidates else None, None
         proposal = earlier.unchanged() if earlier else Proposal(design)
         if rows.rows.sampling.is_dependent:
-            fitter, best = tempered(fitter, proposal, earlier)
+            fitter, best, known = tempered(fitter, proposal, earlier)
         else:
             best = fitter.fit(proposal, earlier)
         refiner = Refiner(rows.rows)
-        candidates = select_designs(fitter, refiner, [best, *map(fitter.refit, others)], tick)
-    adjusted = list(map(adjust_for_sampling, candidates))
+        # In a long table, each further design would cost several passes over all the rows.
+        averages = rows is source and best.likelihood.data.drawn.is_whole
+        candidates = select_designs(fitter, refiner, best, tick, averages)
+    adjusted = [adjust_for_sampling(candidate, known) for candidate in candidates]
     laws = [
         c.law(with_other_uncertainty(c, q)) for c, (q, _) in zip(candidates, adjusted, strict=True)
     ]

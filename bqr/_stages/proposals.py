@@ -23,11 +23,14 @@ _FOCUS_LENGTHSCALE, _AMPLE = 0.4, 0.5
 _POINTS_A_HALF_CYCLE = 2.5
 
 
-def proposals(candidate: Candidate, refiner: Refiner) -> Iterator[Proposal]:
-    """Yield them one by one, since a better fit makes the rest needless."""
+def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[Proposal]:
+    """Yield them one by one, since a better fit makes the rest needless.
+
+    Foci are proposed even if their log odds seem to be lower, by up to `close`.
+    """
     yield from extended_designs(candidate)
     for curve in (LOCATION, LOG_SCALE):
-        yield from _other_foci(candidate, refiner, curve)
+        yield from _other_foci(candidate, refiner, curve, close)
     for curve, found in enumerate(patterns(candidate, refiner)):
         # A wave takes a large basis, so only the clearest is tried, if any basis can hold it.
         fine = [name for name, p in found.items() if 0 < p.half_cycles < LARGEST_BASIS]
@@ -86,7 +89,7 @@ def _adaptive_names(candidate: Candidate, design: Design) -> set[str]:
     }
 
 
-def _other_foci(candidate: Candidate, refiner: Refiner, j: int) -> Iterator[Proposal]:
+def _other_foci(candidate: Candidate, refiner: Refiner, j: int, close: float) -> Iterator[Proposal]:
     """Search each term of a curve. Every term's first finding makes one proposal, and so on."""
     curve, fitted = candidate.model.curves[j], candidate.fitted
     findings, adaptive = {}, _adaptive_names(candidate, curve.design)
@@ -97,7 +100,7 @@ def _other_foci(candidate: Candidate, refiner: Refiner, j: int) -> Iterator[Prop
             inputs, theta = refiner.distinct(term)[:, 0], fitted.theta[curve.entries]
             likelihood = TermLikelihood.of(fitted.update, place)
             search = FocusSearch(term, j != LOCATION, inputs, curve.prior, theta, likelihood)
-            findings[term.name] = search.run(len(candidate.model.design.gp_terms))
+            findings[term.name] = search.run(len(candidate.model.design.gp_terms), close)
     for k in range(max(map(len, findings.values()), default=0)):
         chosen = {name: found[k] for name, found in findings.items() if k < len(found)}
         yield from _refocused(candidate, refiner, j, chosen)

@@ -11,16 +11,23 @@ MOST_FITS = 16
 
 
 def select_designs(
-    fitter: CandidateFitter, refiner: Refiner, first: list[Candidate], tick: Callable[[], None]
+    fitter: CandidateFitter,
+    refiner: Refiner,
+    first: Candidate,
+    tick: Callable[[], None],
+    averages: bool,
 ) -> list[Candidate]:
     """Fit what the best candidate proposes, until it has no more. Returns those to average.
 
     Candidates with one key are one model, so a later one replaces an earlier one if its ELBO is
     higher, or if it only has larger bases. Only those with the best one's ``auto()`` terms are
-    averaged, since a term in doubt enters by degrees through its amplitude.
+    averaged, since a term in doubt enters by degrees through its amplitude. Unless the caller
+    `averages` them, designs that seem no better are not fitted at all.
     """
-    pool = {c.proposal.key: c for c in first}
-    pending: dict[tuple, Iterator[Proposal]] = {k: proposals(c, refiner) for k, c in pool.items()}
+    pool, close = {first.proposal.key: first}, CLOSE * averages
+    pending: dict[tuple, Iterator[Proposal]] = {
+        first.proposal.key: proposals(first, refiner, close)
+    }
     tried, fits = set(), 0
     while fits < MOST_FITS:
         if (key := max(pool, key=lambda key: pool[key].log_odds)) not in pending:
@@ -33,7 +40,8 @@ def select_designs(
             # The way back would lead to the same fit.
             tried |= {(key, proposal.key), (proposal.key, key)}
             if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
-                pool[proposal.key], pending[proposal.key] = found, proposals(found, refiner)
+                pool[proposal.key] = found
+                pending[proposal.key] = proposals(found, refiner, close)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
     ranked = [c for c in ranked if c.proposal.extent == ranked[0].proposal.extent]
     return [c for c in ranked if c.log_odds >= ranked[0].log_odds - CLOSE] or ranked[:1]

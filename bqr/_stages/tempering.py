@@ -26,14 +26,15 @@ _SMALL_CHANGE = 0.15
 """In the logarithm of a design effect."""
 _LEAST_EFFECT = 0.5
 """A contrast within clusters can be more precise than in independent rows, up to this."""
+_MOST_SHARE_FITTED = 0.3
 _LEAST_VARIANCE = 0.05
 _PROBES = 24
 
 
 def tempered(
     fitter: CandidateFitter, proposal: Proposal, earlier: Candidate | None
-) -> tuple[CandidateFitter, Candidate]:
-    """Measure the dependence and fit in turns. Returns the fitter of the last turn, and its fit.
+) -> tuple[CandidateFitter, Candidate, Dependence]:
+    """Measure the dependence and fit in turns. Returns the last turn's fitter, fit and dependence.
 
     The first measurement is about a flexible start, since a stiff curve leaves waves that pass for
     dependence. If log s has the larger design effect, it is fitted at its own power, and then held
@@ -57,7 +58,7 @@ def tempered(
         held = {h.label: candidate.theta[h.label] - np.log(ratio) / 2 * h.is_sd for h in entries}
         fitter = replace(fitter, power=1 / effects[LOCATION], held=held)
         candidate = fitter.refit(candidate)
-    return fitter, candidate
+    return fitter, candidate, dependence
 
 
 def effect_of_copies(source: RowSource) -> float:
@@ -83,15 +84,24 @@ def effect_of_copies(source: RowSource) -> float:
     return 1 + (effect - 1) * len(pd.unique(rows.y)) / len(copies)
 
 
-def adjust_for_sampling(candidate: Candidate) -> tuple[Gaussian, Dependence | None]:
-    """Return the posterior with a sandwich covariance, and the dependence that it allows for."""
+def adjust_for_sampling(
+    candidate: Candidate, known: Dependence | None = None
+) -> tuple[Gaussian, Dependence | None]:
+    """Return the posterior with a sandwich covariance, and the dependence that it allows for.
+
+    The measurement allows for the fit's own error, which needs a first one unless that is `known`.
+    """
     sampling, dependence = candidate.likelihood.sample.sampling, None
     if sampling.is_simple and candidate.power == 1:
         return candidate.joint.posterior, None
     if sampling.is_dependent:
         pairs = correlation_fitter(candidate.model, candidate.likelihood.data)
-        dependence = measure(pairs, candidate.law(candidate.joint.posterior))
-        dependence = measure(pairs, candidate.law(sandwich(candidate, dependence)))
+        law = candidate.law(candidate.joint.posterior)
+        if known is None:
+            known = measure(pairs, law)
+        elif known.fitter.data is not pairs.data:
+            known = Dependence.of(pairs, known.correlations, law.means[:, LOG_SCALE])
+        dependence = measure(pairs, candidate.law(sandwich(candidate, known)))
     return sandwich(candidate, dependence), dependence
 
 
@@ -168,4 +178,7 @@ def _design_effects(candidate: Candidate, dependence: Dependence) -> np.ndarray:
         dependence.effect_along(lifted[j], j == LOCATION, kinds[:, j, j])
         for j in (LOCATION, LOG_SCALE)
     ]
-    return np.maximum(effects, _LEAST_EFFECT)
+    # A tempered fit takes its own variance for noise, which makes s² too large by the factor
+    # 1/(1 − effect·df/n). Unchecked, that stiffens the curves, and so raises the effect again.
+    most = _MOST_SHARE_FITTED * candidate.likelihood.data.total / fitted.degrees_of_freedom()
+    return np.clip(effects, _LEAST_EFFECT, max(most, 1.0))
