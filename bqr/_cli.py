@@ -183,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         nargs="*",
         metavar="LEVEL",
-        help="print a prediction interval for y, between two levels (default: the outer fitted ones)",
+        help="print an interval for y between two levels (default: the outer fitted ones)",
     )
     predict.add_argument(
         "--given",

@@ -282,8 +282,8 @@ class Fit:
             True gives a centile table: the estimates, with the inputs as its index and a column for
             each τ. A format, such as ``"{mean:.1f} ({lower:.1f}, {upper:.1f})"``, gives it as text.
         given : DataFrame or dict, optional
-            As in `prediction_interval`. The curves are then a group's own, or the quantiles of y given
-            the noise that was seen.
+            As in `prediction_interval`. The curves are then a group's own, or the quantiles of y
+            given the noise that was seen.
 
         Returns
         -------
@@ -359,7 +359,7 @@ class Fit:
             Rows whose y is known, with the columns of their groups, cluster or time. New rows of
             the same group, cluster or series are conditioned on them, and the fit is unchanged.
             A group's count as new, on top of those that were fitted. The noise of a cluster or a
-            series is conditioned on no others, so pass the last training rows to forecast from them.
+            series is conditioned on no others, so pass the last training rows if need be.
 
         Returns
         -------
@@ -455,7 +455,7 @@ class Fit:
         Parameters
         ----------
         new : DataFrame or dict, optional
-            The inputs, as in `prediction_interval`. Add the columns of ``cluster=`` and ``serial=``.
+            The inputs, as in `prediction_interval`. Add any columns of clusters and times.
         draws : int, default 1000
             How many paths.
         random_seed : int or numpy.random.Generator, optional

@@ -32,7 +32,7 @@ def assert_as_recorded(fit, path):
     reports = MAKER["reports"](fit)
     recorded = json.loads(path.with_suffix(".json").read_text())
     if path.parent.name == "version2" and fit.calibrate:
-        # Intervals are now predictive, and the rows of a file now check the levels between the curves.
+        # Intervals are predictive, and a file's rows check the levels between its curves.
         del recorded["prediction_interval"]
         if path.stem not in MAKER["WITHOUT_ROWS"]:
             del recorded["centile"], recorded["exceedance"]

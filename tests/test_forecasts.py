@@ -66,7 +66,7 @@ def test_levels_that_were_not_fitted_are_right_in_a_fan(fan):
     table = fan.fit(random_seed=0).predict({"x": [0.02, 0.5, 1]}, quantiles=[0.01, 0.25, 0.99])
     true = table["x"] + (0.1 + 2 * table["x"]) * stats.norm.ppf(table["tau"])
     assert (np.abs(table["mean"] - true) < 3 * table["sd"]).all()
-    # The sd of a sample quantile at 0.01 is 0.1 for the widest noise, and more at the end of a line.
+    # A sample quantile at 0.01 has the sd 0.1 for the widest noise, and a line's end has more.
     assert (table["sd"] < 0.2).all()
 
 
@@ -146,6 +146,14 @@ def test_tomorrow_given_today_is_the_autoregressions_forecast(series, days):
         series.exceedance(new, ends["upper"], given=today)["mean"], 0.1, atol=1e-6
     )
     assert_paths_agree_with_intervals(series, new, given=today)
+
+
+def test_forecasts_follow_a_series_whose_level_has_shifted(series):
+    later = pd.DataFrame({"t": 2000 + np.arange(130), "y": 2.5 + autoregression(11, 130)})
+    new = pd.DataFrame({"t": [2140, 9000]})
+    medians = series.predict(new, quantiles=0.5, given=later)["mean"]
+    np.testing.assert_allclose(medians, [2.5, 5], atol=0.6)
+    assert_paths_agree_with_intervals(series, new, given=later)
 
 
 def test_a_new_subject_is_forecast_as_by_a_mixed_model(subjects, visits):

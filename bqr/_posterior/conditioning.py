@@ -21,7 +21,14 @@ from bqr._data.variables import Frame
 from bqr._dependence.correlation import factor_values
 from bqr._likelihoods.distribution import LOG_SCALE
 from bqr._posterior.forecast import Forecast
-from bqr._posterior.gaussian_update import CurveError, Solution, moved_scores, solve
+from bqr._posterior.gaussian_update import (
+    CurveError,
+    BREAK_IN_SCALE,
+    Solution,
+    break_size,
+    moved_scores,
+    solve,
+)
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.predictive import Predictive, Update, predictives
 from bqr._posterior.quantile_table import SCORES, QuantileTable
@@ -29,7 +36,7 @@ from bqr._posterior.response_forecast import mass_table
 from bqr._terms.terms import take
 
 MOST_GIVEN = 1000
-_NEAREST, _NEAREST_AHEAD = 400, 60
+_NEAREST, _NEAREST_AHEAD = 200, 60
 """A series is conditioned on so many rows, and on fewer if each time has its own."""
 _ROWS_A_BATCH, _NEW_ROWS_A_BATCH = 100, 400
 _OPEN = np.array([[-np.inf], [np.inf]])
@@ -49,17 +56,21 @@ class Evidence(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Some `new` and `given` rows, and the solutions for u, for the noise and for each mass."""
+    """Some `new` and `given` rows, and the solutions for u, for the noise and for each mass.
+
+    `level_sd` is the sd of a break in the level, for the new rows and then the given ones.
+    """
 
     new: np.ndarray
     given: np.ndarray
     latent: Solution
     noise: Solution
     masses: dict[int, Solution]
+    level_sd: np.ndarray
 
 
 class Conditioning:
-    """The update under a posterior `for_forecasts`. `touched` finds the new rows that it reaches."""
+    """The update under a posterior `for_forecasts`. It reaches the `touched` new rows."""
 
     def __init__(self, posterior: Posterior, evidence: Evidence) -> None:
         self.posterior, self.new = posterior, evidence.new
@@ -70,19 +81,23 @@ class Conditioning:
         self._pairs = [(new, kept.searchsorted(given)) for new, given in pairs]
         self.touched = np.sort(np.concatenate([kept[:0], *(new for new, _ in pairs)]))
         self.frame, self.sampling = take(evidence.frame, kept), evidence.sampling.take(kept)
-        self.rows, self._units = len(kept), units[kept]
+        self.rows, self.units = len(kept), np.unique(units[kept], return_inverse=True)[1]
         self._ends = np.hstack([np.zeros((2, self.new)), evidence.ends])[:, kept]
 
     @cached_property
     def update(self) -> Update:
         """The update of the `touched` rows."""
         update = Update.none(self.new)
-        for new, _, latent, noise, masses in self.batches():
+        for new, _, latent, noise, masses, level_sd in self.batches():
             for whole, part in zip(update, (*latent[:4], *noise[4:6]), strict=False):
                 whole[new] = part[: len(new)]
+            update.variance_change[new] += level_sd[: len(new)] ** 2
             for side, mass in masses.items():
                 update.mass_shifts[side, new] = mass.shift[: len(new)]
                 update.mass_changes[side, new] = mass.variance_change
+        if not self.posterior.has_groups:
+            # The errors that differ by level are then the shared curves', which a few rows leave.
+            update.share[:] = 1
         return update.take(self.touched)
 
     def blocks(self, width: int = 0) -> Iterator[tuple[np.ndarray, Predictive]]:
@@ -93,39 +108,49 @@ class Conditioning:
 
     def batches(self) -> Iterator[Batch]:
         """Solve the units, several small ones at a time."""
-        has_groups = self.posterior.has_groups
         for new, given in self._pairs:
-            rows, count = np.append(new, given), len(new)
-            same, alone = self._units[rows, None] == self._units[rows], np.eye(len(rows))
-            table, location, log_scale = self._latent
+            (table, location, log_scale), rows = self._latent, np.append(new, given)
+            same, level_sd = self.units[rows, None] == self.units[rows], np.zeros(len(rows))
             table, ends = table.take(rows), self._latent_ends[:, given]
-            covariance = location.covariance(rows) * same
-            scales = log_scale.covariance(rows) * same if has_groups else None
-            if not self._masses:
-                both = solve(table, ends, covariance, scales, self._correlation(rows))
-                yield Batch(new, given, both, both, {})
-                continue
-            latent = solve(table, ends, covariance * has_groups, scales, alone)
-            masses, above = {}, [np.ones(len(given)), np.zeros(len(given))]
-            for side, (own, error, sides) in self._masses.items():
-                covariance = error.covariance(rows) * same * has_groups
-                masses[side] = solve(own.take(rows), sides[:, given], covariance, None, alone)
-                above[side] = ndtr(-own.take(given).scores_of(-masses[side].shift[None, count:])[0])
-            inner = moved_scores(
-                table.take(np.arange(count, len(rows))),
-                ends,
-                latent.shift[count:],
-                latent.log_scale[count:],
-            )
-            lower, upper = 1 - above[LOWER], above[LOWER] * above[UPPER]
-            levels = lower + (1 - lower - upper) * ndtr(inner)
-            levels = np.where(self._in_mass[LOWER][given], [0 * lower, lower], levels)
-            levels = np.where(self._in_mass[UPPER][given], [1 - upper, 1 + 0 * upper], levels)
-            normal = QuantileTable(SCORES, np.outer(SCORES, np.ones(len(rows))))
-            noise = solve(
-                normal, ndtri(np.clip(levels, 0, 1)), 0 * alone, None, self._correlation(rows)
-            )
-            yield Batch(new, given, latent, noise, masses)
+            covariance, correlation = location.covariance(rows) * same, self._correlation(rows)
+            scales = log_scale.covariance(rows) * same if self.posterior.has_groups else None
+            if self._masses:
+                covariance *= self.posterior.has_groups
+                latent = solve(table, ends, covariance, scales, np.eye(len(rows)))
+                noise, masses = self._with_masses(latent, rows, given, same, correlation)
+            else:
+                if (time := self.sampling.time) is not None:
+                    size = break_size(table, ends, covariance, correlation, time[rows], same)
+                    level_sd, of_scale = size * table.spread, size * BREAK_IN_SCALE
+                    covariance += np.outer(level_sd, level_sd) * same
+                    scales = (log_scale.covariance(rows) + np.outer(of_scale, of_scale)) * same
+                latent = noise = solve(table, ends, covariance, scales, correlation)
+                masses = {}
+            yield Batch(new, given, latent, noise, masses, level_sd)
+
+    def _with_masses(
+        self,
+        latent: Solution,
+        rows: np.ndarray,
+        given: np.ndarray,
+        same: np.ndarray,
+        correlation: np.ndarray,
+    ) -> tuple[Solution, dict[int, Solution]]:
+        """Update each mass's groups, and then the noise by the given rows' levels of y."""
+        old, alone = slice(-len(given), None), np.eye(len(rows))
+        masses, above = {}, [np.ones(len(given)), np.zeros(len(given))]
+        for side, (table, error, ends) in self._masses.items():
+            covariance = error.covariance(rows) * same * self.posterior.has_groups
+            masses[side] = solve(table.take(rows), ends[:, given], covariance, None, alone)
+            above[side] = ndtr(-table.take(given).scores_of(-masses[side].shift[None, old])[0])
+        table, ends = self._latent[0].take(given), self._latent_ends[:, given]
+        inner = ndtr(moved_scores(table, ends, latent.shift[old], latent.log_scale[old]))
+        lower, upper = 1 - above[LOWER], above[LOWER] * above[UPPER]
+        levels = lower + (1 - lower - upper) * inner
+        levels = np.where(self._in_mass[LOWER][given], [0 * lower, lower], levels)
+        levels = np.where(self._in_mass[UPPER][given], [1 - upper, 1 + 0 * upper], levels)
+        normal = QuantileTable(SCORES, np.outer(SCORES, np.ones(len(rows))))
+        return solve(normal, ndtri(np.clip(levels, 0, 1)), 0 * alone, None, correlation), masses
 
     def _correlation(self, rows: np.ndarray) -> np.ndarray:
         if self.posterior.correlation is None:

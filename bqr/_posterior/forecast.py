@@ -202,7 +202,7 @@ class Forecast:
     def _tabulated_draws(
         self, z: np.ndarray, sample: Sample, rng: np.random.Generator | None
     ) -> np.ndarray:
-        """Add the ladder's errors to the estimate, which is far quicker than each draw's own law."""
+        """Add the ladder's errors to the estimate, which is quicker than each draw's own law."""
         table, knots = QuantileTable.of(self.central), ndtri(self.posterior.taus)
         errors = self._fitted(sample, rng) - self._fitted(self._mean)
         values, outer = (table.at(own.mT).mT for own in (z, np.clip(z, knots[0], knots[-1])))

@@ -12,6 +12,7 @@ is normal too. Since z depends on δ and ζ unless the noise is normal, the upda
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from bqr._data.censoring import stand_in
 from bqr._data.variables import Frame
@@ -25,6 +26,7 @@ from bqr._terms.terms import take
 _STEPS = 0.8 / (1 + np.arange(16) / 8)
 """They shorten, so that the iteration also settles at a sharp edge of the noise's density."""
 _FARTHEST_START = 4.0
+_BREAKS_A_ROW, BREAK_IN_SCALE = 1e-3, 0.35
 
 
 class CurveError:
@@ -52,7 +54,7 @@ class CurveError:
         return total
 
     def _remainder_root(self, j: int, rows: np.ndarray) -> np.ndarray:
-        """A term's remainder is linear in its normals, so unit vectors in their place give a root."""
+        """A remainder is linear in its normals, so unit vectors in their place give a root."""
         term, frame, sizes = self._map.design.terms[j], take(self._frame, rows), []
 
         def counted(size: int) -> np.ndarray:
@@ -105,6 +107,42 @@ def moved_scores(
         log_scale
     )
     return np.where(np.isinf(values), values, table.scores_of(own))
+
+
+def break_size(
+    table: QuantileTable,
+    ends: np.ndarray,
+    location: np.ndarray,
+    correlation: np.ndarray,
+    time: np.ndarray,
+    same: np.ndarray,
+) -> np.ndarray:
+    """Return each row's share of a break in its series, which the fit could not foresee.
+
+    A break moves the level by N(0, σ²) and log s by N(0, `BREAK_IN_SCALE`²). Its prior odds go as
+    the number of given rows. Both sds are multiplied by this share: the root of the posterior
+    probability, fading over as long a time as the given rows span. `same` pairs a series' rows.
+    """
+    old, sd = slice(len(location) - ends.shape[1], None), table.spread
+    given = table.take(np.arange(len(location))[old])
+    scores, extra = normal_sites(moved_scores(given, ends, *np.zeros((2, 1))))
+    total = location[old, old] / sd[old] / sd[old, None] + correlation[old, old] + np.diag(extra)
+    (by_level, solved), same = (
+        np.linalg.solve(total, np.array([1 + 0 * scores, scores]).T).T,
+        same[:, old],
+    )
+    slope, information = same @ (by_level * scores), np.maximum(same @ by_level, 0)
+    explained, count = slope**2 / (1 + information), same.sum(axis=1)
+    # Laplace's log Bayes factor for the scale, from the mean square that the level leaves.
+    ratio = np.maximum((same @ (solved * scores) - explained + 1) / (count + 1), 1e-6)
+    of_scale = 2 * count * BREAK_IN_SCALE**2
+    gain = explained + count * (ratio - 1 - np.log(ratio)) * of_scale / (1 + of_scale)
+    log_odds = (
+        np.log(_BREAKS_A_ROW * count) + (gain - np.log1p(information) - np.log1p(of_scale)) / 2
+    )
+    gaps = np.where(same, time[:, None] - time[old], np.nan)
+    span = np.nanmax(gaps, axis=1) - np.nanmin(gaps, axis=1)
+    return np.sqrt(expit(log_odds)) * np.exp(-np.nanmin(np.abs(gaps), axis=1) / (span + 1e-100))
 
 
 def solve(

@@ -150,7 +150,7 @@ class GroupEffects:
 
 
 def _about_the_average(q: Gaussian, places: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Split the weights at `places`, which has a row for each group, into their average and the rest.
+    """Split the weights at `places`, of shape (groups, weights), into their average and the rest.
 
     Returns the rest's means, the average's slopes in the shared normals, and the rest's covariance.
     """

@@ -2,7 +2,7 @@
 
     y = m + b + exp(c)·(y₀ − m),    b ~ N(0, ω²),    c ~ N(0, ω_s²),
 
-where y₀ is y in the central group, and m is its median. Such a fit keeps the quantiles that it gave.
+where y₀ is y in the central group, and m is its median. Such a fit keeps its quantiles.
 """
 
 import numpy as np

@@ -99,7 +99,7 @@ class _CurveDraws:
         return errors
 
     def at_middle(self, frame: Frame, rows: int) -> np.ndarray:
-        """Return the errors of the curve nearest the median. A new group's effects are among them."""
+        """Return the errors of the middle curve. A new group's effects are among them."""
         posterior, k = replace(self.posterior, averaged=()), self.posterior.middle
         (row_map,) = posterior.new_rows(frame, rows).maps([posterior.covariances[k]])
         return self.over(frame)(row_map, k, 0)
@@ -158,9 +158,11 @@ def _conditioned(
     }
     # With a mass, the curves were updated as if the noise were independent.
     alone = rng.standard_normal((rows, count)) if masses else scores
-    for new, given, latent, noise, solutions in conditioning.batches():
+    shifts = rng.standard_normal((conditioning.units.max() + 1, count))
+    for new, given, latent, noise, solutions, level_sd in conditioning.batches():
         both = np.append(new, given)
-        errors[new] = latent.condition(errors[both], alone[both], spare[0, both])[0]
+        shifted = errors[both] + level_sd[:, None] * shifts[conditioning.units[both]]
+        errors[new] = latent.condition(shifted, alone[both], spare[0, both])[0]
         scores[new] = noise.condition(errors[both], scores[both], spare[int(bool(masses)), both])[1]
         for side, solution in solutions.items():
             of_masses[side][0][new] = solution.condition(*(own[both] for own in of_masses[side]))[0]

@@ -45,7 +45,7 @@ class Stretch(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """Copies of the `kernel`, moved by `shifts` (bins, rows) and widened by `scales` (3, bins, rows).
+    """Copies of a `kernel`, with `shifts` (bins, rows) and `scales` (3, bins, rows).
 
     In each row the groups are put in `bins` (groups, rows) by their effects there, and each bin
     holds some `shares` of them.

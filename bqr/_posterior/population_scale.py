@@ -55,7 +55,7 @@ def learn_population_scale(posterior: Posterior, rows: Rows) -> np.ndarray:
 def _fit(
     table: QuantileTable, ends: np.ndarray, counts: np.ndarray, slopes: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """Fit log κ = slopes·normals by Newton's method. Returns Laplace's log evidence, and the normals.
+    """Fit log κ = slopes·normals. Returns Laplace's log evidence, and the normals.
 
     A row's slope in log κ is z² − 1, and its information is 2. An interval has less.
     """

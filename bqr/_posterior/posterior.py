@@ -61,7 +61,7 @@ class Posterior:
     side's mass from `masses`: see `response_forecast`.
 
     The `ladder` holds further levels. Once `with_ladder` has put them among the `taus`, `is_fitted`
-    marks the model's own, and `tails` says how the distribution goes on past them all. The noise has
+    marks the model's own, and `tails` says how the distribution goes on past them. The noise has
     a `correlation` along the columns that it is `dependent_on`, which are given by argument.
     `population_scale` has the dense weights of log κ, as in the module of that name. A fit of file
     format 2 has a `normal_population`.

@@ -58,7 +58,7 @@ class Update(NamedTuple):
 
     def take(self, rows: Any) -> "Update":
         """Select rows."""
-        return self._make(part[..., rows] for part in self)
+        return Update(*(part[..., rows] for part in self))
 
 
 def for_forecasts(posterior: Posterior) -> Posterior:

@@ -126,7 +126,7 @@ class QuantileTable:
 
 
 def between_levels(knots: np.ndarray, errors: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """Blend the `errors` (knots, rows, draws) of the curves on each side of scores z (rows, draws)."""
+    """Blend the `errors` (knots, rows, draws) on each side of the scores z (rows, draws)."""
     position = np.interp(z, knots, np.arange(len(knots)))
     below, cells = position.astype(int), np.arange(errors[0].size).reshape(errors.shape[1:])
     low, high = (

@@ -251,7 +251,7 @@ def _probabilities(
 def _fitted_levels(
     posterior: Posterior, frame: Frame, bounds: np.ndarray, probability: float, sign: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the figures of the levels' draws, the logits of the ends, and who is beyond the curves."""
+    """Return the levels' figures, the logits of the ends, and flags for y beyond the curves."""
     mixed, rows = of_y(coupled(posterior), frame), bounds.shape[1]
     laddered = with_ladder(mixed)
     sample, figures = Sample.of(laddered, DEFAULT_DRAWS), np.empty((4, rows))

@@ -82,7 +82,7 @@ class Marks(NamedTuple):
             found, cells = np.unique(units * len(rows) + codes, return_inverse=True)
             pairs = np.maximum(np.bincount(cells, counts) ** 2 - np.bincount(cells, squares), 0)
             # A miss that all the rows share is no dependence, so the marks are centred. That takes
-            # one unit's share of the sums of squares, and the miss may also make the marks vary more.
+            # one unit's share of the sums of squares, and a miss may make the marks vary more.
             r = r - (r @ counts / counts.sum())[:, None]
             diagonal, count = (r**2 @ squares)[:, None], len(np.unique(units))
             sums = (_sums(cells, r, counts) ** 2).sum(axis=1, keepdims=True)

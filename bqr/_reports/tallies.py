@@ -55,8 +55,8 @@ class Observed(NamedTuple):
     ) -> shares.Marks:
         """Place each y against each curve. With `slack`, one that is near it is tied with it.
 
-        If a curve passes through a censored row's interval, or a count's, the fitted law gives the chance that y
-        is below it. With no law the row may count either way, as a tied one does.
+        If a curve passes through a censored row's interval, or a count's, the fitted law gives the
+        chance that y is below it. With no law the row may count either way, as a tied one does.
 
         With the curves' posterior `sd`, each mark is its mean over the posterior. A fitted curve
         leans towards its own rows, so too few of them lie beyond it where each has much leverage,

@@ -118,10 +118,11 @@ class CrossValidation:
             # Censoring may hide each side in other rows, so each has its own share.
             below, above = self._scorer.share_below(low), self._scorer.share_above(high)
             misses = [self._mean(*side)[0] for side in (below, above)]
-            errors = sum(
-                (seen - miss * either) / np.average(either, weights=self._counts)
-                for miss, (seen, either) in zip(misses, (below, above), strict=True)
-            )
+            errors = np.zeros(len(low))
+            for miss, (seen, either) in zip(misses, (below, above), strict=True):
+                errors += (seen - miss * either) / (
+                    np.average(either, weights=self._counts) or np.nan
+                )
             score = self._scorer.loss(low, first) / first + self._scorer.loss(high, last) / (
                 1 - last
             )
