@@ -26,7 +26,7 @@ from bqr._posterior.response_forecast import ResponseForecast, chance_above, inn
 from bqr._terms.terms import take
 
 _CELLS, _CELLS_PER_ROW = 2**20, 300
-_MOST_SCALE_ERROR, _MOST_IN_A_STRAIGHT_TAIL = 0.5, 0.25
+_MOST_SCALE_ERROR, _MOST_IN_A_STRAIGHT_TAIL = 0.5, 0.15
 """Past the ladder the error of s is taken as normal, which can hold only for a small one."""
 _NORMALS = np.random.default_rng(0).permuted(
     np.tile(ndtri((np.arange(400) + 0.5) / 400), (3, 1)), axis=1

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Tails = tuple[float | None, float | None]
 """For each side, None for a Pareto tail, or the steepest slope of a straight one, standardised."""
 
-_LARGEST_INDEX = 0.75
+_LARGEST_INDEX = 0.6
 _FAST_GROWTH = 2.5
 """Far out, y grows fast if twice the distance in u gives this many times the distance in y."""
 
@@ -30,7 +30,7 @@ def tails_of(posterior: "Posterior") -> Tails:
         transform = Transform()
 
     def tail(sign: int) -> float | None:
-        u = posterior.centre + sign * posterior.scale * np.array([0.0, 3, 4, 20, 40])
+        u = posterior.centre + sign * posterior.scale * np.array([0.0, 8, 9, 20, 40])
         with np.errstate(all="ignore"):
             middle, near, next_, far, farthest = transform.undo(posterior.domain.link.inverse(u))
             if abs(far) < 1e100 and abs(farthest - middle) <= _FAST_GROWTH * abs(far - middle):
