@@ -73,7 +73,11 @@ def test_every_method_works_or_is_refused_as_in_its_own_release(path):
     assert ("f" in fit.idata["posterior"]) == has_rows
     assert fit.predict_draws(NEW, draws=4).shape[2:] == (2, len(NEW))
 
-    refused = {} if has_rows else dict.fromkeys(["predict", "latent"], "without its training rows")
+    refused = (
+        {}
+        if has_rows
+        else dict.fromkeys(["predict", "latent", "plot_importance"], "without its training rows")
+    )
     if method == "gibbs":
         refused |= dict.fromkeys(["bound", "plot_bound"], "no lower bound")
     elif method == "collapsed_vb" and has_rows:

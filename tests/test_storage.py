@@ -16,6 +16,7 @@ import xarray as xr
 from test_data_types import DATA, DATES, DAYS, FORMULA, GROUP, STORED, ZONED
 
 import bqr
+from bqr._posterior.lazy import Lazy
 
 pytestmark = pytest.mark.filterwarnings("ignore::bqr.BqrWarning")
 
@@ -69,6 +70,8 @@ def differences(one, other, path):
         unsaved = {"hyperparameters"} if "weight_priors" in path else set()
         for name in set(names) - ONLY_FOR_FITTING - unsaved:
             yield from differences(getattr(one, name), getattr(other, name), f"{path}.{name}")
+    elif isinstance(one, Lazy):
+        yield from differences(one.get(), other.get(), path)
     elif isinstance(one, dict):
         assert list(one) == list(other), path
         yield from differences(list(one.values()), list(other.values()), path)
