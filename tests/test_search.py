@@ -93,6 +93,8 @@ def test_plots_take_the_terms(found):
     (pair,) = {"auto(a, b)", "auto(b, a)"} & set(found.importance().term)
     for ax in (found.plot_effect(pair), found.plot_surface()):
         assert {ax.get_xlabel(), ax.get_ylabel()} == {"a", "b"}
+    drawn = [len(points.get_offsets()) for points in found.plot_surface().collections]
+    assert len(DATA) in drawn
     assert len(found.plot_importance(most=4).get_yticklabels()) == 4
     plt.close("all")
 

@@ -14,10 +14,14 @@ from bqr._reports.slices import Values, describe_values
 
 
 class Held(NamedTuple):
-    """The inputs that a plot holds: `fixed` at one value, or `nested` at each level's own."""
+    """The inputs that a plot holds: `fixed` at one value, or `nested` at each level's own.
+
+    The points that are drawn need not have the levels of the `unmatched` inputs.
+    """
 
     fixed: Values
     nested: dict[Variable, tuple[Variable, np.ndarray]]
+    unmatched: frozenset[Variable] = frozenset()
 
     def beside(self, varied: Values) -> dict[Variable, np.ndarray]:
         """Return the held values at some rows of the inputs that vary."""

@@ -431,7 +431,10 @@ class Painter:
                 else:
                     nested[other] = category, own
                     del fixed[other]
-        return Held(fixed, nested)
+        # Few rows, or none, have the commonest level of every category of a whole table.
+        is_automatic = bool(self.slicer.posterior.design.auto_terms)
+        unmatched = {v for v in (*fixed, *nested) if is_automatic and v not in given}
+        return Held(fixed, nested, frozenset(unmatched))
 
     def _matching(self, held: Held) -> np.ndarray:
         """Find the training rows that have the held levels."""
@@ -439,7 +442,7 @@ class Painter:
         rows = np.ones(len(self.rows.y), dtype=bool)
         codes = {v: self.rows.frame[v.factor] for v in self.slicer.ranges if v.levels}
         for variable, code in held.beside(codes).items():
-            if variable.levels:
+            if variable.levels and variable not in held.unmatched:
                 rows &= (codes[variable] == code) | (code >= len(variable.levels))
         return rows
 

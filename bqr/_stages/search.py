@@ -11,6 +11,7 @@ over a prior for a. So one pass over the rows scores many extensions, and needs 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +37,15 @@ from bqr._terms.terms import take
 
 _SCORES = np.linspace(-2.5, 2.5, 15)
 _AMPLITUDES, _LOG_MASSES = 0.2 * np.exp(1.5 * _SCORES), -(_SCORES**2) / 2 - np.log(7.0)
-"""A log-normal prior for a, in units of one row's error."""
+"""A log-normal prior for a, in units of a typical row's error."""
 _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
 _SHARES_OF_ROOM = 8
+_OWN_SHARE, _OWN_SHARE_IN_G = 0.5, 0.1
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
 _WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (220, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
-_GAIN_A_ROW, _LEAST_GAINS = 0.002, (1.0, 10.0)
+_GAIN_A_ROW, _LEAST_GAINS = 0.001, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
 _COSTLY_WEIGHTS = 70
 """Once so many weights have been found, a fit costs twice as much, and must promise that."""
@@ -61,7 +63,10 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkingModel:
-    """The Gaussian approximation of one curve's likelihood at some rows, at its maximum."""
+    """The Gaussian approximation of one curve's likelihood at some rows, at its maximum.
+
+    If the noise `can_shrink`, new terms that explain a share of it make all the rows more precise.
+    """
 
     frame: Frame
     features: Features
@@ -69,6 +74,7 @@ class WorkingModel:
     scores: np.ndarray
     information: np.ndarray
     total: float
+    can_shrink: bool
 
     @classmethod
     def fit(
@@ -78,21 +84,34 @@ class WorkingModel:
         prior: PriorRoot,
         shift: np.ndarray,
         information: np.ndarray,
+        can_shrink: bool = True,
     ) -> "WorkingModel":
         """Fit the present terms to the rows' sites exp(shift·f − information·f²/2)."""
         q = update(prior, features.sites(information, shift)).posterior
         scores = shift - information * features.dot(q.mean)
-        return cls(rows.frame, features, q, scores, information, rows.total)
+        return cls(rows.frame, features, q, scores, information, rows.total, can_shrink)
 
-    @property
+    @cached_property
     def variances(self) -> np.ndarray:
         """The values of a² over which the evidence is averaged."""
-        return _AMPLITUDES**2 * self.total / self.information.sum()
+        typical = np.median(self.information) * len(self.information) / self.total
+        return _AMPLITUDES**2 / typical
 
     def rough_gains(self, b: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
         """Return each feature's log evidence as if A were diagonal, with a last axis over a."""
         ratios = diagonal[..., None] * self.variances
         return (b[..., None] ** 2 * self.variances / (1 + ratios) - np.log1p(ratios)) / 2
+
+    def gains(self, b: np.ndarray, eigenvalues: np.ndarray) -> np.ndarray:
+        """Return the log evidence for each a, given b along the eigenvectors of A.
+
+        With the noise's scale integrated out, the explained squares Q count as −n log(1 − Q/n).
+        """
+        ratios = np.maximum(eigenvalues, 0)[:, None] * self.variances
+        explained = b**2 @ (self.variances / (1 + ratios))
+        if self.can_shrink:
+            explained = -self.total * np.log1p(-np.minimum(explained / self.total, 1 - 1e-6))
+        return (explained - np.log1p(ratios).sum(axis=0)) / 2
 
     def rough_gain(self, extension: Extension) -> float:
         """Score an extension as if its features were orthogonal to all others."""
@@ -201,15 +220,19 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
         return
     scores = row_scores(Noise(candidate.gamma), data.response.widen_heaps(ends), curves)
     units = [np.exp(-curves[LOG_SCALE]), np.ones(len(counts))]
-    for j, curve in enumerate(model.curves[: 2 - model.location_hyperpriors.only_location]):
-        # A row's own squared score is a noisy estimate of its information. Half of it keeps a few
-        # far rows from passing for evidence.
+    has_scale = not model.location_hyperpriors.only_location
+    for j, curve in enumerate(model.curves[: 1 + has_scale]):
+        # A row's own squared score is a noisy estimate of its information. Mixed with the mean, it
+        # keeps a few far rows from passing for evidence. Bounded scores need less of it.
         squares, weights = scores[:, j] ** 2, candidate.power * counts
-        information = weights * units[j] ** 2 * (squares + np.average(squares, weights=counts)) / 2
+        can_shrink = j == LOCATION and has_scale
+        share = _OWN_SHARE_IN_G if can_shrink else _OWN_SHARE
+        squares = share * squares + (1 - share) * np.average(squares, weights=counts)
+        information = weights * units[j] ** 2 * squares
         shift = weights * units[j] * scores[:, j] + information * curves[j]
         own = features.transformed(*curve.lift) if curve.lift else features.multiplied_out()
         prior = curve.prior.root(candidate.fitted.theta[curve.entries])
-        yield WorkingModel.fit(rows, own, prior, shift, information)
+        yield WorkingModel.fit(rows, own, prior, shift, information, can_shrink)
 
 
 def _shortlist(ranked: list[tuple[float, Extension]], odds: Odds, room: int) -> list[Extension]:
@@ -257,7 +280,7 @@ def _forward(
         own = places[k]
         if scored_at.get(k) != len(chosen):
             values, axes = np.linalg.eigh(a[own, own])
-            each = model.rough_gains(b[own] @ axes / noise**0.5, np.maximum(values, 0)).sum(axis=0)
+            each = model.gains(b[own] @ axes / noise**0.5, values)
             gains[k], scored_at[k] = float(_averaged(each)), len(chosen)
             best_variances[k] = model.variances[(each + _LOG_MASSES).argmax()]
             continue

@@ -109,11 +109,15 @@ def of_pair(design: Design, curve: int, a: Margin, b: Margin) -> Extension | Non
 
 
 def found_weights(design: Design) -> int:
-    """Count the weights of g beyond the first two tiers of each column."""
-    first = (t for t in design.auto_terms if _family(t) == "column" or not t.is_found)
-    return sum(t.size for t in design.auto_terms) - sum(
-        term.count(term.tiers[0][:2][-1].degree if term.tiers[0] else 1) for term in first
-    )
+    """Count the weights of g beyond the first two tiers of each column and of each written term.
+
+    The largest number as a label is not counted, since it alone could leave no room for pairs.
+    """
+    terms = design.auto_terms
+    first = (term for term in terms if _family(term) == "column" or not term.is_found)
+    free = sum(term.count(term.tiers[0][:2][-1].degree if term.tiers[0] else 1) for term in first)
+    labels = (term.size for term in terms if is_number_as_label(term.margins[0]))
+    return sum(term.size for term in terms) - free - max(labels, default=0)
 
 
 def margins_to_pair(design: Design) -> list[Margin]:
