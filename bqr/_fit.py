@@ -518,7 +518,7 @@ class Fit:
             raise ValueError("An average is one value, so it has no simultaneous band. Drop one.")
         refuse_lazy("average=True", new, remedy="Pass a sample of the rows, as a pandas table.")
         table = self._shown.table if new is None and self._shown else self._table(new)
-        return answer(table, averaging=self._averaging)
+        return answer(new=table, averaging=self._averaging)
 
     def contrast(
         self,

@@ -32,7 +32,7 @@ def importance(posterior: Posterior, means: np.ndarray, rows: Rows, ci_prob: flo
         features, groups = features.among_named_groups()
         x = features.to_dense()
         # The effect's sd over the rows is |R·u|, for its weights u.
-        root = np.linalg.qr(np.sqrt(shares)[:, None] * (x - shares @ x), mode="r")
+        root = np.asarray(np.linalg.qr(np.sqrt(shares)[:, None] * (x - shares @ x), mode="r"))
         for k in range(len(posterior.taus)):
             mean, covariance = _moments(part, k, groups)
             variances, axes = np.linalg.eigh(root @ covariance @ root.T)

@@ -230,7 +230,7 @@ def derivative(
     curves, own = (replace(p, averaged=read.averaged) for p in (slopes.curves, slopes.own))
     numbers = {v.factor.name: v.read(table)[complete] for v in inputs(design) if not v.levels}
     moved = [f.expression.columns() for f in design.variables if slopes.x in f.expression.columns()]
-    has_input = ~np.isnan([numbers[name] for names in moved for name in names]).any(axis=0)
+    has_input = np.isfinite(np.sum([numbers[name] for names in moved for name in names], axis=0))
     frame, numbers = take(frame, has_input), {name: x[has_input] for name, x in numbers.items()}
     complete[complete], slopes = has_input, slopes._replace(curves=curves, own=own)
     if averaging:

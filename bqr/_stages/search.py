@@ -261,7 +261,8 @@ def _forward(
         return []
     (a, b), ends = model.sums(listed), np.cumsum([extension.size for extension in listed])
     places = [slice(end - e.size, end) for end, e in zip(ends, listed, strict=True)]
-    gains, scored_at, chosen = dict.fromkeys(range(len(listed)), np.inf), {}, list[Choice]()
+    gains, chosen = dict.fromkeys(range(len(listed)), np.inf), list[Choice]()
+    scored_at: dict[int, int] = {}
     # Where room is short, one large extension must not shut out several small ones that gain more.
     costs, best_variances = (
         [1 + extension.size / room * _SHARES_OF_ROOM for extension in listed],
