@@ -1,4 +1,4 @@
-"""Print the tables of docs/engines.md: the samplers' defaults, and every engine's accuracy.
+"""Measure the samplers at their defaults, and how close each engine comes to a long run.
 
     python benchmarks/engines.py [--study defaults] [--engines NAME ...] [--workers N]
 
