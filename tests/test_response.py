@@ -139,6 +139,12 @@ def test_a_level_whose_counts_are_all_zero_stays_near_zero(link):
     assert fit.predict(NEW.assign(kind="none"))["upper"].max() <= 1
 
 
+def test_a_scale_in_twos_keeps_to_its_grid(fits):
+    fit = bqr.Model("y ~ gp(x)", table("scale").eval("y = 2 * y"), TAUS).fit()
+    assert set(np.unique(fit.simulate(NEW))) == {2, 4, 6, 8, 10}
+    assert_allclose(fit.predict(NEW)["mean"], 2 * fits("scale").predict(NEW)["mean"], atol=0.04)
+
+
 def test_counts_are_drawn_as_steps(fits):
     styles = [{line.get_drawstyle() for line in fits(k).plot().lines} for k in ("counts", "warm")]
     plt.close("all")

@@ -28,7 +28,7 @@ class Domain:
 
     `asked_link` is the user's. If that is the identity, counts, masses and shares may still be modelled
     on a `link` that suits them. A continuous y that lies at or outside `limits` only says that u is
-    beyond them. The `offsets` are added to u.
+    beyond them. The `offsets` are added to u. A discrete y is a multiple of `step`.
     """
 
     bounds: tuple[float, float] = (-np.inf, np.inf)
@@ -38,6 +38,7 @@ class Domain:
     link: Link = Link()  # noqa: RUF009
     limits: tuple[float, float] = (-np.inf, np.inf)
     offsets: tuple[Factor, ...] = ()
+    step: float = 1.0
 
     @property
     def is_plain(self) -> bool:
@@ -62,22 +63,27 @@ class Domain:
     @property
     def inner_bounds(self) -> tuple[float, float]:
         """The bounds of the rows that lie in no mass."""
-        steps = [self.discrete and has_mass for has_mass in self.masses]
+        steps = [self.step * (self.discrete and has_mass) for has_mass in self.masses]
         return self.bounds[LOWER] + steps[LOWER], self.bounds[UPPER] - steps[UPPER]
 
     def offset(self, frame: Frame) -> Any:
         """Add up the offsets of some rows."""
         return sum((frame[factor] for factor in self.offsets), 0.0)
 
+    def floor(self, y: np.ndarray) -> np.ndarray:
+        """Round down to the grid of a discrete y."""
+        whole = np.floor(y)
+        return whole if self.step == 1 else self.step * np.floor(whole / self.step)
+
     def from_latent(self, u: np.ndarray) -> np.ndarray:
         """Return T(u), for a u that includes any offset."""
         y = self.link.inverse(u)
-        return np.clip(np.floor(y) if self.discrete else y, *self.inner_bounds)
+        return np.clip(self.floor(y) if self.discrete else y, *self.inner_bounds)
 
     def threshold(self, y: np.ndarray) -> np.ndarray:
         """Return the u, with any offset, at which T passes y. So P(T(U) ≤ y) = P(U ≤ u)."""
         low, high = self.inner_bounds
-        u = self.link(np.floor(y) + 1 if self.discrete else y)
+        u = self.link(self.floor(y) + self.step if self.discrete else y)
         return np.where(y < low, -np.inf, np.where(y >= high, np.inf, u))
 
     def cells(self, ends: np.ndarray) -> np.ndarray:
@@ -106,7 +112,7 @@ class Domain:
         """Map intervals of y, of shape (2, rows), to those of u with any offset."""
         if self.discrete:
             # A count at a bound keeps its own cell, so that its quantiles stay within that.
-            return self.link(np.floor(self.cells(ends)) + 1)
+            return self.link(self.floor(self.cells(ends)) + self.step)
         low, high = self.limits
         below, above = ends[1] <= low, ends[0] >= high
         first = np.where(below | (ends[0] <= low), -np.inf, self.link(np.minimum(ends[0], high)))
@@ -127,7 +133,8 @@ class Domain:
 
     def describe(self, y: str) -> str:
         """Say in one line how y was read, and which arguments change that."""
-        (low, high), parts = self.bounds, ["whole numbers" if self.discrete else "continuous"]
+        grid = "whole numbers" if self.step == 1 else f"multiples of {self.step:g}"
+        (low, high), parts = self.bounds, [grid if self.discrete else "continuous"]
         if np.isfinite(low) and np.isfinite(high):
             parts.append(f"from {low:g} to {high:g}")
         elif np.isfinite(low) or np.isfinite(high):
@@ -152,6 +159,7 @@ class Domain:
             "link": np.array(self.link),
             "limits": np.array(self.limits),
             "offsets": [positions[factor] for factor in self.offsets],
+            "step": self.step,
         }
 
     @classmethod
@@ -165,4 +173,5 @@ class Domain:
             Link(*node["link"].tolist()),
             tuple(node["limits"].tolist()),
             tuple(factors[position] for position in node["offsets"]),
+            node["step"],
         )

@@ -44,7 +44,10 @@ def bands(
     figures = from_draws(laddered, blocks, rows, levels, probability, simultaneous, DEFAULT_DRAWS)
     figures[2:] = np.clip(np.sort(figures[2:], axis=1), *domain.bounds)
     if domain.discrete:
-        figures[2], figures[3] = np.floor(figures[2] + 1e-9), np.ceil(figures[3] - 1e-9)
+        figures[2], figures[3] = (
+            domain.floor(figures[2] + 1e-9),
+            0 - domain.floor(1e-9 - figures[3]),
+        )
     return Bands._make([*figures, posterior.extrapolated(frame, rows)])
 
 

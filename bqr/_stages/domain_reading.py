@@ -1,5 +1,6 @@
 """Reading from the rows what y can be, where the user has not said: its grid, bounds and link."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -71,11 +72,15 @@ class Asked(NamedTuple):
 
 
 class Extremes(NamedTuple):
-    """The least and the greatest y, and one that is not whole, each with its row's label."""
+    """The least and the greatest y, and one that is not whole, each with its row's label.
+
+    If all are whole, `step` is their greatest common divisor.
+    """
 
     least: tuple[float, Any]
     greatest: tuple[float, Any]
     fraction: tuple[float, Any] | None
+    step: int
 
     @classmethod
     def of(cls, rows: Rows) -> "Extremes":
@@ -84,7 +89,13 @@ class Extremes(NamedTuple):
         first, last = int(high.argmin()), int(low.argmax())
         (odd,) = np.nonzero((low == high) & (low != np.floor(low)))
         fraction = (float(low[odd[0]]), labels[odd[0]]) if odd.size else None
-        return cls((float(high[first]), labels[first]), (float(low[last]), labels[last]), fraction)
+        step = (
+            1
+            if fraction
+            else int(np.gcd.reduce(np.clip(low[low == high], -1e15, 1e15).astype(int)))
+        )
+        least, greatest = (float(high[first]), labels[first]), (float(low[last]), labels[last])
+        return cls(least, greatest, fraction, step)
 
     def merge(self, other: "Extremes") -> "Extremes":
         """Summarise two blocks."""
@@ -92,6 +103,7 @@ class Extremes(NamedTuple):
             min(self.least, other.least, key=lambda pair: pair[0]),
             max(self.greatest, other.greatest, key=lambda pair: pair[0]),
             self.fraction or other.fraction,
+            math.gcd(self.step, other.step),
         )
 
 
@@ -109,7 +121,8 @@ def read_domain(asked: Asked, design: Design, source: RowSource, keeps_scale: bo
         domain.bounds[LOWER] <= extremes.least[0] <= extremes.greatest[0] <= domain.bounds[1]
     )
     reaches_link = np.isinf(domain.link(np.array([extremes.least[0], extremes.greatest[0]]))).any()
-    if is_inside and not reaches_link and not (domain.discrete and extremes.fraction):
+    is_off_grid = domain.discrete and (extremes.fraction or extremes.step != domain.step)
+    if is_inside and not reaches_link and not is_off_grid:
         return domain
     return replace(reader, extremes=extremes).domain()
 
@@ -127,7 +140,9 @@ class _Reader:
         bounds = self._bounds(discrete)
         masses = self._has_mass(LOWER, bounds, discrete), self._has_mass(UPPER, bounds, discrete)
         offsets = self.design.formula.offsets
-        domain = Domain(bounds, discrete, masses, link, offsets=offsets)
+        domain = Domain(
+            bounds, discrete, masses, link, offsets=offsets, step=self._step if discrete else 1.0
+        )
         if offsets and domain.hides_link:
             raise ValueError(
                 f"An offset cannot be added to {self._name!r} itself, since it is a count or has "
@@ -145,6 +160,10 @@ class _Reader:
     @property
     def _range(self) -> tuple[float, float]:
         return self.extremes.least[0], self.extremes.greatest[0]
+
+    @property
+    def _step(self) -> float:
+        return float(self.extremes.step or 1)
 
     @property
     def _link_name(self) -> str:
@@ -209,7 +228,11 @@ class _Reader:
             )
         if self._link_name == "log":
             low = max(low, 0.0)
-        return (float(np.ceil(low)), float(np.floor(high))) if discrete else (low, high)
+        if not discrete:
+            return low, high
+        return self._step * float(np.ceil(low / self._step)), self._step * float(
+            np.floor(high / self._step)
+        )
 
     def _found_bound(self, side: int, discrete: bool) -> float:
         """Return an extreme that many rows sit on, or a natural bound that the rows press against."""
@@ -261,8 +284,8 @@ class _Reader:
 
     def _link(self, domain: Domain) -> Link:
         (low, high), name = domain.bounds, domain.asked_link
-        # A count y stands for the interval from y to y + 1.
-        high += domain.discrete
+        # A count y stands for the interval from y to the next count.
+        high += domain.discrete * domain.step
         if name in ("log", "logit"):
             return Link(0.0) if name == "log" else Link(low, high)
         is_share = high in (1, 100) and self._range[LOWER] > 0 and not domain.has_ties
@@ -283,7 +306,7 @@ class _Reader:
             inner = ~(domain.in_mass(exact, LOWER) | domain.in_mass(exact, UPPER))
         if not np.isfinite([low, high]).any() or len(np.unique(exact.y[inner])) < 2:
             return Link()
-        trial = TrialFit(self.design, exact.where(inner), float(domain.discrete))
+        trial = TrialFit(self.design, exact.where(inner), domain.discrete * domain.step)
         if np.isfinite(high - low) and domain.discrete:
             # On the logit scale, the two ends of a short scale would say only that u is beyond them.
             return Link()
