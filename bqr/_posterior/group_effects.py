@@ -21,7 +21,7 @@ from bqr._terms.design import Design
 
 _MOST_GROUPS = 1000
 _GROUPS_FOR_A_SHAPE = 25
-"""h² = 1/(1 + (G/25)^1.5). Its bias in a quantile then falls faster than the sampling error."""
+"""h² is at most 1/(1 + (G/25)^1.5), so its bias falls faster than the sampling error."""
 
 
 class GroupRows(NamedTuple):
@@ -89,10 +89,16 @@ class GroupEffects:
             variance.item(),
         )
 
-    @property
+    @cached_property
     def smoothing(self) -> float:
-        """The share h² of the variance between the groups that is made normal."""
-        return 1 / (1 + (self.count / _GROUPS_FOR_A_SHAPE) ** 1.5)
+        """The share h² of the variance between the groups that is made normal.
+
+        It falls as the groups show a shape, by Jarque and Bera's statistic, whose null mean is 2.
+        """
+        z = self.deviations / (self.deviations.std(axis=0) + 1e-100)
+        shapes = np.mean(z**3, axis=0) ** 2 / 6 + (np.mean(z**4, axis=0) - 3) ** 2 / 24
+        shown = max(self.count * shapes.mean() / 2, 1)
+        return 1 / (1 + shown * (self.count / _GROUPS_FOR_A_SHAPE) ** 1.5)
 
     @property
     def inflation(self) -> float:

@@ -30,7 +30,7 @@ _SPACING, _MOST_STEPS = 0.5, 6
 """In normal scores, and on each side of the median."""
 _NEAR = 0.4
 """A level within this share of a step from a fitted one is left out."""
-_MOST_VALUES = 2**24
+_MOST_VALUES = 2**22
 _MOST_ITERATIONS = 100
 _LEAST_SEEN, _HELD_VARIANCE = 0.5, 1e-12
 
