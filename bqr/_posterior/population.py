@@ -168,7 +168,7 @@ class Population:
         values = widened(drawn, z, sd) - widened(self.central, z, sd)
         values += (z * self._of_gaps / self._table.spread)[..., None] * _GAP_ERROR * spare
         for j, (groups, rows) in enumerate(self._groupings):
-            influence = self._influence(j, z) * self._stretch.factor[:, None].astype(np.float32)
+            influence = self._influence(j, z) * self._stretch.factor[:, None]
             seed = j, int(spare[:1].view(np.uint64)[0])
             values += influence @ _bootstrap_normals(seed, influence.shape[-1], len(spare))
             values += rows.features @ groups.slopes @ normals.T
@@ -207,9 +207,9 @@ class Population:
         slopes = np.concatenate([each / len(effects) ** 0.5, more], axis=1) * rows.is_new
         # An even choice by height stands for all the groups only if they differ in nothing else.
         count = groups.count if len(groups.centre) == 1 else len(effects)
-        return (slopes / max(count - 2, 1) ** 0.5).swapaxes(1, 2).astype(np.float32)
+        return (slopes / max(count - 2, 1) ** 0.5).swapaxes(1, 2)
 
 
-@lru_cache(maxsize=3)
+@lru_cache(maxsize=2)
 def _bootstrap_normals(seed: tuple[int, int], groups: int, draws: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal((groups, draws), dtype=np.float32)
+    return np.random.default_rng(seed).standard_normal((groups, draws))
