@@ -1,6 +1,7 @@
 """The designs that are worth trying after a fit: more terms, other foci, larger bases, and finer detail."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 
 import numpy as np
 
@@ -29,9 +30,11 @@ def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[
     Foci are proposed even if their log odds seem to be lower, by up to `close`.
     """
     yield from extended_designs(candidate)
+    # All of g's come first, since a burst in s could pass for a peak in g and then hide it.
+    in_residuals = cache(partial(patterns, candidate, refiner))
     for curve in (LOCATION, LOG_SCALE):
         yield from _other_foci(candidate, refiner, curve, close)
-    for curve, found in enumerate(patterns(candidate, refiner)):
+        found = in_residuals()[curve]
         # A wave takes a large basis, so only the clearest is tried, if any basis can hold it.
         fine = [name for name, p in found.items() if 0 < p.half_cycles < LARGEST_BASIS]
         if name := max(fine, key=lambda name: found[name].excess, default=None):
