@@ -232,7 +232,10 @@ class GPQuantileRegressor(RegressorMixin, BaseEstimator):
                 raise unknown(f"value of {name}", getattr(self, name), [True, False, "auto"])
         names, is_set = list(columns), (self.kernel, self.shared) != ("matern52", "auto")
         if is_set and self.search is True:
-            raise ValueError("kernel= and shared= describe the one GP of search=False. Drop one.")
+            raise ValueError(
+                "kernel= and shared= describe the single GP that search=False fits. Leave them "
+                "out, or pass search=False."
+            )
         if not names:
             return "1"
         is_one_number = len(names) == 1 and not _has_other_kinds(columns[names[0]].to_frame())

@@ -515,7 +515,10 @@ class Fit:
         if not average:
             return self._answer(answer, new)
         if simultaneous:
-            raise ValueError("An average is one value, so it has no simultaneous band. Drop one.")
+            raise ValueError(
+                "An average is one value, so it has no simultaneous band. Leave out simultaneous= "
+                "or average=."
+            )
         refuse_lazy("average=True", new, remedy="Pass a sample of the rows, as a pandas table.")
         table = self._shown.table if new is None and self._shown else self._table(new)
         return answer(new=table, averaging=self._averaging)
@@ -628,7 +631,10 @@ class Fit:
             never quite zero. ``p_value`` tests that the effect is zero in every row. It does not
             allow for the search by which a ``.`` chose the term.
         """
-        rows = self._shown or self._rows("Importance is measured over them.")
+        rows = self._shown or self._rows(
+            "Importance is measured over those rows, so fit again or use a file saved with "
+            "include_data=True."
+        )
         if not self._posterior.domain.hides_link:
             rows = self._posterior.domain.latent_rows(rows)[0]
         return self._noted(importance.importance(*self._additive, rows, ci_prob), "Importance")

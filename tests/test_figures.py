@@ -203,9 +203,10 @@ def test_mistakes_are_named(smooth, call, message):
 
 @pytest.mark.parametrize("layout", [None, "constrained"])
 @pytest.mark.parametrize("title", [None, "My own"])
-def test_a_legend_on_small_axes_covers_no_curve_and_no_title(smooth, layout, title):
+@pytest.mark.parametrize("formula", ["y ~ x * g + z", "y ~ x * g"])
+def test_a_legend_on_small_axes_covers_no_curve_and_no_title(data, formula, layout, title):
     figure = Figure(figsize=(4.5, 4), layout=layout)
-    ax = smooth.plot(ax=figure.subplots())
+    ax = bqr.Model(formula, data, TAUS).fit().plot(ax=figure.subplots())
     if title:
         ax.set_title(title)
     figure.draw_without_rendering()

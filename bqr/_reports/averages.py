@@ -29,7 +29,10 @@ class Averaging(NamedTuple):
         if has_column(table, name):
             counts, sampling = read_sampling(table, None, name, None, None)
             return np.nan_to_num(counts * (1 if sampling.weights is None else sampling.weights))
-        warn(f"These rows have no column {name!r}, so their average is not weighted. Add it.")
+        warn(
+            f"These rows have no column {name!r}, which holds the model's sampling weights, so "
+            f"their average is not weighted. Add that column to the table."
+        )
         return np.ones(len(table))
 
     def _training_weights(self, table: pd.DataFrame) -> np.ndarray | None:

@@ -87,7 +87,8 @@ class Painter:
         split = self._split(by, along, at, panels or are_several(ax))
         if whole and ci_prob is None:
             raise ValueError(
-                "simultaneous=True asks for bands, and ci_prob=None for none. Drop one."
+                "simultaneous=True asks for bands, and ci_prob=None for none. Leave out one of "
+                "them."
             )
         if split:
             check_levels_of_by(len(split.levels), panels or are_several(ax))

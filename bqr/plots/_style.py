@@ -75,8 +75,8 @@ def _hides_a_curve(ax: Axes) -> bool:
 
 def _raise_legend(ax: Axes, legend: Mapping[str, Any]) -> None:
     """Put the legend over the title, in as many columns as fit. A user may then set another."""
-    # In inches, with room for a title in a larger font.
-    gap = ax.title.get_window_extent().height / ax.figure.dpi + 0.12
+    # In inches, with room for a title in a larger font, even if there is none yet.
+    gap = max(ax.title.get_window_extent().height / ax.figure.dpi, 0.16) + 0.12
     lifted = ax.transAxes + ScaledTranslation(0, gap, ax.figure.dpi_scale_trans)
     style: dict[str, Any] = {"frameon": False, "columnspacing": 1, "borderaxespad": 0}
     style["bbox_transform"] = lifted
