@@ -111,11 +111,13 @@ class Fitter:
         with progress(steps, method, progressbar) as tick, blas_threads(self.design.dense_size):
             prepared, seconds = self._prepare(tick)
             started = time.perf_counter()
-            held, figures, masses = self._held(prepared, hyperparameters), {}, self.masses
+            held, masses = self._held(prepared, hyperparameters), self.masses
+            figures: dict[str, Any] = {}
             if registry.ENGINES[method].samples_first and self.calibrate:
                 stages = [prepared.first, *masses]
                 stages, figures = _sampled(method, held is None, rng, tick, options, stages)
                 first, *masses = stages
+                assert first is not None
                 prepared = calibrated(first, self.taus, lambda text, steps=0: tick(text, 0))
             problems = prepared.problems if held is None else prepared.problems.held(held)
             if is_default and not isinstance(problems.on_sample[0].sigma, LogDensity):
@@ -137,7 +139,7 @@ class Fitter:
     def with_domain(self, latent: Posterior, masses: list[FirstStage | None]) -> Posterior:
         """Add all that makes y from the latent curves."""
         rng = np.random.default_rng([latent.seed, 4])
-        lower, upper = (mass and assemble_mass(mass, latent.seed, rng) for mass in masses)
+        lower, upper = (assemble_mass(mass, latent.seed, rng) if mass else None for mass in masses)
         support = Support.of(self.given.rows)
         return replace(latent, support=support, domain=self.response.domain, masses=(lower, upper))
 

@@ -26,8 +26,8 @@ LOWER, UPPER = range(2)
 class Domain:
     """The `bounds` of y, whether it is `discrete`, and which bounds hold `masses`.
 
-    `asked_link` is the user's. If that is the identity, counts, masses and shares may still be modelled
-    on a `link` that suits them. A continuous y that lies at or outside `limits` only says that u is
+    `asked_link` is the user's. If that is the identity, counts, masses and shares may still be
+    modelled on a `link` that suits them. A continuous y at or outside `limits` only says that u is
     beyond them. The `offsets` are added to u. A discrete y is a multiple of `step`.
     """
 

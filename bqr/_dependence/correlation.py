@@ -179,18 +179,18 @@ def factor_values(features: Features, factors: np.ndarray) -> np.ndarray:
 
 def _sizes(cells: Cells, block: Block) -> np.ndarray:
     frequencies = block.sampling.frequencies(block.counts)
-    return np.bincount(cells.index(block.sampling), frequencies, len(cells.clusters))
+    return np.bincount(cells.of_rows(block.sampling), frequencies, len(cells.clusters))
 
 
 def _fitting_weights(cells: Cells, sizes: np.ndarray, block: Block) -> tuple[np.ndarray, ...]:
-    """Return the rows' weights in the fit of ρ, those of their own products, and their clusters' sizes."""
-    own_sizes = sizes[cells.index(block.sampling)]
+    """Return the rows' weights in the fit of ρ, those of their own products, and cluster sizes."""
+    own_sizes = sizes[cells.of_rows(block.sampling)]
     weights = block.counts / (1 + _TYPICAL_CORRELATION * own_sizes)
     return weights, weights**2 / block.sampling.frequencies(block.counts), own_sizes
 
 
 def _factor_sums(cells: Cells, weighted: Callable, factors: np.ndarray, block: Block) -> list:
-    """Sum the products of two factors with the weights of the fit, and each factor with the counts."""
+    """Sum products of two factors with the fit's weights, and each factor with the counts."""
     (weights, own, sizes), values = weighted(block), factor_values(block.features, factors)
     adder, counts = cells.adder(block.sampling, weights), block.counts
     totals, squares = [], []

@@ -28,7 +28,7 @@ class Cells(NamedTuple):
     """The cells, in the order of their clusters and then of their times.
 
     `clusters` numbers each cell's cluster, and `gaps` has the time since the cell before it in that
-    cluster. With times, a cell's key is its cluster's code times the bins, plus the bin of its time.
+    cluster. With times, a cell's key is its cluster's code times the bins, plus its time's bin.
     """
 
     clusters: np.ndarray
@@ -56,11 +56,13 @@ class Cells(NamedTuple):
         gaps = np.diff(starts[bins], prepend=0) * ~is_first
         return cls(np.cumsum(is_first) - 1, gaps, False, starts, keys)
 
-    def index(self, sampling: Sampling) -> np.ndarray:
+    def of_rows(self, sampling: Sampling) -> np.ndarray:
         """Return each row's cell."""
         if self.bin_starts is None or self.keys is None:
-            return sampling.cluster % len(self.clusters)  # type: ignore[operator]
-        bins = np.searchsorted(self.bin_starts, sampling.time, "right") - 1  # type: ignore[arg-type]
+            assert sampling.cluster is not None
+            return sampling.cluster % len(self.clusters)
+        assert sampling.time is not None
+        bins = np.searchsorted(self.bin_starts, sampling.time, "right") - 1
         if sampling.cluster is None:
             return bins
         return np.searchsorted(self.keys, sampling.cluster * len(self.bin_starts) + bins)
@@ -71,7 +73,7 @@ class Cells(NamedTuple):
             weights = weights * (
                 1.0 - 2.0 * (pd.util.hash_array(sampling.cluster) >> np.uint64(63))
             )
-        entries = weights, self.index(sampling), np.arange(len(weights) + 1)
+        entries = weights, self.of_rows(sampling), np.arange(len(weights) + 1)
         return sparse.csc_array(entries, (len(self.clusters), len(weights)))
 
     def products(self, rate: float, totals: np.ndarray, *, diagonal: bool = False) -> np.ndarray:

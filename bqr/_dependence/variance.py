@@ -1,14 +1,14 @@
 """The variance of a sum of scores, over rows that are correlated.
 
 A score in a direction of the weights is Σᵢ countᵢ·Σⱼ uᵢⱼ·xᵢᵀaⱼ, where uᵢⱼ is row i's score for its
-j-th curve, and aⱼ is how that direction moves the curve's weights. The scores u of two rows have the
+j-th curve, and aⱼ is how that direction moves the curve's weights. Two rows' scores u have the
 covariance Σ over kinds of (the kind's correlation)·(its covariance at one row).
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -73,19 +73,18 @@ class Dependence:
             ]
             ones = _times(features, totals[0], np.eye(features.size, 1))
             squares = own * factor_values(features, self.fitter.factors[:, factor]) ** 2
-            summed = 0.0
+            summed = np.zeros(kinds.shape[1:])
             for shape in {s for c in self.correlations for s in c if s.factor == factor}:
                 covariance = self._covariance(shape, kinds)
                 products = partial(self.fitter.cells.products, shape.rate)
                 total += score_covariance(in_cells, ones, covariance, constants, products)
                 summed += covariance
-            total -= score_covariance(
-                at_rows, np.ones((len(own), 1)), summed, constants, lambda v, w=squares: v.T * w @ v
-            )
+            alone = partial(_weighted_products, squares)
+            total -= score_covariance(at_rows, np.ones((len(own), 1)), summed, constants, alone)
         return total
 
     def effect_along(self, slopes: np.ndarray, is_scaled: bool, shares: np.ndarray) -> float:
-        """Return the mean design effect in some directions, for a score with these kinds' shares."""
+        """Return the mean design effect in some directions, for a score split by these shares."""
         (values,) = self.at_rows([(slopes, is_scaled)])
         alone = self.fitter.data.sample.counts @ (values * values).sum(axis=1)
         excess = self.excess([(slopes, is_scaled)], shares[:, None, None] / shares.sum())
@@ -120,12 +119,16 @@ def score_covariance(
     loadings = covariance[count:, :count] @ (axes[:, kept] / np.sqrt(values[kept]))
     total = np.zeros((curves[0].shape[1],) * 2)
     for root, loading in zip(roots.T, loadings.T, strict=True):
-        scores = sum(factor * curve for factor, curve in zip(root, curves, strict=True))
+        scores: Any = sum(factor * curve for factor, curve in zip(root, curves, strict=True))
         total += products(scores if constants is None else scores + ones * (loading @ constants))
     if constants is not None:
         rest = covariance[count:, count:] - loadings @ loadings.T
         total += products(ones).item() * (constants.T @ rest @ constants)
     return total
+
+
+def _weighted_products(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return values.T * weights @ values
 
 
 def _times(like: Features, totals: _Totals, weights: np.ndarray) -> np.ndarray:

@@ -148,9 +148,9 @@ def _move(
         sites = here.sites.towards(target, step)
         if fitted := proper_update(root, sites, here.update):
             break
-        if sites.nuisance_information.size and (raised := _raised(root, sites, here)):
-            if fitted := proper_update(root, sites := raised, here.update):
-                break
+        raised = _raised(root, sites, here) if sites.nuisance_information.size else None
+        if raised and (fitted := proper_update(root, sites := raised, here.update)):
+            break
         if share < SHORTEST_STEP:
             return here.prior, here.theta, here.sites, here.update, np.inf
         share /= 2

@@ -127,7 +127,7 @@ class DistributionModel:
         return JointFeatures(own, columns, slots, groups)
 
     def lifted(self, weights: np.ndarray) -> np.ndarray:
-        """Return each curve's weights in the whole design, for the columns of a matrix of weights."""
+        """Return each curve's weights in the whole design, for each column of `weights`."""
         in_groups, found = weights[self.shape[0] :].reshape(*self.shape[1:], weights.shape[1]), []
         for curve in self.curves:
             dense, own = weights[curve.columns], in_groups[:, curve.slots]

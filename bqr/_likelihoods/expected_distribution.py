@@ -5,7 +5,7 @@ is a nuisance parameter, which is integrated out by Laplace's method with the in
 rows would hold under the prior's law.
 
 On a long table the posterior is narrow, and to average over it changes little. So all the rows are
-read at the posterior mean alone, and a weighted sample gives what averaging adds, and the curvature.
+read at the posterior mean alone, and a weighted sample gives the rest, and the curvature.
 """
 
 from collections.abc import Iterator
@@ -95,10 +95,10 @@ class DistributionLikelihood:
         if not self.data.drawn.is_whole:
             at_mean = partial(_at_mean, noise, self.data.response, model.lifted_means(q))
             every_row, sampled = self.data.blocks.total(at_mean), at_mean(self.data.sample)
-            for sign, sums in ((power, every_row), (-power, sampled)):
-                value += sign * sums[0]
-                model.add_lifted_gradient(sign * sums[1], dense[:, 0], in_groups[..., 0])
-                dense[model.gamma, 0] += sign * sums[2]
+            for sign, totals in ((power, every_row), (-power, sampled)):
+                value += sign * totals[0]
+                model.add_lifted_gradient(sign * totals[1], dense[:, 0], in_groups[..., 0])
+                dense[model.gamma, 0] += sign * totals[2]
         root = q.root[model.gamma]
         value -= 0.5 * np.vdot(root, self.gamma_information(power) @ root)
         return Expected(
@@ -183,7 +183,7 @@ def _row_terms(
     # γ's information needs only the first few points, which are symmetric under y → −y.
     points, few = rule.shape[1], 4 if rule is GRID else 2
     lower = row_cholesky(covariances + LEAST_SD**2 * np.eye(3)[..., None])
-    value, by_gamma, products = 0.0, 0.0, 0.0
+    value, by_gamma, products = 0.0, np.zeros(len(CENTRES)), np.zeros((3 + len(CENTRES),) * 2)
     by_curves = np.empty((3, points, len(counts)))
     for rows in chunks(len(counts), points * len(ends), _POINTS_IN_CACHE):
         curves, weights = (

@@ -49,7 +49,7 @@ class Scores(NamedTuple):
         return self.noise.slopes * (np.concatenate(sums) @ _BY_INTERVAL)
 
     def by_gamma(self, first: int) -> np.ndarray:
-        """Return the slopes in γ, as (points, γ), at the `first` entries of the points' first axis."""
+        """Return the slopes in γ, as (points, γ), at the `first` sigma points of each row."""
         ends = len(self.interval)
         values = self.by_cubic[:, :, :first].reshape(4 * ends, -1).T
         intervals = self.interval[:, :first].reshape(ends, -1).T.astype(np.int32)

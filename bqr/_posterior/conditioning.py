@@ -22,8 +22,8 @@ from bqr._dependence.correlation import factor_values
 from bqr._likelihoods.distribution import LOG_SCALE
 from bqr._posterior.forecast import Forecast
 from bqr._posterior.gaussian_update import (
-    CurveError,
     BREAK_IN_SCALE,
+    CurveError,
     Solution,
     break_size,
     moved_scores,

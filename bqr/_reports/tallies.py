@@ -149,11 +149,12 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
     """Say where the curves miss the training rows: overall, along each input, and in pairs."""
     observed, taus = Observed.training(posterior, rows), posterior.taus
     if posterior.domain.has_ties:
-        marks, found = observed.marks(observed.curves(), _NEGLIGIBLE_MISS), []
+        marks = observed.marks(observed.curves(), _NEGLIGIBLE_MISS)
     else:
         bands = levels.bands(posterior, rows.frame, len(rows.y), taus, 0.5, False)
         sd = np.maximum(bands.sd, np.finfo(float).tiny ** 0.5)
-        marks, found = observed.marks(bands.mean, _NEGLIGIBLE_MISS, sd), []
+        marks = observed.marks(bands.mean, _NEGLIGIBLE_MISS, sd)
+    found = []
     checked = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
     budget = _FALSE_ALARM_RATE / (1 + len(checked))
     passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}

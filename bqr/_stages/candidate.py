@@ -105,7 +105,7 @@ class Candidate:
         model, (features, _, counts, _) = self.model, self.likelihood.sample
         prior, theta = self.fitted.prior, self.fitted.theta.copy()
         for place, first, _ in prior.student:
-            # The variance of Student-t heights is their mean square, which is more than the scale's.
+            # The variance of Student-t heights is their mean square, not the scale's square.
             inflation = (
                 1.0 if prior.inflation is None else prior.inflation[prior.positions(place)].mean()
             )

@@ -235,7 +235,7 @@ class _Reader:
         )
 
     def _found_bound(self, side: int, discrete: bool) -> float:
-        """Return an extreme that many rows sit on, or a natural bound that the rows press against."""
+        """Return an extreme that many rows sit on, or a natural bound that rows come up to."""
         (values, counts), (least, greatest) = self._inwards(side), self._range
         if len(values) > 1 and values[0] == self._range[side]:
             if self._is_heaped(side, discrete):
@@ -308,7 +308,7 @@ class _Reader:
             return Link()
         trial = TrialFit(self.design, exact.where(inner), domain.discrete * domain.step)
         if np.isfinite(high - low) and domain.discrete:
-            # On the logit scale, the two ends of a short scale would say only that u is beyond them.
+            # On the logit scale, a short scale's ends would say only that u is beyond them.
             return Link()
         if np.isfinite(high - low):
             return max(Link(), Link(low, high), key=trial.elbo)

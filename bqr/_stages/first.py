@@ -104,8 +104,8 @@ def combined(
 def with_other_uncertainty(candidate: Candidate, q: Gaussian) -> Gaussian:
     """Add what a Gaussian at one θ leaves out: the uncertainty of θ, and Student's heavier tails.
 
-    Errors go as s, so to integrate over s makes them Student's t, on the rows that the weights leave
-    spare. One degree of freedom is that of s itself.
+    Errors go as s, so to integrate over s makes them Student's t, on the rows that the weights
+    leave spare. One degree of freedom is that of s itself.
     """
     fitted, joint = candidate.fitted, candidate.joint
     more = hyperparameter_root(fitted.prior, fitted.theta, joint)

@@ -40,7 +40,7 @@ class Join(NamedTuple):
 
     @classmethod
     def of(cls, guide: Gaussian, prior: PriorRoot, score: ScoreMoments, error: Gaussian) -> "Join":
-        """Find the bracket in the normals of Σ = AAᵀ, where it is I + Aᵀ(J − H)A − MMᵀ for M = AᵀHR.
+        """Find the bracket in the normals of Σ = AAᵀ: I + Aᵀ(J − H)A − MMᵀ, for M = AᵀHR.
 
         It is factored by Cholesky's rule: the shared normals first, and then each group's own given
         those. Only what it would still tie between two groups is dropped.

@@ -188,7 +188,10 @@ class CalibratedLevel(Level):
         return seen * (mean * counts.sum() / (counts @ seen))
 
     def _holding(self, rows: Located) -> tuple[np.ndarray, np.ndarray]:
-        """Find the intervals that hold the quantile, with log τ/F(low) and log (1 − τ)/(1 − F(high))."""
+        """Find the intervals that hold the quantile, and their gaps to it on each side.
+
+        The gaps are log τ/F(low) and log (1 − τ)/(1 − F(high)).
+        """
         gaps = np.log([[self.tau], [1 - self.tau]]) - rows.log_tails
         (holds,) = (gaps > 0).all(axis=0).nonzero()
         return holds, gaps[:, holds]

@@ -67,7 +67,7 @@ class ScoreMoments:
 
 @dataclass(frozen=True)
 class PinballScore:
-    """The score τ − [y < f] of some `rows`, whose `noise` law and `dependence` stage 1 has fitted."""
+    """The score τ − [y < f] of some `rows`, with stage 1's `noise` law and `dependence`."""
 
     rows: LocatedRows
     noise: Noise
@@ -98,7 +98,7 @@ class PinballScore:
     def _moments(
         self, problem: Problem, level: CalibratedLevel, fit: Gaussian, kernel: Precision | None
     ) -> ScoreMoments:
-        """At a line, mix the `kernel` estimate with stage 1's, by the number of rows near the line."""
+        """At a line, mix the `kernel` estimate with stage 1's, by the rows near the line."""
         sample, rows, tau = self.rows.sample, problem.rows, problem.tau
         seen, weights = level.seen(sample), sample.block.sampling.weights
         curvature = smooth = variance = problem.sites.precision

@@ -4,7 +4,7 @@ g lies in the span of the terms already. The rest is fitted by penalised least s
 1/s², and its error is linear in the normals of stage 1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,7 +67,10 @@ class Projection:
     def _error(self, q: Quantile, by_logit: np.ndarray) -> Gaussian:
         """Add to the error of g the projections of those of log s, of k and of γ."""
         law, smoother = self._law, self._smoother
-        location, dense, in_groups, own = law.curves[LOCATION], 0.0, 0.0, 0.0
+        location = law.curves[LOCATION]
+        dense: Any = 0.0
+        in_groups: Any = 0.0
+        own: Any = 0.0
         for curve, slopes in ((law.curves[LOG_SCALE], q.value), (law.curves[SKEW], q.by_skew)):
             gram: Precision = self._grams[0].scaled(slopes[0])
             for other, slope in zip(self._grams[1:], slopes[1:], strict=False):

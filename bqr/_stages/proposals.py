@@ -1,4 +1,4 @@
-"""The designs that are worth trying after a fit: more terms, other foci, larger bases, and finer detail."""
+"""The designs to try after a fit: more terms, other foci, larger bases, and finer detail."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -20,7 +20,7 @@ from bqr._terms.refinement import LARGEST_BASIS, Refiner
 
 _FEWEST_TO_ADAPT = 8
 _FOCUS_LENGTHSCALE, _AMPLE = 0.4, 0.5
-"""Where a new focus's lengthscale starts, and the amplitude of a curve in which detail is sought."""
+"""Where a new focus's lengthscale starts, and the amplitude of a curve that may have detail."""
 _POINTS_A_HALF_CYCLE = 2.5
 
 
@@ -129,7 +129,8 @@ def _refocused(
 ) -> Iterator[Proposal]:
     """Give terms the foci that were chosen for a curve, beside those of the other curve."""
     design = changed = candidate.model.design
-    fit, name, theta = candidate.for_basis_check()[j], candidate.model.curves[j].name, {}
+    fit, name = candidate.for_basis_check()[j], candidate.model.curves[j].name
+    theta: dict[str, float] = {}
     for term in design.gp_terms:
         if term.name not in chosen:
             continue
@@ -156,7 +157,8 @@ def _refocused(
 def _with_waves(candidate: Candidate, refiner: Refiner, j: int, waves: dict[str, int]) -> Proposal:
     """Give each wave a basis that can hold it, and start from a lengthscale of half a cycle."""
     design = changed = candidate.model.design
-    theta, name = {}, candidate.model.curves[j].name
+    name = candidate.model.curves[j].name
+    theta: dict[str, float] = {}
     for term in design.gp_terms:
         if term.name in waves:
             size = int(_POINTS_A_HALF_CYCLE * waves[term.name])

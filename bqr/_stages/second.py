@@ -33,7 +33,7 @@ _ROWS_FOR_A_DEPARTURE, _POWER = 10, 1.5
 
 
 class Posed(NamedTuple):
-    """One τ's `problem` on the sample, how to pose it on other rows, and its prior mean's `error`."""
+    """One τ's `problem` on the sample, its `level` for other rows, and its prior mean's `error`."""
 
     problem: Problem
     level: CalibratedLevel

@@ -54,8 +54,8 @@ class TrialFit:
     def elbo(self, link: Link) -> float:
         """Return a lower bound on the log density of y, if the model holds on a link's scale.
 
-        With Student's t as a scale mixture of normals, a row adds log t(√(r² + v)/s) − log s, for its
-        residual r and the posterior variance v. The link adds its Jacobian.
+        With Student's t as a scale mixture of normals, a row adds log t(√(r² + v)/s) − log s,
+        for its residual r and the posterior variance v. The link adds its Jacobian.
         """
         features, counts, prior, nu = self._features, self._counts, self._prior, _DEGREES_OF_FREEDOM
         u, log_slopes = link(self._y), link.log_derivative(self._y)

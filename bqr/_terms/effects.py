@@ -49,7 +49,7 @@ def isolated(
         kept = sorted({*kept, *gaps})
     matrix = _selection(design, own)
     if isinstance(first, LinearTerm):
-        # The intercept's effect is the mean of all the linear terms, and each of those loses its own.
+        # The intercept's effect is the mean of all the linear terms, and each loses its own.
         linear = [j for j, term in enumerate(design.terms) if isinstance(term, LinearTerm)]
         mean = means @ _selection(design, linear) if own == [0] else -means @ matrix
         matrix = sparse.vstack([sparse.csr_array(mean[None]), matrix[1:]], "csr")
@@ -162,7 +162,7 @@ def _height_term(design: Design, gp: GPTerm) -> int:
 
 
 def _gp_means(design: Design, means: np.ndarray, among: Iterable[int]) -> sparse.csr_array:
-    """Map the weights to those of linear terms that stand for the training means of some GP terms."""
+    """Map the weights to those of linear terms that stand for some GP terms' training means."""
     rows, columns, values = [np.empty(0, int)], [np.empty(0, int)], [np.empty(0)]
     for j in among:
         term = design.terms[j]
@@ -190,6 +190,6 @@ def _positions(design: Design, terms: Iterable[int]) -> np.ndarray:
 
 
 def _selection(design: Design, terms: Iterable[int]) -> sparse.csr_array:
-    """Return the diagonal matrix that keeps the weights of some terms, and puts zero for the rest."""
+    """Return the diagonal matrix that keeps some terms' weights, and makes the rest zero."""
     kept = _positions(design, terms)
     return sparse.csr_array((np.ones(len(kept)), (kept, kept)), (design.size, design.size))

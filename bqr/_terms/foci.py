@@ -117,13 +117,13 @@ class FocusSearch:
         self.rest = lower @ lower.T - kernel
         self._hyperpriors: dict[int, LogDensity] = {}
 
-    def run(self, curves: int, close: float) -> list[Focused]:
+    def run(self, curves: int, whole_margin: float) -> list[Focused]:
         """Return the foci that are worth a fit: better ones, and then any that are close.
 
-        Of so many `curves` in the formula, each has its share of the margin `close`, so that the
+        Of so many `curves` in the formula, each has its share of the `whole_margin`, so that the
         number of fits does not grow with theirs.
         """
-        price, margin = _PRICE + np.log(curves), close / curves
+        price, margin = _PRICE + np.log(curves), whole_margin / curves
         best = now = self.now
         close: list[Focused] = []
         if now.foci:

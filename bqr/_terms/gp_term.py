@@ -300,7 +300,7 @@ class GPTerm(Term):
         return TermCovariance(np.array(amplitudes), np.array(lengthscales))
 
     def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
-        """Add the fits' covariances. A fit that lacks a focus does not vary along its coordinate."""
+        """Add the fits' covariances. A fit without a focus is flat along its coordinate."""
         count, amplitudes, lengthscales = len(self.lengthscale_units()), [], []
         for part, share in zip(parts, shares, strict=True):
             for amplitude, own in zip(part.amplitudes, part.lengthscales, strict=True):

@@ -22,7 +22,7 @@ def projected(design: Design, draws: np.ndarray) -> np.ndarray:
     """Move each row of `draws` to the nearest weights at which the monotone terms are so."""
     draws = draws.copy()
     for term, columns in zip(design.terms, design.columns, strict=True):
-        if term.direction:
+        if term.direction and term.mixing is not None:
             mixing = term.direction * term.mixing
             draws[:, columns] = _rising(draws[:, columns] @ mixing.T) @ np.linalg.inv(mixing).T
     return draws
@@ -37,7 +37,7 @@ def mode(design: Design, draws: np.ndarray) -> tuple[np.ndarray, dict[str, float
     """
     weights, distances = draws.mean(axis=0), {}
     for term, columns in zip(design.terms, design.columns, strict=True):
-        if term.direction:
+        if term.direction and term.mixing is not None:
             steps = term.direction * np.diff(draws[:, columns] @ term.mixing.T)
             is_overshoot = _is_overshoot(term.direction * draws[:, columns].mean(axis=0))
             steps /= steps.std(axis=0)
