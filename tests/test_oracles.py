@@ -202,3 +202,11 @@ def test_a_trend_left_in_a_series_does_not_inflate_the_noise():
     formula = "demand ~ gp(temp) + gp(year_pos, period=1) + weekday + holiday"
     below = bqr.Model(formula, load, [0.1, 0.9], serial="date").fit().summary()["share_below"]
     assert 0.02 < below.iloc[0] < 0.2 and 0.8 < below.iloc[1] < 0.99
+
+
+def test_few_clusters_leave_the_lines_of_least_pinball_loss():
+    rng, g = np.random.default_rng(0), np.arange(200) // 20
+    x = rng.normal(size=10)[g] + 0.3 * rng.normal(size=200)
+    data = {"x": x, "g": g, "y": x + rng.normal(size=10)[g] + 0.3 * rng.normal(size=200)}
+    below = bqr.Model("y ~ x", data, [0.1, 0.9], cluster="g").fit().summary()["share_below"]
+    assert np.abs(below - [0.1, 0.9]).max() < 0.03

@@ -117,7 +117,9 @@ class SecondStage:
     def _level(self, tau: float, projected: Projected) -> CalibratedLevel:
         """Set σ = c/p."""
         c, counts, noise = tau * (1 - tau), self.rows.sample.block.counts, self.law.noise
-        shared = tau, projected.mean, noise, 1 / self._score.design_effect(tau)
+        # Lines have no amplitude to learn, and a tempered loss would only bias their mean outwards.
+        power = 1.0 if self.design.is_linear else 1 / self._score.design_effect(tau)
+        shared = tau, projected.mean, noise, power
         if self.design.has_line:
             return CalibratedLevel(*shared, c * counts.sum() / (counts @ projected.density))
         nodes = self._projection.skews
