@@ -40,7 +40,7 @@ def test_a_quantile_beyond_all_follow_up_is_flagged_also_without_the_rows(fit, t
     assert np.nanmax(solid) <= 2 < np.nanmax(faint)
     assert "beyond the data" in legend(ax)
     (finding,) = fit.diagnose()
-    assert "0.9 the quantile lies beyond all follow-up" in finding
+    assert "0.9 the quantile lies above every time that was followed up" in finding
 
 
 def test_a_quantile_under_every_limit_is_flagged(data):
