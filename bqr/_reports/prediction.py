@@ -278,14 +278,14 @@ def predict_draws(
     table, rng = as_table(new), np.random.default_rng(seed)
     posterior, frame, complete = read(posterior, table)
     rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
-    posterior = for_levels(posterior, levels)
-    domain, taus = posterior.domain, len(posterior.taus)
+    domain = posterior.domain
     is_fitted = quantiles is None and not posterior.averaged and not any(domain.masses)
     # At other levels, the warp holds several arrays of the result's size at once.
-    values_a_draw = max(
-        rows * (taus + 8 * len(levels) * (not is_fitted)), taus * posterior.design.dense_size
-    )
-    check_drawn_values(_draw_count(posterior, draws) * values_a_draw)
+    warped = 8 * len(levels) * (not is_fitted)
+    # The limit is checked before the work of fitting the ladder, and again with its levels.
+    _check_room(posterior, draws, rows, warped)
+    posterior = for_levels(posterior, levels)
+    _check_room(posterior, draws, rows, warped)
     drawn = posterior.draw_weights(rng, draws)
     if is_fitted:
         values = np.moveaxis(posterior.draws(frame, rows, drawn, rng), 2, 0)
@@ -297,6 +297,12 @@ def predict_draws(
     values = restore_rows(np.moveaxis(transform.quantiles(values), 0, 2), complete)
     last = {"tau": transform.levels(levels), "obs": labels_of(table)}
     return labelled(values, ["chain", "draw"], last, "f")
+
+
+def _check_room(posterior: Posterior, draws: int | None, rows: int, more_a_row: int) -> None:
+    taus = len(posterior.taus)
+    values_a_draw = max(rows * (taus + more_a_row), taus * posterior.design.dense_size)
+    check_drawn_values(_draw_count(posterior, draws) * values_a_draw)
 
 
 def _draw_count(posterior: Posterior, draws: int | None) -> int:
