@@ -46,7 +46,7 @@ class Response:
 
     def interval(self, rows: Rows) -> np.ndarray:
         """Return each row's standardised (low, high], as (2, rows). Equal ends are exact."""
-        ends = np.array([rows.y, rows.y]) if rows.ends is None else rows.ends.copy()
+        ends = rows.intervals.copy()
         if self.tied.size:
             nearest = np.minimum(np.searchsorted(self.tied, rows.y), len(self.tied) - 1)
             reach = self.rounding[nearest] * (self.tied[nearest] == ends).all(axis=0)
@@ -77,10 +77,7 @@ def _ties(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     if (exact := rows.exact) is None:
         return np.empty(0), np.empty(0), np.empty(0)
-    ordered = exact.y_quantiles
-    (last,) = np.nonzero(np.append(ordered.values[1:] > ordered.values[:-1], True))
-    values, below = ordered.values[last], np.append(0, ordered.cumulative[last])
-    counts = np.diff(below)
+    values, counts = exact.y_quantiles.tally()
     (tied,) = np.nonzero(counts >= max(_FEWEST_TIED, rows.total**0.5 / 2) - 1e-9)
     if len(values) == 1:
         return np.empty(0), np.empty(0), np.empty(0)

@@ -16,6 +16,11 @@ class SampleQuantiles:
         self.cumulative = np.cumsum(counts)
         self.total = float(self.cumulative[-1])
 
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the distinct values, ascending, and the total weight of each."""
+        (last,) = np.nonzero(np.append(self.values[1:] > self.values[:-1], True))
+        return self.values[last], np.diff(self.cumulative[last], prepend=0)
+
     def __call__(self, levels: np.ndarray) -> np.ndarray:
         """Interpolate between the order statistics, the k-th of which stands at (k − ½)/n."""
         if self._unweighted:

@@ -178,9 +178,7 @@ class _Reader:
         """The distinct values of the rows that are not censored, and the count of each."""
         if (exact := self.source.rows.exact) is None:
             return np.empty(0), np.empty(0)
-        values, cumulative = exact.y_quantiles.values, exact.y_quantiles.cumulative
-        (last,) = np.nonzero(np.append(values[1:] > values[:-1], True))
-        return values[last], np.diff(cumulative[last], prepend=0)
+        return exact.y_quantiles.tally()
 
     def _refuse(self, value: tuple[float, Any], why: str) -> ValueError:
         return ValueError(f"{self._name!r} is {value[0]:g} in the row with index {value[1]}, {why}")

@@ -11,6 +11,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from bqr._data.plausibility import hashes
+from bqr._data.sampler import row_hashes
 from bqr._data.source import RowSource
 from bqr._dependence.measurement import correlation_fitter, covariances_by_kind, measure
 from bqr._dependence.variance import Dependence, score_covariance
@@ -71,12 +73,9 @@ def effect_of_copies(source: RowSource) -> float:
     counts = rows.sampling.frequencies(rows.counts)
     if not source.at_hand.is_whole or (counts.max() <= 1 + 1e-9 and np.diff(ordered).all()):
         return 1.0
-    inputs = np.zeros(len(rows.y), dtype=np.uint64)
-    for values in rows.frame.values():
-        inputs = pd.util.hash_array(inputs) ^ pd.util.hash_array(values)
+    inputs = hashes(list(rows.frame.values()), slice(None), len(rows.y))
     cells, copies = (
-        np.bincount(pd.factorize(keys)[0], counts)
-        for keys in (inputs, pd.util.hash_array(inputs) ^ pd.util.hash_array(rows.y))
+        np.bincount(pd.factorize(keys)[0], counts) for keys in (inputs, row_hashes(rows))
     )
     pairs, alike = (sizes @ np.maximum(sizes - 1, 0) for sizes in (cells, copies))
     effect = 1 + alike**2 / (pairs * counts.sum()) if alike >= 1 else 1.0
