@@ -49,7 +49,7 @@ LINES = "y ~ x + " + " + ".join(f"z{j}" for j in range(12))
 STEPS = [
     Step("uncertainty of θ", (first, "hyperparameter_root", no_uncertainty), 40),
     Step("Student's t", (first, "student_factor", lambda _: 1.0), 10, np.positive),
-    Step("averaging designs", (selection, "CLOSE", 0.0), 400, peak),
+    Step("averaging designs", (selection, "AVERAGING_MARGIN", 0.0), 400, peak),
     Step("copies of rows", (first, "effect_of_copies", lambda _: 1.0), 40, copies=5),
     Step("leverage", (levels, "without_leverage", lambda ends, *_: ends), 40),
     Step("thin tails, curves", (second, "_POWER", 0.0), 100, taus=(0.01, 0.99)),

@@ -25,7 +25,7 @@ from bqr._model import Model
 from bqr._reports.partitioned import response_columns
 from bqr._reports.prediction import check_probability
 from bqr._runtime import replacing
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 from bqr._version import __version__
 
 _OUTPUTS = ("summary.csv", "predictions.csv", "fit.nc", "fit.png")

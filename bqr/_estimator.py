@@ -18,9 +18,9 @@ from bqr._errors import unknown, warn
 from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import check_levels, check_weights, merge_rows
 from bqr._model import Model
+from bqr._terms.factors import is_constant
 from bqr._terms.gp_binding import MOST_LENGTHSCALES
 from bqr._terms.kernels import KERNELS
-from bqr._terms.terms import is_constant
 
 _ON_DASK = "Use bqr.Model, which takes a Dask DataFrame, or call .compute() first."
 _NUMBERS: dict[str, Any] = {"dtype": float, "ensure_all_finite": "allow-nan"}

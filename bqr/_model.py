@@ -30,8 +30,9 @@ from bqr._stages.search import first_design
 from bqr._terms.binding import bind, with_curves_in_offsets
 from bqr._terms.collinearity import collinear_terms
 from bqr._terms.dot import with_columns
-from bqr._terms.formula import Formula, parse
+from bqr._terms.formula import Formula
 from bqr._terms.hyperpriors import main_hyperpriors
+from bqr._terms.parser import parse
 from bqr._terms.user_priors import checked_priors
 from bqr._writing import Writer
 

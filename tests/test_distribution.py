@@ -10,7 +10,7 @@ from scipy import special, stats
 import bqr
 from bqr._data.transform import Transform
 from bqr._likelihoods.noise import CENTRES, Noise, normal_score, unwarp
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 
 TAUS = [0.1, 0.5, 0.9]
 NEW = pd.DataFrame({"x": [0.2, 0.5, 0.8]}, index=list("pqr"))

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 import bqr
 from bqr._maths.gaussian import update
 from bqr._stages import candidate
-from bqr._terms.foci import Focused, FocusSearch, TermLikelihood
+from bqr._terms.foci import FociChoice, FocusSearch, TermLikelihood
 from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.kernels import Focus
 
@@ -121,7 +121,7 @@ def test_the_search_has_the_right_gradient():
     def objective(step):
         widths = np.array([0.05, 0.2])
         places = map(Focus, [0.1, -0.3] + widths * step[4:6], widths * np.exp(step[6:]))
-        return search.objective(Focused(tuple(places), np.array([0, -1, -0.5, 0.3]) + step[:4]))
+        return search.objective(FociChoice(tuple(places), np.array([0, -1, -0.5, 0.3]) + step[:4]))
 
     expected = [(objective(h)[0] - objective(-h)[0]) / 2e-4 for h in 1e-4 * np.eye(8)]
     assert_allclose(objective(np.zeros(8))[1]()[0], expected, rtol=1e-4, atol=1e-5)
@@ -129,11 +129,11 @@ def test_the_search_has_the_right_gradient():
 
 def test_the_search_ends_where_a_general_optimiser_does():
     search = focus_search()
-    start = Focused((Focus(0.1, 0.1),), np.array([0.0, -1.0, -0.5]))
+    start = FociChoice((Focus(0.1, 0.1),), np.array([0.0, -1.0, -0.5]))
     found = search._optimised(start)
 
     def cost(v):
-        return -search.objective(Focused((Focus(v[3], np.exp(v[4])),), v[:3]))[0]
+        return -search.objective(FociChoice((Focus(v[3], np.exp(v[4])),), v[:3]))[0]
 
     here = [*found.theta, found.foci[0].centre, np.log(found.foci[0].width)]
     best = optimize.minimize(cost, here, bounds=optimize.Bounds(*search._limits(start)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bqr
 from bqr._data.expressions import quote
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 
 RANDOM = np.random.default_rng(0)
 ROWS = 240

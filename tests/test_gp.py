@@ -10,17 +10,10 @@ from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, Matern
 import bqr
 from bqr._engines.evidence import derivatives, hyperparameter_root, improve
 from bqr._maths.gaussian import update
-from bqr._terms.bases import (
-    Basis,
-    InducingBasis,
-    Kriging,
-    SplineBasis,
-    Stencil,
-    TermCovariance,
-    distinct_rows,
-)
+from bqr._terms.bases import Basis, InducingBasis, SplineBasis, distinct_rows
 from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.kernels import KERNELS, Geometry
+from bqr._terms.kriging import Kriging, Stencil, TermCovariance
 
 SMOOTHNESS = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
 

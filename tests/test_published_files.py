@@ -18,7 +18,7 @@ from bqr._data.expressions import Expression, Factor
 from bqr._data.files import compression
 from bqr._data.variables import Variable
 from bqr._errors import BqrWarning
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -12,7 +12,7 @@ from scipy import stats
 
 import bqr
 from bqr._cli import main
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 
 TAUS = np.array([0.1, 0.5, 0.9])
 Z = stats.norm.ppf(TAUS)[:, None]

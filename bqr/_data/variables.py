@@ -380,3 +380,8 @@ def _refuse_text(name: str, levels: pd.Index, *, numeric: bool) -> None:
             f"Column {name!r} holds text or categories ({listing(text[:3])}), where numbers or "
             f"dates are needed. A category can be a term of its own, or the by= of a gp()."
         )
+
+
+def take(frame: Frame, rows: np.ndarray | slice) -> Frame:
+    """Select rows of a frame."""
+    return {factor: values[rows] for factor, values in frame.items()}

@@ -18,9 +18,9 @@ from bqr._maths.precision import flatten
 from bqr._terms import hyperpriors
 from bqr._terms.components import Scaled
 from bqr._terms.design import Design, WeightMap
+from bqr._terms.hyperpriors import Hyperpriors
 from bqr._terms.kernels import Geometry
 from bqr._terms.prior import Hyperparameter, Place, Prior
-from bqr._terms.terms import Hyperpriors
 
 LOCATION, LOG_SCALE, SKEW = range(3)
 """The places of the curves."""

@@ -9,7 +9,7 @@ from bqr._likelihoods.distribution import limited
 from bqr._likelihoods.noise import Noise
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian
-from bqr._terms.bases import TermCovariance
+from bqr._terms.kriging import TermCovariance
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from scipy.special import ndtr, ndtri
 
 from bqr._data.domain import LOWER, UPPER
 from bqr._data.sampling import Sampling
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._dependence.correlation import factor_values
 from bqr._likelihoods.distribution import LOG_SCALE
 from bqr._posterior.forecast import Forecast
@@ -33,7 +33,6 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.predictive import Predictive, Update, predictives
 from bqr._posterior.quantile_table import SCORES, QuantileTable
 from bqr._posterior.response_forecast import mass_table
-from bqr._terms.terms import take
 
 MOST_GIVEN = 1000
 _NEAREST, _NEAREST_AHEAD = 200, 60

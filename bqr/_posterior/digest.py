@@ -4,11 +4,10 @@ import numpy as np
 
 from bqr._data.expressions import Expression, Factor
 from bqr._data.rows import Rows
-from bqr._data.variables import Variable, is_missing
+from bqr._data.variables import Variable, is_missing, take
 from bqr._maths.linalg import chunks
 from bqr._posterior.record import Digest, Record
 from bqr._terms.design import Design
-from bqr._terms.terms import take
 
 
 def inputs(design: Design) -> list[Variable]:

@@ -15,13 +15,12 @@ import numpy as np
 from scipy.special import expit
 
 from bqr._data.censoring import stand_in
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.precision import flatten
 from bqr._posterior.correlation import normal_sites
 from bqr._posterior.quantile_table import QuantileTable
 from bqr._posterior.row_map import RowMap
-from bqr._terms.terms import take
 
 _STEPS = 0.8 / (1 + np.arange(16) / 8)
 """They shorten, so that the iteration also settles at a sharp edge of the noise's density."""

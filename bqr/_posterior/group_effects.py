@@ -16,8 +16,8 @@ from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.law import Law
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.precision import flatten
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
+from bqr._terms.kriging import TermCovariance
 
 _MOST_GROUPS = 1000
 _GROUPS_FOR_A_SHAPE = 25

@@ -21,8 +21,8 @@ from bqr._posterior.tails import tails_of
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._runtime import blas_threads
 from bqr._stages.second import Posed, SecondStage
-from bqr._terms.bases import TermCovariance
 from bqr._terms.gap_variances import with_gap_variances
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Prior
 
 _ROWS_BEYOND, _LEAST_REACH = 10, 0.05

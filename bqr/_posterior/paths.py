@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from bqr._data.sampling import Sampling
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._dependence.correlation import factor_values
 from bqr._posterior.conditioning import Conditioning
 from bqr._posterior.forecast import affordable
@@ -20,7 +20,6 @@ from bqr._posterior.predictive import Predictive, for_forecasts, predictives
 from bqr._posterior.quantile_table import between_levels
 from bqr._posterior.row_map import RowMap
 from bqr._posterior.weights import DrawnWeights
-from bqr._terms.terms import take
 
 _MOST_WEIGHT_DRAWS = 4 * DEFAULT_DRAWS
 """Further paths use these draws of the weights again, with other noise."""

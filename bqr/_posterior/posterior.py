@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from bqr._data.domain import Domain
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._likelihoods.law import Law
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import chunks
@@ -22,9 +22,8 @@ from bqr._posterior.row_map import NewRows, RowMap
 from bqr._posterior.support import Support
 from bqr._posterior.tails import Tails
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
-from bqr._terms.terms import take
+from bqr._terms.kriging import TermCovariance
 
 if TYPE_CHECKING:
     from bqr._posterior.ladder import Ladder

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import logit, ndtr, ndtri
 
 from bqr._data.domain import LOWER, UPPER
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.noise import logit_of_score, normal_score
 from bqr._maths.linalg import chunks, row_norms
@@ -23,7 +23,6 @@ from bqr._posterior.levels import mapped
 from bqr._posterior.posterior import Bands, Posterior
 from bqr._posterior.quantile_table import QuantileTable
 from bqr._posterior.response_forecast import ResponseForecast, chance_above, inner_logits
-from bqr._terms.terms import take
 
 _CELLS, _CELLS_PER_ROW = 2**20, 300
 _MOST_SCALE_ERROR, _MOST_IN_A_STRAIGHT_TAIL = 0.5, 0.15

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from bqr._data.domain import LOWER, UPPER
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._likelihoods.noise import CENTRES, Noise, logit_of_score, unwarp
 from bqr._maths.linalg import chunks
 from bqr._posterior import forecast
@@ -21,7 +21,6 @@ from bqr._posterior.ladder import with_ladder
 from bqr._posterior.population import CELLS_PER_ROW
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.quantile_table import SCORES, QuantileTable
-from bqr._terms.terms import take
 
 _CELLS = 2**20
 _LEAST_SHARE = 1e-12

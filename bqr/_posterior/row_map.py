@@ -10,9 +10,9 @@ from bqr._data.variables import Frame
 from bqr._maths.features import Features, as_array
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.draws import Draws
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
-from bqr._terms.terms import Beyond
+from bqr._terms.kriging import TermCovariance
+from bqr._terms.terms import Extrapolation
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class RowMap:
     design: Design
     local: Features
     groups: np.ndarray
-    beyond: dict[int, Beyond]
+    beyond: dict[int, Extrapolation]
     covariances: list[TermCovariance]
     averaged: tuple[int, ...]
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bqr._data.rows import Rows
+from bqr._data.variables import take
 from bqr._errors import ConvergenceWarning, listing, warn
 from bqr._maths.linalg import thin
 from bqr._posterior import levels
@@ -16,7 +17,6 @@ from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 from bqr._terms.collinearity import collinear_terms
 from bqr._terms.design import Design
-from bqr._terms.terms import take
 
 _CLEARLY_NEGATIVE = 0.02
 """In sds of y. The curve must also be below zero by its own sd."""

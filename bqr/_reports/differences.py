@@ -8,7 +8,7 @@ import pandas as pd
 
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._errors import listing
 from bqr._maths.linalg import chunks
 from bqr._posterior import levels
@@ -27,7 +27,6 @@ from bqr._reports.prediction import (
     restore_rows,
     summarise_draws,
 )
-from bqr._terms.terms import take
 
 _CELLS = 2**22
 _MOST_PAIRS = 200

@@ -13,7 +13,7 @@ from bqr._data.plausibility import warn_of_other_units
 from bqr._data.sampling import Sampling
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._errors import warn
 from bqr._likelihoods.noise import normal_score
 from bqr._posterior import levels, paths
@@ -39,7 +39,6 @@ from bqr._reports.prediction import (
     summarise_draws,
     tabulate,
 )
-from bqr._terms.terms import take
 
 if TYPE_CHECKING:
     import xarray as xr

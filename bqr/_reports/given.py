@@ -10,14 +10,13 @@ import pandas as pd
 from bqr._data.expressions import Expression, Factor
 from bqr._data.sampling import Sampling
 from bqr._data.tables import as_table, column
-from bqr._data.variables import Frame, Variable, is_missing, level_label
+from bqr._data.variables import Frame, Variable, is_missing, level_label, take
 from bqr._errors import listing, warn
 from bqr._lazy import refuse_lazy
 from bqr._posterior.conditioning import Conditioning, Evidence
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.predictive import Predictive, for_forecasts, predictives
 from bqr._reports.prediction import has_column, read, require_law
-from bqr._terms.terms import take
 
 _NO_CORRELATION = (
     "This fit was saved by an earlier release without its rows, so it does not know how its noise "

@@ -4,7 +4,7 @@ import pandas as pd
 
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._posterior.posterior import Posterior
-from bqr._terms.groups import describe_population
+from bqr._terms.group_variances import describe_population
 
 
 def variance_components(posterior: Posterior) -> pd.DataFrame:

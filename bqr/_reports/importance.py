@@ -5,14 +5,13 @@ import pandas as pd
 from scipy.special import chdtrc
 
 from bqr._data.rows import Rows
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import GaussianWeights
 from bqr._reports.effects import effect
 from bqr._reports.prediction import INTERVAL, check_probability, summarise_draws
 from bqr._terms.effects import effect_names
-from bqr._terms.terms import take
 
 _MOST_ROWS, _MOST_ROWS_OF_GROUPS = 10_000, 400
 _DRAWS = 2000

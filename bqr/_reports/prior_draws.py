@@ -9,8 +9,8 @@ from bqr._data.tables import as_table
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.weights import DrawnWeights
 from bqr._reports.prediction import predict_draws
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.monotone import projected
 from bqr._terms.prior import Prior
 

@@ -10,7 +10,7 @@ import pandas as pd
 from bqr._data.expressions import Expression, Factor
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Variable, is_missing
+from bqr._data.variables import Variable, is_missing, take
 from bqr._errors import unknown
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import inputs
@@ -18,7 +18,6 @@ from bqr._posterior.posterior import Posterior
 from bqr._reports.prediction import AS_FITTED, Curves, curves
 from bqr._reports.slopes import Slopes
 from bqr._terms.design import Design
-from bqr._terms.terms import take
 
 Values = Mapping[Variable, Any]
 """The values of some inputs, as `Variable.read` gives them."""

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Frame, Variable
+from bqr._data.variables import Frame, Variable, take
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.forecast import Sample
@@ -23,7 +23,6 @@ from bqr._reports import prediction
 from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
 from bqr._reports.prediction import Curves
 from bqr._terms.slopes import differentiated
-from bqr._terms.terms import take
 
 _FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
 """A difference spans this share of an input's range, or less where the curve has finer detail."""

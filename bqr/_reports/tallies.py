@@ -11,7 +11,7 @@ from bqr._data.expressions import quote
 from bqr._data.rows import Rows
 from bqr._data.sampling import Sampling, read_sampling
 from bqr._data.tables import as_table
-from bqr._data.variables import Frame, Variable, is_missing
+from bqr._data.variables import Frame, Variable, is_missing, take
 from bqr._errors import listing, warn
 from bqr._posterior import levels
 from bqr._posterior.digest import inputs
@@ -21,7 +21,6 @@ from bqr._reports import shares
 from bqr._reports.prediction import check_count, check_probability, has_column, read
 from bqr._reports.slices import describe_value, find_input
 from bqr._terms.gp_binding import MOST_CURVES
-from bqr._terms.terms import take
 
 _FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)
 _MOST_CHECKED_LEVELS, _MOST_PAIRED_LEVELS, _MOST_PAIRED_INPUTS = 100, 10, 15

@@ -20,9 +20,9 @@ from bqr._maths.gaussian import Gaussian, Sites, Update, update
 from bqr._stages.start import least_squares_start
 from bqr._terms import foci
 from bqr._terms.design import Design
+from bqr._terms.hyperpriors import Hyperpriors
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
-from bqr._terms.refinement import Fitted, kernels_of
-from bqr._terms.terms import Hyperpriors
+from bqr._terms.refinement import FittedCurve, kernels_of
 
 STOPPING = Stopping(tolerance=0.1, max_iterations=200, tolerance_per_weight=0.003)
 LONG_STOPPING = Stopping(tolerance=0.5, max_iterations=200, tolerance_per_weight=0.01)
@@ -125,12 +125,14 @@ class Candidate:
         """Return the means of the curves at some rows, with shape (curves, rows)."""
         return limited(features.dot(self.model.lifted_means(self.fitted.posterior)).T.copy())
 
-    def for_basis_check(self) -> list[Fitted]:
+    def for_basis_check(self) -> list[FittedCurve]:
         """Describe g and log s. A curve's first weight is its intercept."""
         information = self.fitted.sites.precision.dense.diagonal() / self.likelihood.data.total
         count, theta = self.fitted.update.degrees_of_freedom(), self.fitted.theta
         return [
-            Fitted(kernels_of(c.prior, theta[c.entries]), information[c.columns.start], count, size)
+            FittedCurve(
+                kernels_of(c.prior, theta[c.entries]), information[c.columns.start], count, size
+            )
             for c, size in zip(self.model.curves, (None, scale_basis_size), strict=False)
             if c.lift is None or not self.model.location_hyperpriors.only_location
         ]

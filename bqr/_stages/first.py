@@ -21,8 +21,8 @@ from bqr._stages.proposals import patterns
 from bqr._stages.selection import select_designs
 from bqr._stages.tempering import adjust_for_sampling, effect_of_copies, tempered
 from bqr._terms.design import Design
+from bqr._terms.hyperpriors import Hyperpriors
 from bqr._terms.refinement import Refiner
-from bqr._terms.terms import Hyperpriors
 
 _FIRST_ROWS, _FIRST_ROWS_A_WEIGHT, _FIRST_ROWS_A_CELL = 2500, 10, 40
 _LONG_TABLE = 100_000

@@ -13,9 +13,9 @@ from bqr._stages.first import FirstStage, fit_distribution
 from bqr._stages.join import Join
 from bqr._stages.second import SecondStage
 from bqr._stages.uncalibrated import fit_uncalibrated
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
 from bqr._terms.hyperpriors import main_hyperpriors
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Hyperparameter
 from bqr._terms.user_priors import sigma_prior
 from bqr.priors._families import Family

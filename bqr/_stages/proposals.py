@@ -12,8 +12,8 @@ from bqr._likelihoods.residuals import levels, normal_scores, spread_scores, wit
 from bqr._stages.candidate import Candidate, Proposal
 from bqr._stages.search import extended_designs
 from bqr._terms.design import Design
-from bqr._terms.foci import MOST_FOCI, Focused, FocusSearch, TermLikelihood
-from bqr._terms.gp_term import ENDLESS
+from bqr._terms.foci import MOST_FOCI, FociChoice, FocusSearch, TermLikelihood
+from bqr._terms.gp_prior import FLAT_LENGTHSCALE
 from bqr._terms.kernels import Focus
 from bqr._terms.patterns import Pattern, find_pattern
 from bqr._terms.refinement import LARGEST_BASIS, Refiner
@@ -119,13 +119,13 @@ def _with_peaks(
             own = [f for f in term.basis.geometry.foci if f.of_spread == (j != LOCATION)]
             if len(term.basis.geometry.foci) < MOST_FOCI:
                 theta = np.log([_AMPLE, 1.0, *[_FOCUS_LENGTHSCALE] * (1 + len(own))])
-                chosen[term.name] = Focused((*own, peaks[term.name]), theta)
+                chosen[term.name] = FociChoice((*own, peaks[term.name]), theta)
     for proposal in _refocused(candidate, refiner, j, chosen):
         yield proposal._replace(fresh=j == LOCATION)
 
 
 def _refocused(
-    candidate: Candidate, refiner: Refiner, j: int, chosen: dict[str, Focused]
+    candidate: Candidate, refiner: Refiner, j: int, chosen: dict[str, FociChoice]
 ) -> Iterator[Proposal]:
     """Give terms the foci that were chosen for a curve, beside those of the other curve."""
     design = changed = candidate.model.design
@@ -136,7 +136,7 @@ def _refocused(
             continue
         found, of_spread = chosen[term.name], j != LOCATION
         at_foci = {
-            focus: length if of_spread else ENDLESS
+            focus: length if of_spread else FLAT_LENGTHSCALE
             for focus, length in zip(
                 term.basis.geometry.foci, fit.kernels[term.name][2:], strict=True
             )

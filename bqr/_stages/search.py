@@ -19,7 +19,7 @@ from scipy.special import ndtri
 
 from bqr._data.rows import Rows
 from bqr._data.source import RowSource
-from bqr._data.variables import Frame
+from bqr._data.variables import Frame, take
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
@@ -33,7 +33,6 @@ from bqr._terms import extensions
 from bqr._terms.design import Design
 from bqr._terms.extensions import Extension, Odds
 from bqr._terms.hyperpriors import main_hyperpriors
-from bqr._terms.terms import take
 
 _SCORES = np.linspace(-2.5, 2.5, 15)
 _AMPLITUDES, _LOG_MASSES = 0.2 * np.exp(1.5 * _SCORES), -(_SCORES**2) / 2 - np.log(7.0)

@@ -25,8 +25,8 @@ from bqr._stages.join import Join
 from bqr._stages.levels import CalibratedLevel, LocatedRows, Locator
 from bqr._stages.pinball_score import PinballScore
 from bqr._stages.projection import Projected, Projection
-from bqr._terms.bases import TermCovariance
 from bqr._terms.hyperpriors import departure_hyperpriors
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Prior
 
 _ROWS_FOR_A_DEPARTURE, _POWER = 10, 1.5

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from bqr._stages.candidate import Candidate, CandidateFitter, Proposal
 from bqr._stages.proposals import proposals
-from bqr._terms.foci import CLOSE
+from bqr._terms.foci import AVERAGING_MARGIN
 from bqr._terms.refinement import Refiner
 
 MOST_FITS = 16
@@ -24,7 +24,7 @@ def select_designs(
     averaged, since a term in doubt enters by degrees through its amplitude. Unless the caller
     `averages` them, designs that seem no better are not fitted at all.
     """
-    pool, close = {first.proposal.key: first}, CLOSE * averages
+    pool, close = {first.proposal.key: first}, AVERAGING_MARGIN * averages
     pending: dict[tuple, Iterator[Proposal]] = {
         first.proposal.key: proposals(first, refiner, close)
     }
@@ -44,4 +44,4 @@ def select_designs(
                 pending[proposal.key] = proposals(found, refiner, close)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
     ranked = [c for c in ranked if c.proposal.extent == ranked[0].proposal.extent]
-    return [c for c in ranked if c.log_odds >= ranked[0].log_odds - CLOSE] or ranked[:1]
+    return [c for c in ranked if c.log_odds >= ranked[0].log_odds - AVERAGING_MARGIN] or ranked[:1]

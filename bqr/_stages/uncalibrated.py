@@ -15,7 +15,7 @@ from bqr._maths.pinball import pinball
 from bqr._stages.first import FirstStage
 from bqr._stages.levels import Level, LocatedRows, Locator
 from bqr._terms.design import Design
-from bqr._terms.refinement import Fitted, Refiner, kernels_of
+from bqr._terms.refinement import FittedCurve, Refiner, kernels_of
 from bqr._terms.user_priors import VAGUE_SIGMA
 
 _MOST_ENLARGEMENTS = 4
@@ -75,9 +75,9 @@ def _posed(first: FirstStage, design: Design, taus: np.ndarray, sigma: InverseGa
     return located.problems(problems, levels)
 
 
-def _as_fitted(problem: Problem, guide: Estimate, total: float) -> Fitted:
+def _as_fitted(problem: Problem, guide: Estimate, total: float) -> FittedCurve:
     assert guide.sites is not None
     count = update(problem.prior.root(guide.theta), guide.sites).degrees_of_freedom()
-    return Fitted(
+    return FittedCurve(
         kernels_of(problem.prior, guide.theta), guide.sites.precision.dense[0, 0] / total, count
     )

@@ -20,8 +20,8 @@ from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
 from bqr._storage.container import Node
 from bqr._storage.priors import read_prior, write_prior
-from bqr._terms.bases import TermCovariance
 from bqr._terms.design import Design
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Hyperparameter
 
 # A distribution's name in the file, its class, and its parameters in order.

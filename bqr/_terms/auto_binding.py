@@ -8,10 +8,10 @@ from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import gap_key
 from bqr._terms.auto_term import AutoTerm
+from bqr._terms.factors import check_levels_are_groups
 from bqr._terms.formula import AutoSpec, Formula, GPSpec, GroupSpec
 from bqr._terms.gp_binding import positive_option
 from bqr._terms.margins import Curve, Cycle, Levels, Margin
-from bqr._terms.terms import check_levels_are_groups
 
 _MOST_LEVELS, _LEVELS_IN_ALL = 150, 1500
 """So many of a category's commonest levels get a weight, and of all the categories' together."""

@@ -10,11 +10,12 @@ import numpy as np
 from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.distributions import LogDensity
-from bqr._terms.bases import TermCovariance
 from bqr._terms.components import Scaled
+from bqr._terms.hyperpriors import Hyperpriors
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.margins import Levels, Margin, margin_from_json, spelling
 from bqr._terms.prior import Place, Prior
-from bqr._terms.terms import Beyond, Hyperpriors, Term
+from bqr._terms.terms import Extrapolation, Term
 
 AMPLITUDE = LogDensity.log_normal(0.1, 1.5)
 _IDLE_AMPLITUDE = LogDensity.log_normal(0.01, 1.5)
@@ -164,13 +165,15 @@ class AutoTerm(Term):
         """Say where a number is outside its range."""
         return self.margins[0].outside(frame) | self.margins[-1].outside(frame)
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Leave some variance unexplained past the data, and at levels that have no weight."""
         share = np.sum(
             [margin.remainder(frame, self.rates) ** 2 for margin in self.margins], axis=0
         )
         (rows,) = share.nonzero()
-        return Beyond(rows, None, share[rows], np.zeros(len(rows), bool)) if rows.size else None
+        return (
+            Extrapolation(rows, None, share[rows], np.zeros(len(rows), bool)) if rows.size else None
+        )
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]

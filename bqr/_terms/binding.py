@@ -17,8 +17,9 @@ from bqr._terms.formula import AutoSpec, Formula, GPSpec, GroupSpec, LinearSpec
 from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_binding import bind_gp
 from bqr._terms.gp_term import GPTerm
-from bqr._terms.groups import bind_groups
-from bqr._terms.terms import LinearTerm, Term
+from bqr._terms.group_binding import bind_groups
+from bqr._terms.linear_term import LinearTerm
+from bqr._terms.terms import Term
 
 _FEWEST_BLOCKS, _FEWEST_BLOCKED_WEIGHTS = 6, 50
 """Below these, dense algebra is as quick."""

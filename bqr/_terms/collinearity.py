@@ -7,7 +7,7 @@ from bqr._data.variables import Frame
 from bqr._errors import listing
 from bqr._terms.design import Design
 from bqr._terms.effects import coefficient_map
-from bqr._terms.terms import LinearTerm
+from bqr._terms.linear_term import LinearTerm
 
 _ZERO_EIGENVALUE = 1e-12
 """Of columns of unit length. Rounding them to float32 leaves about 1e-14."""

@@ -12,18 +12,20 @@ from scipy import sparse
 from bqr._data.censoring import Censoring
 from bqr._data.expressions import Factor
 from bqr._data.tables import as_table
-from bqr._data.variables import Frame, Variable, gap_key, is_missing
+from bqr._data.variables import Frame, Variable, gap_key, is_missing, take
 from bqr._maths.features import Features, Matrix
 from bqr._maths.linalg import block_diagonal, chunks
 from bqr._terms.auto_binding import SearchSpace
 from bqr._terms.auto_term import AutoTerm
-from bqr._terms.bases import TermCovariance
 from bqr._terms.formula import Dot, Formula
 from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_term import GPTerm
-from bqr._terms.groups import GroupCurves, GroupLines, GroupTerm
+from bqr._terms.group_terms import GroupCurves, GroupLines, GroupTerm
+from bqr._terms.hyperpriors import WIDE_SD, Hyperpriors
+from bqr._terms.kriging import TermCovariance
+from bqr._terms.linear_term import LinearTerm
 from bqr._terms.prior import Place, Prior
-from bqr._terms.terms import WIDE_SD, Hyperpriors, LinearTerm, Term, take
+from bqr._terms.terms import Term
 
 MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000

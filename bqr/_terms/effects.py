@@ -17,7 +17,8 @@ from bqr._terms.auto_term import AutoTerm
 from bqr._terms.design import Design
 from bqr._terms.gaps import GapTerm
 from bqr._terms.gp_term import GPTerm
-from bqr._terms.terms import LinearTerm, Term
+from bqr._terms.linear_term import LinearTerm
+from bqr._terms.terms import Term
 
 Monomial = frozenset[tuple[str, str | None]]
 """A product of raw inputs: (name, None) is a number, and (name, level) is a level's indicator."""

@@ -21,7 +21,7 @@ from bqr._terms.prior import Place, Prior
 MOST_FOCI = 8
 _PRICE = 4.0
 """The log prior odds against one more focus, wherever it is, which its evidence must repay."""
-CLOSE = 4.0
+AVERAGING_MARGIN = 4.0
 """Designs whose log posterior odds differ by less than this are both fitted, and averaged.
 The less likely has under 2% of the weight when it enters, so the fit moves little."""
 _WORTH_MOVING = 1.5
@@ -81,7 +81,7 @@ class TermLikelihood(NamedTuple):
         return whitener @ self.matrix, z, np.log(whitener.diagonal()).sum() - 0.5 * z @ z
 
 
-class Focused(NamedTuple):
+class FociChoice(NamedTuple):
     """Foci, the term's log amplitude and log lengthscales that go with them, and their merit."""
 
     foci: tuple[Focus, ...]
@@ -109,7 +109,7 @@ class FocusSearch:
         (amplitude,), (first, *at_foci) = (prior.entries[term.name, kind] for kind in _KINDS)
         foci = list(zip(term.basis.geometry.foci, at_foci, strict=True))
         own = {j: focus for focus, j in foci if focus.of_spread == of_spread}
-        self.now = Focused(tuple(own.values()), theta[[amplitude, first, *own]])
+        self.now = FociChoice(tuple(own.values()), theta[[amplitude, first, *own]])
         self.held = [focus(self.x) * np.exp(-theta[j]) for focus, j in foci if j not in own]
         self.entries = [prior.hyperparameters[j] for j in (amplitude, [first, *at_foci][-1])]
         self.likelihood, lower = likelihood
@@ -117,7 +117,7 @@ class FocusSearch:
         self.rest = lower @ lower.T - kernel
         self._hyperpriors: dict[int, LogDensity] = {}
 
-    def run(self, curves: int, whole_margin: float) -> list[Focused]:
+    def run(self, curves: int, whole_margin: float) -> list[FociChoice]:
         """Return the foci that are worth a fit: better ones, and then any that are close.
 
         Of so many `curves` in the formula, each has its share of the `whole_margin`, so that the
@@ -125,13 +125,13 @@ class FocusSearch:
         """
         price, margin = _PRICE + np.log(curves), whole_margin / curves
         best = now = self.now
-        close: list[Focused] = []
+        close: list[FociChoice] = []
         if now.foci:
             now = now._replace(objective=self.objective(now)[0])
             best = self._optimised(now)
         is_better = best.objective > now.objective + _WORTH_MOVING
         for j in reversed(range(len(now.foci))):
-            fewer = Focused(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
+            fewer = FociChoice(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
             fewer = self._optimised(fewer, best.objective - price - margin)
             if fewer.objective + price > best.objective:
                 best, is_better = fewer, True
@@ -145,7 +145,7 @@ class FocusSearch:
                 best = best._replace(objective=self.objective(best)[0])
             theta = np.append(best.theta, np.log(0.4))
             theta[1] += 0.5
-            more = self._optimised(Focused((*best.foci, focus), theta))
+            more = self._optimised(FociChoice((*best.foci, focus), theta))
             if more.objective - price < best.objective:
                 if more.objective - price > best.objective - margin:
                     close.append(more)
@@ -153,7 +153,7 @@ class FocusSearch:
             best, is_better = more, True
         return [best] if is_better else close
 
-    def _coordinates(self, at: Focused) -> np.ndarray:
+    def _coordinates(self, at: FociChoice) -> np.ndarray:
         """Return the points' coordinates over their lengthscales, with one row for each."""
         return np.array([self.x, *(f(self.x) for f in at.foci)]) * np.exp(-at.theta[1:, None])
 
@@ -166,7 +166,9 @@ class FocusSearch:
         variance = np.exp(2 * log_amplitude)
         return variance * value, variance * decay
 
-    def objective(self, at: Focused) -> tuple[float, Callable[[], tuple[np.ndarray, np.ndarray]]]:
+    def objective(
+        self, at: FociChoice
+    ) -> tuple[float, Callable[[], tuple[np.ndarray, np.ndarray]]]:
         """Return it, and a function for its gradient and curvature.
 
         These are in θ, each centre over its width, and each log width. Once B and z are whitened,
@@ -208,7 +210,7 @@ class FocusSearch:
             self._hyperpriors[foci] = LogDensity.stack([amplitude, first, *[lengthscale] * foci])
         return self._hyperpriors[foci]
 
-    def _limits(self, start: Focused) -> tuple[np.ndarray, np.ndarray]:
+    def _limits(self, start: FociChoice) -> tuple[np.ndarray, np.ndarray]:
         """Return the least and the greatest θ, centres and log widths."""
         count, (centres, widths) = len(start.foci), _places(start.foci)
         margin, ones = 0.1 * (self.x[-1] - self.x[0]), np.ones(count)
@@ -220,7 +222,7 @@ class FocusSearch:
         high = start.theta + reach, ones * (self.x[-1] + margin), 0 * ones
         return np.concatenate(low), np.concatenate(high)
 
-    def _optimised(self, start: Focused, goal: float = -np.inf) -> Focused:
+    def _optimised(self, start: FociChoice, goal: float = -np.inf) -> FociChoice:
         """Take Levenberg–Marquardt steps within the limits, while the `goal` is within reach."""
         count, (low, high) = len(start.foci), self._limits(start)
         of_centres, of_widths = slice(count + 2, 2 * count + 2), slice(2 * count + 2, None)
@@ -240,7 +242,7 @@ class FocusSearch:
             units[of_centres] = np.exp(here[of_widths])
             there = np.minimum(np.maximum(here + move * units, low), high)
             foci = map(Focus, there[of_centres].tolist(), np.exp(there[of_widths]).tolist())
-            trial = Focused(tuple(foci), there[: count + 2])
+            trial = FociChoice(tuple(foci), there[: count + 2])
             reached, slopes = self.objective(trial)
             expected = move @ (slope - 0.5 * hessian @ move)
             if reached - value < 0.25 * expected:
@@ -253,7 +255,7 @@ class FocusSearch:
                 break
         return best._replace(objective=value)
 
-    def _most_promising(self, at: Focused) -> tuple[float, Focus]:
+    def _most_promising(self, at: FociChoice) -> tuple[float, Focus]:
         """Return the best score test of 1/ℓ² = 0 for one more focus, allowing for the rest of θ.
 
         With D the whitened ∂K, a score is ½(zᵀDz − tr D), and two have the covariance ½ tr(DD′).

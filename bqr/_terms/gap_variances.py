@@ -3,11 +3,10 @@
 import numpy as np
 
 from bqr._data.rows import Rows
-from bqr._data.variables import gap_key
-from bqr._terms.bases import TermCovariance
+from bqr._data.variables import gap_key, take
 from bqr._terms.design import Design
 from bqr._terms.gaps import GapTerm
-from bqr._terms.terms import take
+from bqr._terms.kriging import TermCovariance
 
 _MOST_ROWS = 500
 

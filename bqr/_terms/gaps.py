@@ -15,10 +15,11 @@ from bqr._data.expressions import Factor
 from bqr._data.rows import Rows
 from bqr._data.variables import Frame, Variable, gap_key
 from bqr._maths.distributions import LogDensity
-from bqr._terms.bases import TermCovariance
 from bqr._terms.components import Scaled
+from bqr._terms.hyperpriors import Hyperpriors
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Place, Prior
-from bqr._terms.terms import Beyond, Hyperpriors, Term
+from bqr._terms.terms import Extrapolation, Term
 
 _FEWEST_GAPS = 10
 _AMPLITUDE = LogDensity.log_normal(0.3, 1.5)
@@ -102,13 +103,15 @@ class GapTerm(Term):
         """Say whether any row lacks an unlearnt input."""
         return any(frame[key].any() for key in map(gap_key, self.unlearnt) if key in frame)
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Add up the variances of the unlearnt inputs that each row lacks."""
         if self.rates is not None or not (sds := self._sds(frame, covariance)):
             return None
         share = np.square(sds).sum(axis=0) / covariance.variance
         (rows,) = share.nonzero()
-        return Beyond(rows, None, share[rows], np.ones(len(rows), bool)) if rows.size else None
+        return (
+            Extrapolation(rows, None, share[rows], np.ones(len(rows), bool)) if rows.size else None
+        )
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]

@@ -12,15 +12,13 @@ from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
 from bqr._maths.quantiles import SampleQuantiles
 from bqr._terms.bases import (
+    choose_basis,
     distinct_rows,
 )
+from bqr._terms.factors import Number, check_levels_are_groups
 from bqr._terms.formula import GPSpec
-from bqr._terms.gp_term import SPAN_IN_SDS, GPTerm, choose_basis, standardise
+from bqr._terms.gp_term import SPAN_IN_SDS, GPTerm, standardise
 from bqr._terms.kernels import Geometry
-from bqr._terms.terms import (
-    Number,
-    check_levels_are_groups,
-)
 
 MOST_EXACT_POINTS = 2000
 MOST_LENGTHSCALES = 20

@@ -1,6 +1,5 @@
 """The ``gp()`` term."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,27 +9,15 @@ import numpy as np
 
 from bqr._data.expressions import Factor
 from bqr._data.variables import Frame, Variable
-from bqr._maths.distributions import LogDensity
-from bqr._terms.bases import (
-    Basis,
-    InducingBasis,
-    SplineBasis,
-    Stencil,
-    TermCovariance,
-    UnbrokenBasis,
-)
-from bqr._terms.components import Scaled, Stationary
+from bqr._terms import gp_prior
+from bqr._terms.bases import Basis, choose_basis
+from bqr._terms.factors import Number, Rates, product
 from bqr._terms.formula import DIRECTIONS
-from bqr._terms.kernels import FOCUS_SPAN, Focus, Geometry
+from bqr._terms.hyperpriors import Hyperpriors
+from bqr._terms.kernels import FOCUS_SPAN, Focus
+from bqr._terms.kriging import Stencil, TermCovariance
 from bqr._terms.prior import Place, Prior
-from bqr._terms.terms import (
-    Beyond,
-    Hyperpriors,
-    Number,
-    Rates,
-    Term,
-    product,
-)
+from bqr._terms.terms import Extrapolation, Term
 
 SPAN_IN_SDS = 12**0.5
 """Inputs are scaled so that a uniform one spans 1."""
@@ -38,12 +25,6 @@ _STEP = 1e-4
 """Of a central difference, in standardised units. A variance divides rounding by its square."""
 FAR_SHARE = 0.5
 """A row is far when the data leave this share of the prior variance unexplained."""
-_LINE_LENGTHSCALE = 2.0
-"""Past the data, a gp()'s straight line goes on as a GP with this lengthscale, in spans of x."""
-_BASIS_ERROR = 0.02
-ENDLESS = 1e3
-"""A lengthscale so long that a curve does not change along its coordinate."""
-_CONSTANT = LogDensity.log_normal(1.0, 1.5)
 
 
 @dataclass(frozen=True)
@@ -193,7 +174,7 @@ class GPTerm(Term):
             values[served, entries] = own * weights[:, None]
         return columns, values
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Krige the rows that the basis does not cover."""
         stencil = self.stencil(frame)
         uncovered = np.flatnonzero(~self.covers(stencil))
@@ -205,7 +186,7 @@ class GPTerm(Term):
         features, share = kriging(stencil)
         is_plain = self.rates is None and not self.multipliers
         left = share if is_plain else kriging(Stencil.at(stencil.points[0]))[1]
-        return Beyond(rows, features, share, left > FAR_SHARE)
+        return Extrapolation(rows, features, share, left > FAR_SHARE)
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -227,86 +208,16 @@ class GPTerm(Term):
         return outside
 
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
-        """Add a²·k(r), and a straight line of its own amplitude if that has a prior."""
-        unit = hyperpriors.response_scale / math.prod(n.spread for n in self.multipliers)
-        amplitude = hyperpriors.hyperparameter(
-            self.name, "amplitude", hyperpriors.amplitude, unit=unit
-        )
-        if hyperpriors.main and self.amplitude is not None:
-            amplitude = amplitude._replace(
-                start=np.log(self.amplitude / amplitude.unit), free=False
-            )
-        # Distances grow with the root of the number of inputs.
-        default = hyperpriors.lengthscale.times(len(self.numbers) ** 0.5)
-        lengthscales = [
-            hyperpriors.hyperparameter(self.name, "lengthscale", default, name, unit)
-            for name, unit in self.lengthscale_units()
-        ]
-        if self.basis.geometry.foci:
-            # The foci serve the bulk of a skewed input, which leaves this one its whole range.
-            wide = default.times(self.span)
-            lengthscales[0] = lengthscales[0]._replace(prior=wide, start=wide.mode())
-        for j, focus in enumerate(self.basis.geometry.foci, 1):
-            if focus.of_spread and hyperpriors.main:
-                lengthscales[j] = lengthscales[j]._replace(start=np.log(ENDLESS), free=False)
-        for j, least in enumerate(np.log(hyperpriors.least_at_foci.get(self.name, [])), 1):
-            lengthscales[j] = lengthscales[j]._replace(start=max(least, lengthscales[j].start))
-        if self.lengthscale is not None:
-            fixed = zip(lengthscales, np.log(self.lengthscale), strict=True)
-            lengthscales = [entry._replace(start=value, free=False) for entry, value in fixed]
-        elif not hyperpriors.learn_lengthscales:
-            lengthscales = [entry._replace(free=False) for entry in lengthscales]
-
-        geometry, points = self.basis.geometry, self.basis.points
-        first = prior.declare(amplitude, *lengthscales)
-        component = Stationary(geometry.kernel, geometry.squared_gaps(points, points))
-        if any(entry.free for entry in lengthscales):
-            prior.add(place, first, component)
-        else:
-            theta = np.array([0.0] + [entry.start for entry in lengthscales])
-            prior.add(place, first, Scaled(component.matrix(theta)))
-        if hyperpriors.trend is not None and self.period is None and self.amplitude is None:
-            # As in a linear term, a line in log s or k must stay moderate at a far input.
-            reach = 1.0 if hyperpriors.main else max(float(np.abs(points).max()), 1.0)
-            default = hyperpriors.trend.times(1 / reach)
-            trend = hyperpriors.hyperparameter(self.name, "trend", default, unit=unit)
-            prior.add(place, prior.declare(trend), Scaled(points @ points.T))
-        if self.multipliers:
-            # The intercept carries the height of a curve, but not that of a coefficient.
-            default = hyperpriors.coefficient or _CONSTANT
-            height = hyperpriors.hyperparameter(self.name, "height", default, "", unit)
-            prior.add(place, prior.declare(height), Scaled(np.ones((self.size, self.size))))
+        """Add a²·k(r), and any straight line or constant that the term holds."""
+        gp_prior.add_prior(self, prior, place, hyperpriors)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
-        """Return its covariance in a sum of curves, each a prior, its θ and a factor."""
-        amplitudes, lengthscales = [], []
-        for prior, theta, factor in curves:
-            own = prior.values(theta, self.name, "lengthscale")
-            foci = len(self.basis.geometry.foci)
-            line = [_LINE_LENGTHSCALE] * (len(own) - foci) + [ENDLESS] * foci
-            for kind, multiple, lengthscale in [
-                ("amplitude", 1.0, own),
-                ("trend", _LINE_LENGTHSCALE, line),
-                ("height", 1.0, [ENDLESS] * len(own)),
-            ]:
-                for amplitude in prior.values(theta, self.name, kind):
-                    amplitudes.append(factor * amplitude * multiple)
-                    lengthscales.append(lengthscale)
-        if len(curves) > 1 and self.basis.geometry.kernel == "rbf" and len(self.numbers) == 1:
-            # A sum of curves was carried between bases, whose errors an RBF kernel would magnify
-            # past the data. So it has a small part that is as rough as the basis.
-            amplitudes.append(_BASIS_ERROR * math.hypot(*amplitudes))
-            lengthscales.append([2 * self.span / self.size, *line[1:]])
-        return TermCovariance(np.array(amplitudes), np.array(lengthscales))
+        """Return the kernel that continues the fitted curve past its basis."""
+        return gp_prior.covariance(self, curves)
 
     def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
-        """Add the fits' covariances. A fit without a focus is flat along its coordinate."""
-        count, amplitudes, lengthscales = len(self.lengthscale_units()), [], []
-        for part, share in zip(parts, shares, strict=True):
-            for amplitude, own in zip(part.amplitudes, part.lengthscales, strict=True):
-                amplitudes.append(share**0.5 * amplitude)
-                lengthscales.append([*own, *[ENDLESS] * count][:count])
-        return TermCovariance(np.array(amplitudes), np.array(lengthscales))
+        """Add up the covariances of several fits, in proportion to their shares."""
+        return gp_prior.mixed_covariance(self, parts, shares)
 
     def interpolation(self, other: Term) -> np.ndarray | None:
         """Read the other basis at this one's points."""
@@ -399,16 +310,3 @@ def standardise(numbers: tuple[Number, ...], period: float | None, frame: Frame)
     cycles = (frame[numbers[0].factor] - numbers[0].centre) / period
     # Rounded, so that the same phase in two cycles is one input.
     return (np.round(cycles % 1, 9) % 1)[:, None]
-
-
-def choose_basis(
-    geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray, monotone: str | None
-) -> Basis:
-    """Return the kind of basis that suits the distinct inputs, with about `size` points."""
-    if monotone:
-        return UnbrokenBasis.through(geometry, distinct, max(size, 4), anchor)
-    if len(distinct) <= size:
-        return Basis(geometry, distinct)
-    if distinct.shape[1] == 1:
-        return SplineBasis.through(geometry, distinct, size, anchor)
-    return InducingBasis.among(geometry, distinct, size, anchor)

@@ -1,11 +1,70 @@
 """The default priors, for y scaled to an sd of 1 and each input to a span of about 1."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from bqr._maths.distributions import LogDensity
-from bqr._terms.terms import Hyperpriors
+from bqr._terms.prior import Hyperparameter, Prior
 from bqr.priors._families import Family
+
+WIDE_SD = 10.0
+"""The prior sd of the intercept and of linear coefficients, in sds of y for each sd of input."""
+
+
+@dataclass(frozen=True)
+class Hyperpriors:
+    """The priors of a curve's amplitudes and lengthscales.
+
+    They are in standardised units. `main` marks the curve that the formula describes:
+    fixed amplitudes and the user's priors (in the user's units) apply to it alone.
+    `adaptive` says that its GPs may be given foci, and `student_groups` that the heights of groups
+    are Student t. `least_at_foci` has, by term, the least lengthscale at each focus.
+    `only_location` says that the scale, the skew and the shape of the noise are held.
+    """
+
+    amplitude: LogDensity
+    lengthscale: LogDensity
+    trend: LogDensity | None = None
+    coefficient: LogDensity | None = None
+    intercept_sd: float = WIDE_SD
+    learn_lengthscales: bool = True
+    main: bool = False
+    adaptive: bool = False
+    student_groups: bool = False
+    only_location: bool = False
+    response_scale: float = 1.0
+    user_priors: Mapping[str, LogDensity] = field(default_factory=dict)
+    least_at_foci: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def hyperparameter(
+        self, term: str, kind: str, default: LogDensity, input: str = "", unit: float | None = None
+    ) -> Hyperparameter:
+        """Make an entry of θ, under the most specific of the user's priors that names it."""
+        unit = self.response_scale if unit is None else unit
+        entry = Hyperparameter(term, kind, input, unit, default, default.mode(), True)
+        for key in (entry.label, f"{term} {kind}", kind):
+            if key in self.user_priors:
+                prior = self.user_priors[key].times(1 / unit)
+                return entry._replace(prior=prior, start=prior.mode())
+        return entry
+
+    def amplitude_limits(self, prior: Prior) -> dict[str, float]:
+        """Return the most that the user allows each term's amplitude to be, where there is a limit.
+
+        That is a fixed value, or two sds of the logarithm above the mode of the user's prior.
+        """
+        limits = {}
+        for entry in prior.hyperparameters:
+            if entry.kind == "amplitude" and not entry.free:
+                limits[entry.term] = math.exp(entry.start)
+            elif entry.kind == "amplitude" and {entry.label, entry.kind} & set(self.user_priors):
+                curvature = entry.prior.slope_and_curvature(np.array(entry.start))[1]
+                limits[entry.term] = math.exp(min(entry.start + 2 / curvature**0.5, 100))
+        return limits
+
 
 _log_normal = LogDensity.log_normal
 

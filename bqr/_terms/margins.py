@@ -13,7 +13,7 @@ import numpy as np
 
 from bqr._data.expressions import Factor, quote
 from bqr._data.variables import Frame, Variable, gap_key
-from bqr._terms.terms import Number, Rates
+from bqr._terms.factors import Number, Rates
 
 _PROBES = (np.arange(200) + 0.5) / 200
 _WIDTHS = np.geomspace(0.02, 2, 9)

@@ -13,7 +13,7 @@ from bqr._terms.bases import InducingBasis, distinct_rows
 from bqr._terms.design import Design
 from bqr._terms.gp_binding import first_spline_size
 from bqr._terms.gp_term import GPTerm
-from bqr._terms.groups import GroupCurves
+from bqr._terms.group_terms import GroupCurves
 from bqr._terms.kernels import Focus
 from bqr._terms.prior import Prior
 from bqr._terms.terms import Term
@@ -26,7 +26,7 @@ _MOST_LOST = 0.1
 """The share of the posterior variance that a basis may leave out."""
 
 
-class Fitted(NamedTuple):
+class FittedCurve(NamedTuple):
     """What the check of a basis needs from a fitted curve.
 
     `kernels` has each GP's amplitude and then its lengthscales, by name. `precision` is the mean
@@ -62,7 +62,9 @@ class Refiner:
             self._distinct[term.name] = distinct_rows(term.inputs(self.rows.frame))
         return self._distinct[term.name]
 
-    def enlarged(self, design: Design, fits: list[Fitted], *, move_anchors: bool = True) -> Design:
+    def enlarged(
+        self, design: Design, fits: list[FittedCurve], *, move_anchors: bool = True
+    ) -> Design:
         """Enlarge the bases that are too coarse. The first fit sets the anchors.
 
         Returns the same design if there is nothing to change.
@@ -80,7 +82,7 @@ class Refiner:
                     better = self.swapped(better, term, replace(term, curve=curve))
         return better
 
-    def too_coarse(self, design: Design, fits: list[Fitted]) -> list[str]:
+    def too_coarse(self, design: Design, fits: list[FittedCurve]) -> list[str]:
         """Name the terms whose bases fail the check."""
         curves = [(t, fits) for t in design.terms if isinstance(t, GPTerm)]
         curves += [
@@ -90,7 +92,7 @@ class Refiner:
         ]
         return [term.name for term, own in curves if self._is_too_coarse(term, own)]
 
-    def focused(self, term: GPTerm, foci: tuple[Focus, ...], fit: Fitted) -> GPTerm:
+    def focused(self, term: GPTerm, foci: tuple[Focus, ...], fit: FittedCurve) -> GPTerm:
         """Return a term with other foci, on a basis that is large enough for a `fit` with them."""
         size = first_spline_size(self._rows_of(term)) if term.automatic else term.size
         new = term.focused(foci, self.distinct(term), size, fit.kernels[term.name][1:])
@@ -123,7 +125,9 @@ class Refiner:
         larger = design.with_terms([new if term is old else term for term in design.terms])
         return design if larger.refusal(len(self.rows.y)) else larger
 
-    def _grown(self, term: GPTerm, fits: list[Fitted], move_anchor: bool, largest: int) -> GPTerm:
+    def _grown(
+        self, term: GPTerm, fits: list[FittedCurve], move_anchor: bool, largest: int
+    ) -> GPTerm:
         distinct, size, anchor = self.distinct(term), term.size, fits[0].kernels[term.name][1:]
         several = isinstance(term.basis, InducingBasis)
         if isinstance(term.basis, InducingBasis):
@@ -149,7 +153,7 @@ class Refiner:
     def _rows_of(self, term: GPTerm) -> float:
         return self.rows.counts[term.rows(self.rows.frame)].sum()
 
-    def _is_too_coarse(self, term: GPTerm, fits: list[Fitted]) -> bool:
+    def _is_too_coarse(self, term: GPTerm, fits: list[FittedCurve]) -> bool:
         """Compare Σ λ·(variance that the basis leaves out) with Σ λ·(posterior variance)."""
         if term.basis.kind == "exact":
             return False

@@ -16,7 +16,7 @@ from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import ascending_levels
 from bqr._reports.prediction import check_probability
 from bqr._runtime import seed_from
-from bqr._terms.formula import parse
+from bqr._terms.parser import parse
 from bqr._validation.checkpoint import Checkpoint
 from bqr._validation.replicate import INTERVALS, Experiment, digest
 from bqr._validation.tasks import Key, Outcome, Outcomes, failure_table, report, run_tasks

@@ -3,106 +3,32 @@
 A new group has no weights, and keeps its prior variance.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from bqr._data.expressions import Factor
-from bqr._data.variables import Frame, Variable
+from bqr._data.variables import Frame, Variable, take
 from bqr._maths.distributions import LogDensity
 from bqr._maths.linalg import row_norms
-from bqr._terms.bases import TermCovariance, distinct_rows
 from bqr._terms.components import Correlated, Scaled
-from bqr._terms.formula import GroupSpec
-from bqr._terms.gp_binding import bind_gp
+from bqr._terms.factors import Number, Rates
 from bqr._terms.gp_term import FAR_SHARE, GPTerm
+from bqr._terms.grouping import Grouping
+from bqr._terms.hyperpriors import Hyperpriors
+from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Place, Prior
-from bqr._terms.terms import Beyond, Hyperpriors, Number, Rates, Term, check_levels_are_groups, take
+from bqr._terms.terms import Extrapolation, Term
 
 _AMPLE_WEIGHTS = 1200
 """Past this many, the groups' curves get no more than the fewest points."""
-_FEWEST_POINTS = 4
+FEWEST_CURVE_POINTS = 4
 _ODDS = "correlation odds"
 _CORRELATION_ODDS = LogDensity.log_normal(1.0, 2.0)
 """Close to a uniform prior on a correlation."""
-
-
-@dataclass(frozen=True)
-class Grouping:
-    """The groups are the `cells` of some categories that occur, each a row of codes."""
-
-    factors: tuple[Factor, ...]
-    cells: np.ndarray
-
-    @classmethod
-    def learn(
-        cls,
-        factors: tuple[Factor, ...],
-        variables: Mapping[Factor, Variable],
-        frame: Frame,
-        counts: np.ndarray,
-    ) -> "Grouping":
-        """Find the groups, refusing a single one, or one for each row."""
-        if len(factors) == 1:
-            levels = variables[factors[0]].levels
-            cells = np.arange(len(levels))[:, None]
-        else:
-            cells = np.unique(np.stack([frame[factor] for factor in factors], axis=1), axis=0)
-            names = [np.array(variables[f].levels)[cells[:, j]] for j, f in enumerate(factors)]
-            levels = tuple(map(":".join, zip(*names, strict=True)))
-        grouping = cls(factors, cells)
-        check_levels_are_groups(grouping.name, levels, counts, math.inf)
-        return grouping
-
-    @property
-    def name(self) -> str:
-        """Its spelling in a formula."""
-        return ":".join(factor.name for factor in self.factors)
-
-    def codes(self, frame: Frame) -> np.ndarray:
-        """Number each row's group. New groups follow the known ones."""
-        if len(self.factors) == 1:
-            asked = frame[self.factors[0]]
-            return np.where(
-                asked < len(self.cells), self._positions.take(asked, mode="clip"), asked
-            )
-        asked = np.stack([frame[factor] for factor in self.factors], axis=1)
-        place = self._positions.take(np.searchsorted(self._keys, _as_keys(asked)), mode="clip")
-        new = (self.cells[place] != asked).any(axis=1)
-        place[new] = len(self.cells) + np.unique(asked[new], axis=0, return_inverse=True)[1].ravel()
-        return place
-
-    @cached_property
-    def _keys(self) -> np.ndarray:
-        return _as_keys(self.cells)[self._positions]
-
-    @cached_property
-    def _positions(self) -> np.ndarray:
-        return np.argsort(_as_keys(self.cells))
-
-    def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
-        if len(self.factors) == 1 and (np.diff(self.cells[:, 0]) > 0).all():
-            return {"variable": positions[self.factors[0]]}
-        return {"variables": [positions[factor] for factor in self.factors], "cells": self.cells}
-
-    @classmethod
-    def from_json(cls, node: dict[str, Any], variables: list[Variable]) -> "Grouping":
-        """Undo `to_json`."""
-        if "cells" in node:
-            return cls(tuple(variables[j].factor for j in node["variables"]), node["cells"])
-        group = variables[node["variable"]]
-        return cls((group.factor,), np.arange(len(group.levels))[:, None])
-
-
-def _as_keys(cells: np.ndarray) -> np.ndarray:
-    """Join each row of codes into one string of bytes, which sorts as the row does."""
-    return cells.astype(">u4", order="C").view(f"S{4 * cells.shape[1]}")[:, 0]
 
 
 @dataclass(frozen=True)
@@ -167,11 +93,11 @@ class GroupTerm(Grouped):
         part = prior.add(place, first, Scaled(np.ones((1, 1))), self.groups)
         prior.student += [part] * hyperpriors.student_groups
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Leave all of a new group's variance unexplained."""
         rows = self.new_rows(frame)
         share = np.full(len(rows), float(self.rates is None))
-        return Beyond(rows, None, share, share > 0) if rows.size else None
+        return Extrapolation(rows, None, share, share > 0) if rows.size else None
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -257,13 +183,13 @@ class GroupLines(Grouped):
         """Say where a number is outside its range."""
         return np.any([number.outside(frame) for number in self.numbers], axis=0)
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Leave all of a new group's variance unexplained."""
         rows = self.new_rows(frame)
         if not rows.size:
             return None
         share = row_norms(self._root(take(frame, rows), covariance)) / covariance.variance
-        return Beyond(rows, None, share, np.ones(len(rows), dtype=bool))
+        return Extrapolation(rows, None, share, np.ones(len(rows), dtype=bool))
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -340,7 +266,7 @@ class GroupCurves(Grouped):
     @property
     def largest_basis(self) -> int:
         """The most points that an automatic basis may have."""
-        return max(_AMPLE_WEIGHTS // self.groups, _FEWEST_POINTS)
+        return max(_AMPLE_WEIGHTS // self.groups, FEWEST_CURVE_POINTS)
 
     def differentiated(self, rates: Rates) -> Term:
         """Return the slope of each group's curve."""
@@ -375,7 +301,7 @@ class GroupCurves(Grouped):
         """Say where the input is outside its range."""
         return np.any([n.outside(frame) for n in self.curve.numbers if not self.curve.period], 0)
 
-    def beyond(self, frame: Frame, covariance: TermCovariance) -> Beyond | None:
+    def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Krige a known group where the basis ends, and leave a new group's curve unexplained."""
         codes, stencil = self.grouping.codes(frame), self.curve.stencil(frame)
         rows = np.flatnonzero((codes >= self.groups) | ~self.curve.covers(stencil))
@@ -389,7 +315,7 @@ class GroupCurves(Grouped):
             features = np.zeros((len(rows), self.curve.size))
             features[known], left = kriging(stencil.take(known))
             far[known], share[known] = left > FAR_SHARE * share[known], left
-        return Beyond(rows, features, share, far, np.minimum(codes, self.groups - 1))
+        return Extrapolation(rows, features, share, far, np.minimum(codes, self.groups - 1))
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -413,61 +339,3 @@ class GroupCurves(Grouped):
         """Undo `to_json`."""
         curve = GPTerm.from_json(node, variables)
         return cls(node["name"], Grouping.from_json(node, variables), curve)
-
-
-def bind_groups(
-    spec: GroupSpec, variables: Mapping[Factor, Variable], frame: Frame, counts: np.ndarray
-) -> Iterator[Term]:
-    """Bind all that the formula says of one grouping."""
-    grouping = Grouping.learn(spec.grouping, variables, frame, counts)
-    groups, curve = len(grouping.cells), spec.curve
-    written = [factor.name for factor in spec.slopes] + ([curve.name] if curve else [])
-    family = f"({' + '.join(written) or 1} | {grouping.name})"
-    # As a gp() holds a straight line, a group's curve holds that group's line.
-    straight = dict.fromkeys(spec.slopes + (curve.inputs if curve and not curve.period else ()))
-    numbers = tuple(Number.learn(factor, frame[factor], counts) for factor in straight)
-    name = f"({' + '.join(factor.name for factor in straight) or 1} | {grouping.name})"
-    if not written:
-        yield GroupTerm(name, grouping)
-        return
-    terms: list[Term] = [GroupLines(name, grouping, family, numbers)]
-    if curve:
-        (one,) = bind_gp(curve, family, variables, frame, counts, has_margin=False)
-        curves = GroupCurves(family, grouping, one)
-        if one.automatic:
-            size = min(max(2 + 1.5 * (counts.sum() / groups) ** 0.5, _FEWEST_POINTS), one.size)
-            size = min(int(size), curves.largest_basis)
-            one = one.resized(distinct_rows(one.inputs(frame)), size, np.ones(1))
-        terms.append(replace(curves, curve=one))
-    yield from terms
-
-
-def describe_population(
-    term: Term, covariance: TermCovariance, unit: float
-) -> Iterator[tuple[str, str, str, float]]:
-    """Yield the grouping, the statistic, the effect and the value of a term's sds and correlations.
-
-    A height is taken at the mean of each number, and a slope is for one of that number's units.
-    """
-    if not isinstance(term, Grouped) or not covariance.variance:
-        return
-    grouping = term.grouping.name
-    if not isinstance(term, GroupLines):
-        name = f"curve in {term.factors[0].name}" if isinstance(term, GroupCurves) else "height"
-        yield grouping, "sd", name, unit * covariance.variance**0.5
-        return
-    root = covariance.axes * covariance.amplitudes
-    sds, names = (
-        np.sqrt(row_norms(root)),
-        ["height", *(f"slope in {n.factor.name}" for n in term.numbers)],
-    )
-    (varied,) = np.nonzero(sds > 1e-6 * sds.max())
-    for j in varied:
-        yield grouping, "sd", names[j], unit * sds[j] / (term.numbers[j - 1].spread if j else 1)
-    for i, j in combinations(varied, 2):
-        yield (
-            grouping,
-            "correlation",
-            f"{names[i]}, {names[j]}",
-            root[i] @ root[j] / sds[i] / sds[j],
-        )
