@@ -401,10 +401,8 @@ def test_thousands_of_zeros_grow_no_spikes_in_the_law():
 def test_tied_rows_may_come_in_any_order():
     x, u = np.random.default_rng(4).uniform(size=(2, 400))
     data = pd.DataFrame({"x": x, "y": np.maximum(x + stats.norm.ppf(u) - 0.8, 0)})
-    a, b = (bqr.Model("y ~ gp(x)", d, 0.9).fit().predict(GRID) for d in (data, data[::-1]))
-    np.testing.assert_allclose(a["mean"], b["mean"], atol=1e-6)
-    # Beside a mass, bands come from 1,000 draws. Their 2.5% point has an error of 0.085 sds.
-    assert (np.abs(a[BANDS] - b[BANDS]).max(axis=1) < 3 * 0.085 * 2**0.5 * a["sd"]).all()
+    fits = (bqr.Model("y ~ gp(x)", d, 0.9).fit(random_seed=0) for d in (data, data[::-1]))
+    np.testing.assert_allclose(*(fit.predict(GRID)[BANDS] for fit in fits), atol=1e-6)
 
 
 def test_a_curve_that_all_but_meets_the_rows_keeps_some_noise():
