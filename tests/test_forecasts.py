@@ -14,6 +14,9 @@ from scipy import signal, stats
 
 import bqr
 from bqr._cli import main
+from bqr._data.domain import Domain
+from bqr._data.link import Link
+from bqr._posterior.stepped import stepped_moments
 
 TAUS, ENDS, MEMORY = [0.1, 0.5, 0.9], ["lower", "upper"], 0.8
 KINDS = Path(__file__).parent / "fixtures" / "version2" / "kinds"
@@ -80,6 +83,23 @@ def test_no_answer_depends_on_earlier_questions_on_saving_or_on_pickling(fan, tm
             other.prediction_interval(new), first.prediction_interval(new)
         )
         pd.testing.assert_frame_equal(other.predict(new, quantiles=0.97), expected)
+
+
+def test_rows_past_the_data_are_predicted_alike_in_a_long_table_and_a_short_one(visits):
+    table = visits[:300].assign(x=np.random.default_rng(0).uniform(size=300))
+    fit = bqr.Model("y ~ gp(x) + (1 | g)", table, [0.5]).fit(random_seed=0)
+    new = pd.DataFrame({"x": np.linspace(-0.3, 1.3, 20_000), "g": np.arange(20_000) % 70})
+    pd.testing.assert_frame_equal(fit.predict(new)[::999], fit.predict(new[::999]))
+
+
+@pytest.mark.parametrize("step", [1.0, 5.0])
+def test_a_counts_quantile_has_the_moments_of_its_rounded_draws(step):
+    domain = Domain((0.0, 300.0), discrete=True, link=Link(0.0), step=step)
+    centre, sd = np.meshgrid(np.linspace(-1, 6, 40), [0.0, 0.02, 0.1, 0.5])
+    scores = stats.norm.ppf((np.arange(64) + 0.5) / 64)[:, None, None]
+    draws = np.minimum(np.exp(centre + scores * sd) // step * step, 300)
+    expected = draws.mean(axis=0), draws.std(axis=0)
+    np.testing.assert_allclose(stepped_moments(domain, centre, sd), expected, atol=1e-9)
 
 
 def test_an_interval_allows_for_the_curves_error_as_least_squares_does():

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from bqr._data.domain import Domain
 from bqr._data.variables import Frame
@@ -13,9 +13,9 @@ from bqr._posterior.forecast import Sample
 from bqr._posterior.ladder import for_levels, with_ladder
 from bqr._posterior.posterior import DEFAULT_DRAWS, Bands, Posterior
 from bqr._posterior.response_forecast import forecasts
+from bqr._posterior.stepped import stepped_moments
 
 _DRAWS = 4 * DEFAULT_DRAWS
-_SCORES = ndtri((np.arange(64) + 0.5) / 64)
 
 
 def means(posterior: Posterior, frame: Frame, rows: int, levels: np.ndarray) -> np.ndarray:
@@ -58,12 +58,10 @@ def mapped(latent: Bands, domain: Domain, offset: Any) -> Bands:
     if not domain.discrete:
         spread = (domain.from_latent(centre + sd) - domain.from_latent(centre - sd)) / 2
         return Bands(domain.from_latent(centre), spread, lower, upper, latent.extrapolated)
-    middle, (gaps, squares) = domain.from_latent(centre), np.zeros((2, *centre.shape))
-    for score in _SCORES:
-        gap = domain.from_latent(centre + score * sd) - middle
-        gaps, squares = gaps + gap / len(_SCORES), squares + gap**2 / len(_SCORES)
-    mean = np.clip(np.sort(middle + gaps, axis=0), lower, upper)
-    return Bands(mean, np.sqrt(np.maximum(squares - gaps**2, 0)), lower, upper, latent.extrapolated)
+    mean, spread = stepped_moments(domain, centre, sd)
+    return Bands(
+        np.clip(np.sort(mean, axis=0), lower, upper), spread, lower, upper, latent.extrapolated
+    )
 
 
 def _latent_bands(

@@ -1,6 +1,6 @@
 """The linear map from one curve's weights to some new rows, and the variance that it leaves out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,19 +36,7 @@ class RowMap:
     @cached_property
     def features(self) -> Features:
         """The local features, with those that `beyond` puts in their place."""
-        kriged = {j: beyond for j, beyond in self.beyond.items() if beyond.features is not None}
-        if not kriged:
-            return self.local
-        matrix, local = as_array(self.local.multiplied_out().matrix).copy(), self.local.local.copy()
-        for j, beyond in kriged.items():
-            assert beyond.features is not None
-            (columns, groups), run = self.design.places[j], beyond.features.shape[1]
-            if groups is None:
-                starts = columns.start + run * np.reshape(beyond.groups, (-1, 1))
-                matrix[beyond.rows[:, None], starts + np.arange(run)] += beyond.features
-            else:
-                local[beyond.rows, columns] += beyond.features
-        return replace(self.local, matrix=matrix, mixing=None, local=local)
+        return self._with_kriging(self.local, np.arange(len(self))) if self._kriged else self.local
 
     def apply(self, weights: np.ndarray) -> np.ndarray:
         """Multiply a vector of all the weights, or a matrix with one in each column."""
@@ -57,20 +45,23 @@ class RowMap:
             weights = weights[
                 np.append(np.arange(p), p + block * self.groups[:, None] + np.arange(block))
             ]
-        return self.features.dot(weights)
+        return self._for_each_row(lambda features: features.dot(weights))
 
     def apply_draws(self, draws: Draws, k: int) -> np.ndarray:
         """Return one τ's curve, with shape (rows, draws)."""
-        return self.features.dot(draws.with_groups(self.groups)[:, k].T)
+        weights = draws.with_groups(self.groups)[:, k].T
+        return self._for_each_row(lambda features: features.dot(weights))
 
     def apply_normals(self, weights: Gaussian, normals: np.ndarray) -> np.ndarray:
         """Return (rows, draws) at the shared normals of each draw, with the groups' own at zero."""
         named = weights.of_groups(self.groups)
-        return self.features.dot(named.mean[:, None] + named.shared_root() @ normals.T)
+        drawn = named.mean[:, None] + named.shared_root() @ normals.T
+        return self._for_each_row(lambda features: features.dot(drawn))
 
     def variance(self, weights: Gaussian) -> np.ndarray:
         """Return each row's whole variance."""
-        return self.features.variance(weights.of_groups(self.groups)) + self.remainder()
+        named = weights.of_groups(self.groups)
+        return self._for_each_row(lambda features: features.variance(named)) + self.remainder()
 
     def is_averaged(self, term: int) -> np.ndarray:
         """Mark a term's `beyond` rows that stand for all groups. No weight reaches them."""
@@ -98,6 +89,37 @@ class RowMap:
         for term, beyond in self.beyond.items():
             far[beyond.rows] |= beyond.far & ~self.is_averaged(term)
         return far
+
+    def _for_each_row(self, compute: Callable[[Features], np.ndarray]) -> np.ndarray:
+        """Return ``compute(features)``. A few kriged rows do not make a sparse matrix dense."""
+        if not self._kriged or isinstance(self.local.matrix, np.ndarray):
+            return compute(self.features)
+        values, (rows, features) = compute(self.local), self._kriged_rows
+        values[rows] = compute(features)
+        return values
+
+    @cached_property
+    def _kriged(self) -> dict[int, Extrapolation]:
+        return {j: beyond for j, beyond in self.beyond.items() if beyond.features is not None}
+
+    @cached_property
+    def _kriged_rows(self) -> tuple[np.ndarray, Features]:
+        rows = np.unique(np.concatenate([beyond.rows for beyond in self._kriged.values()]))
+        return rows, self._with_kriging(self.local.take(rows), rows)
+
+    def _with_kriging(self, features: Features, rows: np.ndarray) -> Features:
+        """Complete the local features of some ascending rows, which include all that are kriged."""
+        matrix, local = as_array(features.multiplied_out().matrix).copy(), features.local.copy()
+        for j, beyond in self._kriged.items():
+            assert beyond.features is not None
+            (columns, groups), places = self.design.places[j], rows.searchsorted(beyond.rows)
+            if groups is None:
+                run = beyond.features.shape[1]
+                starts = columns.start + run * np.reshape(beyond.groups, (-1, 1))
+                matrix[places[:, None], starts + np.arange(run)] += beyond.features
+            else:
+                local[places, columns] += beyond.features
+        return replace(features, matrix=matrix, mixing=None, local=local)
 
     def _summed(self, *, between: bool) -> np.ndarray:
         variance = np.zeros(len(self))

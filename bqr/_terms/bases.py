@@ -172,8 +172,12 @@ class SplineBasis(Basis):
         """Cover the intervals that hold data, unless the kernel is so rough as to vary in them."""
         if self.geometry.kernel == "matern12":
             return super().covers(x)
-        interval = np.searchsorted(self.points[:, 0], x[:, 0])
-        return np.concatenate([[False], self.filled, [False]])[interval]
+        return self._covered_edges.searchsorted(x[:, 0]) & 1 == 1
+
+    @cached_property
+    def _covered_edges(self) -> np.ndarray:
+        """The start and the end of each run of `filled` intervals, in turn."""
+        return self.points[np.diff(self.filled, prepend=False, append=False), 0]
 
 
 @dataclass(frozen=True)
