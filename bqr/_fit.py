@@ -34,9 +34,11 @@ from bqr._reports.averages import Averaging
 from bqr._reports.display import NotedTable
 from bqr._reports.findings import Findings
 from bqr._reports.given import Given
+from bqr._reports.inputs import find_input
 from bqr._reports.least_squares import mean_coefficients
 from bqr._reports.partitioned import row_by_row
-from bqr._reports.slices import Slicer, find_input
+from bqr._reports.ranking import axis_input
+from bqr._reports.slices import Slicer
 from bqr._reports.wide import laid_out
 from bqr._runtime import blas_threads, seed_from
 from bqr._terms.dot import expanded_formula
@@ -45,15 +47,15 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.axes import Axes
 
-    from bqr._reports.pictures import Painter
+    from bqr._reports.pictures import PlotContext
 
 
 class Fit:
     """The posterior of a model's quantile curves, from `Model.fit` or `bqr.load`.
 
     Tables are in the data's units, and a row with a missing input gives NaN unless the model keeps
-    such rows. Each plot takes `ax` and returns it, and its title names the model and the held
-    inputs. A plot in panels takes an array of axes, and returns the first.
+    such rows. Each plot takes `ax` and returns it, and its title names the inputs that it
+    holds. A plot in panels takes an array of axes, and returns the first.
 
     Given a Dask DataFrame, `predict`, `prediction_interval`, `centile`, `exceedance`, `derivative`,
     `spread` and `effects` return one, which is not yet computed.
@@ -496,7 +498,8 @@ class Fit:
         new : DataFrame or dict, optional
             The inputs, as in `predict`.
         x : str, optional
-            A column, as it is before any transform. By default, the one that `plot` goes along.
+            A column, as it is before any transform. By default the first curve's input, or else the
+            first number.
         per : float or str, default 1
             The slope is for this many units of `x`. A date or a duration counts in days, and also
             takes a span: ``"3652.5D"`` gives a trend for each decade.
@@ -697,15 +700,18 @@ class Fit:
         Parameters
         ----------
         x : str, optional
-            The input to plot along. By default the first GP's, or else the first number.
+            The input to plot along. By default the first ``gp()``'s, or else the most important
+            number of a ``.``, or else the first number.
         by : str, optional
             A category whose levels each get their own curves. By default a GP's ``by=``, or a
-            category of at most three levels, unless `at` holds it.
+            category of at most three levels, unless `at` holds it or it is one of several other
+            columns of a ``.``.
         at : dict, optional
-            Values for the other inputs. By default a number is held at its median, a category at
-            its commonest level, and ``(1 | g)`` at a new group. The points drawn are the rows that
-            have the held levels, whatever their other numbers. An input that never changes within a
-            level that is drawn, such as a subject's diet, takes that level's own value.
+            Values for the other inputs. By default a number is held at its median, and a category
+            at its commonest level. The curves are those of all groups together, or in the paper's
+            model those of a new group. The points drawn are the rows that have the held levels,
+            whatever their other numbers. An input that never changes within a level that is drawn,
+            such as a subject's diet, takes that level's own value.
         ci_prob : float or None, default 0.95
             The probability of the bands. None draws a centile chart, which has none.
         simultaneous : bool, default False
@@ -721,8 +727,19 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        painter = self._painter(quantiles, scale)
-        return painter.curves(x, by, at, ci_prob, bool(simultaneous), ax, panels)
+        from bqr._reports import pictures
+
+        context = self._plot_context(quantiles, scale)
+        return pictures.draw_curves(
+            context,
+            x,
+            by=by,
+            at=at,
+            ci_prob=ci_prob,
+            simultaneous=bool(simultaneous),
+            panels=panels,
+            ax=ax,
+        )
 
     def plot_fan(
         self,
@@ -747,7 +764,9 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(quantiles, scale).fan(x, at, regions, ax)
+        from bqr._reports import pictures
+
+        return pictures.draw_fan(self._plot_context(quantiles, scale), x, at, regions, ax)
 
     def plot_quantile_function(
         self,
@@ -772,7 +791,11 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(quantiles, scale).quantile_function(at, ci_prob, ax)
+        from bqr._reports import pictures
+
+        return pictures.draw_quantile_function(
+            self._plot_context(quantiles, scale), at, ci_prob, ax
+        )
 
     def plot_return_levels(
         self,
@@ -801,7 +824,11 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(None, scale).return_levels(at, per_year, tail, ci_prob, ax)
+        from bqr._reports import pictures
+
+        return pictures.draw_return_levels(
+            self._plot_context(None, scale), at, per_year, tail, ci_prob, ax
+        )
 
     def plot_derivative(
         self,
@@ -830,8 +857,19 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        painter, whole = self._painter(quantiles, scale), bool(simultaneous)
-        return painter.derivative(self._slopes(x, per), by, at, ci_prob, whole, ax, panels)
+        from bqr._reports import pictures
+
+        context, slopes = self._plot_context(quantiles, scale), self._slopes(x, per)
+        return pictures.draw_derivative(
+            context,
+            slopes,
+            by=by,
+            at=at,
+            ci_prob=ci_prob,
+            simultaneous=bool(simultaneous),
+            panels=panels,
+            ax=ax,
+        )
 
     def plot_contrast(
         self,
@@ -857,13 +895,17 @@ class Fit:
             The input to plot along. By default the first GP's that is not compared. With none, the
             difference is drawn against τ.
         at, ci_prob, quantiles, scale, ax
-            As in `plot`.
+            As in `plot`, but both sides are in one new group.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(quantiles, scale).contrast(a, b, x, at, ci_prob, ax)
+        from bqr._reports import pictures
+
+        return pictures.draw_contrast(
+            self._plot_context(quantiles, scale), a, b, x, at, ci_prob, ax
+        )
 
     def plot_surface(
         self,
@@ -880,17 +922,20 @@ class Fit:
         Parameters
         ----------
         x, y : str, optional
-            The two inputs. By default, the first two of a GP of several inputs.
+            The two inputs. By default those of a term of several numbers, or else the first two
+            numbers. The terms of a ``.`` are taken in the order of their importance.
         tau : float, optional
             A fitted level. By default, the nearest to the median.
         at, scale, ax
-            As in `plot`.
+            As in `plot`, but a grouping is held at a new group.
 
         Returns
         -------
         matplotlib.axes.Axes
         """
-        return self._painter(None, scale).surface(x, y, tau, at, ax)
+        from bqr._reports import pictures
+
+        return pictures.draw_surface(self._plot_context(None, scale), x, y, tau, at, ax)
 
     def plot_effect(
         self,
@@ -907,7 +952,8 @@ class Fit:
         Parameters
         ----------
         term : str, optional
-            A term as `effects` names it. By default, the first GP.
+            A term as `effects` names it. By default the first ``gp()``, or else the most important
+            term of a ``.``, or else the first term.
         x : str, optional
             An input of the term, along which to draw curves in place of a map.
         tau : float, optional
@@ -919,9 +965,10 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        return self._term_painter().effect(
-            self._additive.feature_means, term, x, tau, at, ci_prob, ax
-        )
+        from bqr._reports import pictures
+
+        context, means = self._term_context(), self._additive.feature_means
+        return pictures.draw_effect(context, means, term, x, tau, at, ci_prob, ax)
 
     def plot_importance(
         self, *, most: int = 20, ci_prob: float = 0.95, ax: "Axes | None" = None
@@ -939,13 +986,11 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        from bqr.plots import _importance
+        from bqr._reports import pictures
 
         prediction.check_count(most, "most")
-        if (table := self.importance(ci_prob=ci_prob)).empty:
-            raise ValueError("The formula has no term but the intercept. Add an input.")
-        label = self._term_painter().ylabel
-        return _importance.importance(table, most, ci_prob, label, self._caption(), ax)
+        table = self.importance(ci_prob=ci_prob)
+        return pictures.draw_importance(self._term_context(), table, most, ci_prob, ax)
 
     def plot_coefficients(
         self,
@@ -974,8 +1019,10 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
+        from bqr._reports import pictures
+
         table = self.coefficients(ci_prob=ci_prob, least_squares=least_squares)
-        return self._term_painter().coefficients(table, terms, ci_prob, panels, ax)
+        return pictures.draw_coefficients(self._term_context(), table, terms, ci_prob, panels, ax)
 
     def plot_calibration(
         self,
@@ -1002,14 +1049,11 @@ class Fit:
         -------
         matplotlib.axes.Axes
         """
-        from bqr import plots
+        from bqr._reports import pictures
 
-        rows, title = self._checked(rows)
+        rows, title = self._rows_to_check(rows)
         table = self.calibration(rows, x=x, bins=bins, ci_prob=ci_prob)
-        xlabel = table.attrs["x"]
-        return plots.calibration(
-            table, ci_prob=ci_prob, xlabel=xlabel, title=title, panels=panels, ax=ax
-        )
+        return pictures.draw_calibration(table, ci_prob, title, panels, ax)
 
     def plot_worm(
         self,
@@ -1035,10 +1079,10 @@ class Fit:
             A worm is flat where the fit is right. Its height shows an error in the median, its
             slope one in the spread, and a bend one in the skew or the tails.
         """
-        from bqr._reports import worms
+        from bqr._reports import pictures
 
-        rows, title = self._checked(rows)
-        return worms.draw(self._binned(rows, x, bins), ci_prob, title, ax)
+        rows, title = self._rows_to_check(rows)
+        return pictures.draw_worms(self._binned(rows, x, bins), ci_prob, title, ax)
 
     def plot_bound(self, *, ax: "Axes | None" = None) -> "Axes":
         """Draw a variational fit's lower bound by iteration.
@@ -1053,13 +1097,10 @@ class Fit:
         matplotlib.axes.Axes
             Each τ's bound is shown less its final value, so that all share one scale.
         """
-        from bqr import plots
+        from bqr._reports import pictures
 
-        pairs = zip(
-            self._posterior.taus, parameters.bounds(self._posterior, self._record), strict=True
-        )
-        traces = {f"τ = {tau:g} (ends at {b[-1]:.6g})": b - b[-1] for tau, b in pairs}
-        return plots.trace(traces, ylabel="lower bound − final value", title=self._caption(), ax=ax)
+        bounds = parameters.bounds(self._posterior, self._record)
+        return pictures.draw_bounds(self._posterior.taus, bounds, wording.caption(self._record), ax)
 
     @cached_property
     def idata(self) -> Any:
@@ -1108,9 +1149,6 @@ class Fit:
             table.attrs = attrs | {"title": title, "notes": [note]}
         return table
 
-    def _term_painter(self) -> "Painter":
-        return self._painter().of_terms(self._additive.posterior)
-
     @property
     def _averaging(self) -> Averaging:
         return Averaging(self._shown, self._record.sampling)
@@ -1148,27 +1186,30 @@ class Fit:
         refuse_lazy("A check of calibration", rows)
         table = self._table(rows)
         own = self._shown if self._shown and table is self._shown.table else None
+        if x is None and (along := axis_input(self._posterior, self._shown, None)):
+            x = along.factor.name
         return tallies.Binned.read(self._posterior, own, self._record.sampling, table, x, bins)
 
     def _answer(self, answer: Callable[..., pd.DataFrame], new: Any, **each: Any) -> Any:
         also = self._posterior.dependent_on.values()
         return row_by_row(answer, self._posterior.design, self._table(new), also, **each)
 
-    def _caption(self) -> str:
-        return wording.caption(self._record)
-
-    def _checked(self, rows: Any) -> tuple[Any, str]:
+    def _rows_to_check(self, rows: Any) -> tuple[Any, str]:
         """Choose the rows for a plot that checks the fit, and name them in its title."""
         which = "the training" if rows is None else "the given"
         if rows is None and not self._record.rows and self._shown:
             rows, which = self._shown.table, "a sample of the training"
-        return rows, f"{self._caption()}\non {which} rows"
+        return rows, f"{wording.caption(self._record)}\non {which} rows"
 
-    def _painter(self, quantiles: Any = None, scale: str = "formula") -> "Painter":
-        from bqr._reports.pictures import Painter
+    def _plot_context(self, quantiles: Any = None, scale: str = "formula") -> "PlotContext":
+        from bqr._reports.pictures import PlotContext
 
         slicer = Slicer(self._posterior, self._ranges, quantiles, self._undo(scale))
-        return Painter.of(slicer, self._shown, self._caption(), is_sample=not self._record.rows)
+        caption = wording.caption(self._record)
+        return PlotContext.of(slicer, self._shown, caption, is_sample=not self._record.rows)
+
+    def _term_context(self) -> "PlotContext":
+        return self._plot_context().for_terms(self._additive.posterior)
 
 
 def _band(

@@ -12,7 +12,7 @@ from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import convergence, response
 from bqr._reports.findings import Findings, at_levels
-from bqr._reports.slices import describe_value
+from bqr._reports.inputs import describe_value
 from bqr._reports.tallies import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 from bqr._terms.collinearity import collinear_terms

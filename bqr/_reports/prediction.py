@@ -90,36 +90,37 @@ def has_column(table: pd.DataFrame, name: str) -> bool:
 
 
 def read(posterior: Posterior, table: pd.DataFrame) -> tuple[Posterior, Frame, np.ndarray]:
-    """Do as `Design.read` does, and average the posterior over each grouping with no column."""
+    """Read new rows as `Design.read` does, and average the posterior over what they leave out."""
     design = posterior.design
     absent = {f for f in design.groupings if not has_column(table, f.name)}
-    if not absent:
-        frame, complete = design.read(table)
-        return _over_gaps(posterior, frame), frame, complete
-    names = listing(sorted(factor.name for factor in absent))
-    require_law(
-        posterior, f"With no column {names}, the quantile is that of all groups together. That"
-    )
-    given = {f: variable for f, variable in design.variables.items() if f not in absent}
-    frame, complete = replace(design, variables=given).read(table)
-    posterior, frame = averaged(posterior, frame, absent, int(complete.sum()))
-    return _over_gaps(posterior, frame), frame, complete
-
-
-def _over_gaps(posterior: Posterior, frame: Frame) -> Posterior:
-    """Let a missing input of which the fit has learnt nothing stand for all of its values."""
-    terms = posterior.design.terms_left_open(frame) if posterior.law else ()
-    return replace(posterior, averaged=(*posterior.averaged, *terms)) if terms else posterior
+    if absent:
+        names = listing(sorted(factor.name for factor in absent))
+        require_law(
+            posterior, f"With no column {names}, the quantile is that of all groups together. That"
+        )
+        design = replace(
+            design, variables={f: v for f, v in design.variables.items() if f not in absent}
+        )
+    frame, complete = design.read(table)
+    return *averaged(posterior, frame, absent, int(complete.sum())), complete
 
 
 def averaged(
     posterior: Posterior, frame: Frame, groupings: set[Factor], rows: int
 ) -> tuple[Posterior, Frame]:
-    """Put each row in a new group of each of these groupings, which stands for the population."""
+    """Average the posterior over some groupings, and over the inputs that the rows lack.
+
+    Each row is put in a new group of its own, which stands for the population. A missing input
+    stands for all of its values, unless the fit has learnt an effect of its being missing.
+    """
     design = posterior.design
-    new = {f: len(design.variables[f].levels) + np.arange(rows) for f in groupings}
-    terms = tuple(j for j, term in enumerate(design.terms) if groupings & set(term.factors))
-    return replace(posterior, averaged=terms), frame | new
+    frame = frame | {f: len(design.variables[f].levels) + np.arange(rows) for f in groupings}
+    terms = [j for j, term in enumerate(design.terms) if groupings & set(term.factors)]
+    if posterior.law:
+        terms += design.terms_left_open(frame)
+    if terms:
+        posterior = replace(posterior, averaged=tuple(dict.fromkeys([*posterior.averaged, *terms])))
+    return posterior, frame
 
 
 def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> np.ndarray:

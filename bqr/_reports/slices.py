@@ -1,64 +1,32 @@
-"""Grids for plots: some inputs vary, and the others are held at typical or chosen values."""
+"""Slices through the fitted curves: some inputs vary on a grid, and the others are held."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bqr._data.expressions import Expression, Factor
 from bqr._data.tables import as_table
 from bqr._data.transform import Transform
-from bqr._data.variables import Variable, is_missing, take
-from bqr._errors import unknown
+from bqr._data.variables import Frame, Variable, is_missing, take
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
-from bqr._reports.prediction import AS_FITTED, Curves, curves
+from bqr._reports.inputs import (
+    Values,
+    find_input,
+)
+from bqr._reports.prediction import AS_FITTED, Curves, averaged, curves
 from bqr._reports.slopes import Slopes
-from bqr._terms.design import Design
-
-Values = Mapping[Variable, Any]
-"""The values of some inputs, as `Variable.read` gives them."""
-
-_MOST_NAMED = 6
-
-
-def find_input(design: Design, name: Any, table: pd.DataFrame | None = None) -> Variable | None:
-    """Find an input by name: by default the first of a GP, or else the first that is a number.
-
-    Given a table, the name may be any of its columns, and a category takes its levels from it.
-    """
-    variables = sorted(inputs(design), key=lambda variable: variable.kind == "category")
-    smooth = [factor for term in design.terms for factor in term.smooth_inputs]
-    if name is None:
-        if not variables:
-            return None
-        name = smooth[0].expression.columns()[0] if smooth else variables[0].factor.name
-    found = next((v for v in variables if v.factor.name == str(name)), None)
-    if table is not None and (found is None or found.kind == "category"):
-        factor = Factor(Expression(str(name)), categorical=found is not None)
-        return Variable.learn(factor, table, numeric=False)
-    if found is None:
-        raise unknown("input", name, [variable.factor.name for variable in variables])
-    return found
-
-
-def describe_value(variable: Variable, value: float) -> str:
-    """Write a value as a user would."""
-    if variable.kind == "category":
-        return variable.levels[int(value)] if value < len(variable.levels) else "a new group"
-    if variable.kind == "number":
-        return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-    return str(variable.restore(np.array([value]))[0].round("s")).removesuffix(" 00:00:00")
 
 
 @dataclass(frozen=True)
 class Slicer:
-    """Evaluates curves on grids. `ranges` holds each input's lowest, typical and highest value.
+    """Evaluates the curves of a `posterior` at values of its input columns.
 
-    `quantiles` and `transform` are as in `curves`. With `slopes`, it evaluates those instead.
+    `ranges` has each input's lowest, typical and highest value. `quantiles` and `transform` are as
+    in `prediction.curves`. With `slopes`, it evaluates the curves' slopes.
     """
 
     posterior: Posterior
@@ -80,15 +48,17 @@ class Slicer:
         logs = {f"{log}({name})" for log in ("log", "log2", "log10")}
         return all(use.text in logs for use in uses if name in use.columns())
 
-    def grid(self, variable: Variable, size: int | None = None) -> np.ndarray:
-        """Span an input, by default finely enough for every wiggle and cycle."""
+    def grid(
+        self, variable: Variable, size: int | None = None, *, coarse: bool = False
+    ) -> np.ndarray:
+        """Return values that span an input: by default, enough to show every wiggle and cycle."""
         if variable.kind == "category":
             return np.arange(len(variable.levels))
         low, _, high = self.ranges[variable]
         if size is None:
             terms = self.posterior.design.terms
             details = [t.grid_size(high - low) for t in terms if variable.factor in t.factors]
-            size = int(min(max([300, *details]), 5000))
+            size = int(np.clip(max(details, default=0), 30 if coarse else 300, 5000))
         return (np.geomspace if self.is_logged(variable) else np.linspace)(low, high, size)
 
     def examples(self, variable: Variable, most_levels: int) -> np.ndarray:
@@ -118,7 +88,7 @@ class Slicer:
                 raise ValueError(f"at= lacks a value of {variable.factor.name!r}. Fill it in.")
         return given
 
-    def held(self, varied: Values, at: Any = None) -> dict[Variable, Any]:
+    def held(self, varied: Collection[Variable], at: Any = None) -> dict[Variable, Any]:
         """Choose one value for each input that does not vary. A grouping is held at a new group."""
         given = self.read(at)
         for variable, values in given.items():
@@ -135,41 +105,31 @@ class Slicer:
         return typical | {variable: values[0] for variable, values in given.items()}
 
     def bands(self, values: Values, ci_prob: float = 0.95, simultaneous: bool = False) -> Curves:
-        """Summarise the curves. Rows at which a transform is undefined give NaN."""
+        """Summarise the curves at some rows. A row at which a transform is undefined gives NaN.
+
+        A category that `values` leaves out is averaged over, as in `prediction.read`.
+        """
         rows = max(map(np.size, values.values()), default=1)
-        full = {v: np.broadcast_to(value, rows) for v, value in values.items()}
-        numbers = {v.factor.name: x for v, x in full.items() if v.kind != "category"}
-        design = (self.slopes.own if self.slopes else self.posterior).design
-        frame = {
-            factor: full[variable].astype(np.int32)
-            if variable.kind == "category"
-            else factor.expression.evaluate(numbers.__getitem__)
-            for factor, variable in design.variables.items()
-        }
+        columns = {v: np.broadcast_to(value, rows) for v, value in values.items()}
+        numbers = {v.factor.name: x for v, x in columns.items() if v.kind != "category"}
+        design = (self.slopes.differentiated if self.slopes else self.posterior).design
+        frame, absent_groupings = Frame(), set()
+        for factor, variable in design.variables.items():
+            if variable.kind != "category":
+                frame[factor] = factor.expression.evaluate(numbers.__getitem__)
+            elif variable in columns:
+                frame[factor] = columns[variable].astype(np.int32)
+            elif factor in design.groupings:
+                absent_groupings.add(factor)
+            else:
+                frame |= variable.entries(pd.DataFrame({factor.name: [None] * rows}))
         defined = np.all([np.ones(rows), *map(np.isfinite, frame.values())], axis=0)
-        frame, asked = take(frame, defined), (ci_prob, simultaneous, self.quantiles, self.transform)
+        count = int(defined.sum())
+        posterior, frame = averaged(self.posterior, take(frame, defined), absent_groupings, count)
+
+        options = ci_prob, simultaneous, self.quantiles, self.transform
         if self.slopes:
-            kept = {name: values[defined] for name, values in numbers.items()}
-            return self.slopes.at(frame, kept, *asked).restored(defined)
-        return curves(self.posterior, frame, int(defined.sum()), *asked).restored(defined)
-
-
-def as_columns(values: Values) -> pd.DataFrame:
-    """Write values as a user's table. A column that is both a number and a grouping is a number."""
-    rows, columns = max(map(np.size, values.values())), {}
-    for variable in sorted(values, key=lambda v: not v.levels):
-        own, levels = np.broadcast_to(values[variable], rows), variable.levels
-        if levels:
-            own = own.astype(int)
-            # Longer than any known label, so they name new groups.
-            new = [f"{max(levels, key=len)} {k}" for k in range(own.max() + 1 - len(levels))]
-            variable = replace(variable, levels=(*levels, *new))
-        columns[variable.factor.name] = variable.restore(own)
-    return pd.DataFrame(columns)
-
-
-def describe_values(values: Values) -> str:
-    """Write one value for each of some inputs, as in ``age = 30, sex = f``."""
-    parts = [f"{v.factor.name} = {describe_value(v, value)}" for v, value in values.items()]
-    rest = len(parts) - _MOST_NAMED
-    return ", ".join(parts[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+            numbers = {name: x[defined] for name, x in numbers.items()}
+            slopes = self.slopes.averaged_as(posterior)
+            return slopes.at(frame, numbers, *options).restored(defined)
+        return curves(posterior, frame, count, *options).restored(defined)

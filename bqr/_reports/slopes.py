@@ -22,7 +22,7 @@ from bqr._posterior.support import Support
 from bqr._reports import prediction
 from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
 from bqr._reports.prediction import Curves
-from bqr._terms.slopes import differentiated
+from bqr._terms.slopes import differentiate
 
 _FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
 """A difference spans this share of an input's range, or less where the curve has finer detail."""
@@ -31,11 +31,12 @@ _FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
 class Slopes(NamedTuple):
     """The slopes of some `curves` in the input `x`, for `per` of its units, which `unit` names.
 
-    `own` is the posterior of the fitted curves' slopes, for one unit and before any sorting.
+    `differentiated` is the posterior of the fitted curves' slopes, for one unit and before any
+    sorting across τ. Other slopes are central differences, from x − `step` to x + `step`.
     """
 
     curves: Posterior
-    own: Posterior
+    differentiated: Posterior
     x: str
     per: float
     unit: str
@@ -53,7 +54,7 @@ class Slopes(NamedTuple):
         if variable is None:
             raise ValueError("The formula has no input, so the curves have no slope. Add one.")
         name, is_time = variable.factor.name, variable.kind != "number"
-        design = differentiated(posterior.design, name)
+        design = differentiate(posterior.design, name)
         own = replace(
             posterior.latent,
             design=design,
@@ -99,7 +100,7 @@ class Slopes(NamedTuple):
             )
             flags = posterior.extrapolated(frame, rows)
         else:
-            *fitted, flags = self.own.bands(frame, rows, probability, simultaneous)
+            *fitted, flags = self.differentiated.bands(frame, rows, probability, simultaneous)
             figures = np.array(fitted)
             if posterior.noncrossing:
                 # Each level takes the slope of the curve that sorting puts there.
@@ -151,11 +152,20 @@ class Slopes(NamedTuple):
         )
         return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)
 
+    def averaged_as(self, other: Posterior) -> "Slopes":
+        """Return the slopes of the curves that average over the same terms as `other` does."""
+        return self._replace(
+            curves=replace(self.curves, averaged=other.averaged),
+            differentiated=replace(self.differentiated, averaged=other.averaged),
+        )
+
     def _at_levels(self, taus: np.ndarray) -> "Slopes":
         """Add the curves that these levels need."""
         curves = for_levels(self.curves, taus)
-        own = replace(self.own, taus=curves.taus, covariances=curves.covariances)
-        return self._replace(curves=curves, own=own)
+        differentiated = replace(
+            self.differentiated, taus=curves.taus, covariances=curves.covariances
+        )
+        return self._replace(curves=curves, differentiated=differentiated)
 
     def _differences(
         self, frame: Frame, numbers: dict[str, np.ndarray], transform: Transform, width: int
@@ -172,7 +182,7 @@ class Slopes(NamedTuple):
             frame | {f: f.expression.evaluate((numbers | {self.x: at}).__getitem__) for f in moved}
             for at in (x - steps, x + steps)
         ]
-        for part, own in forecasts(self.own, frame, len(x), 2 * width):
+        for part, own in forecasts(self.differentiated, frame, len(x), 2 * width):
             low, high = (
                 ResponseForecast(self.curves, take(side, part), own.rows) for side in sides
             )
@@ -225,19 +235,21 @@ def derivative(
 ) -> pd.DataFrame:
     """Tabulate the slopes, or their average. A row that lacks the input has no slope in it."""
     table, design = as_table(new), slopes.curves.design
-    read, frame, complete = prediction.read(replace(slopes.curves, design=slopes.own.design), table)
-    curves, own = (replace(p, averaged=read.averaged) for p in (slopes.curves, slopes.own))
+    read, frame, complete = prediction.read(
+        replace(slopes.curves, design=slopes.differentiated.design), table
+    )
+    slopes = slopes.averaged_as(read)
     numbers = {v.factor.name: v.read(table)[complete] for v in inputs(design) if not v.levels}
     moved = [f.expression.columns() for f in design.variables if slopes.x in f.expression.columns()]
     has_input = np.isfinite(np.sum([numbers[name] for names in moved for name in names], axis=0))
     frame, numbers = take(frame, has_input), {name: x[has_input] for name, x in numbers.items()}
-    complete[complete], slopes = has_input, slopes._replace(curves=curves, own=own)
+    complete[complete] = has_input
     if averaging:
         shares = shares_of(averaging.weights(table)[complete])
         result = slopes.average(frame, numbers, shares, ci_prob, quantiles, transform)
     else:
         found = slopes.at(frame, numbers, ci_prob, simultaneous, quantiles, transform)
-        result = prediction.tabulate(curves, table, found.restored(complete))
+        result = prediction.tabulate(slopes.curves, table, found.restored(complete))
     result.attrs["per"] = slopes.unit
     return result
 

@@ -18,8 +18,8 @@ from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.response_forecast import logits_between
 from bqr._reports import shares
+from bqr._reports.inputs import describe_value, find_input
 from bqr._reports.prediction import check_count, check_probability, has_column, read
-from bqr._reports.slices import describe_value, find_input
 from bqr._terms.gp_binding import MOST_CURVES
 
 _FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)

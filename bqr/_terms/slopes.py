@@ -14,7 +14,7 @@ from bqr._terms.design import Design
 _Node = Expression | float
 
 
-def differentiated(design: Design, column: str) -> Design:
+def differentiate(design: Design, column: str) -> Design:
     """Return the design whose curve, at the same weights, is this one's slope in a column.
 
     The slope is for a unit of the column as it was given, which for a time is a day.

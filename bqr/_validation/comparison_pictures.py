@@ -13,8 +13,9 @@ from bqr._fit import Fit
 from bqr._maths.distributions import Known
 from bqr._posterior.digest import digest_of, inputs
 from bqr._posterior.weights import DrawnWeights
+from bqr._reports.inputs import describe_values, find_input
 from bqr._reports.prediction import Curves, level_to_plot, predict_draws
-from bqr._reports.slices import Slicer, describe_values, find_input
+from bqr._reports.slices import Slicer
 from bqr.plots import _comparison as plots
 
 _DRAWS = 4000
@@ -38,7 +39,7 @@ class Pictures:
             ends = digest_of(design, fit._record).input_ranges
             ranges |= dict(zip(inputs(design), ends, strict=True))
         self.slicer, self.along = Slicer(base, ranges), find_input(base.design, x)
-        self.held = self.slicer.held({self.along: None} if self.along else {}, at)
+        self.held = self.slicer.held([self.along] if self.along else [], at)
         self.k = level_to_plot(base.taus, tau)
         self.response = base.design.response.factor.name
         self.title = f"τ = {base.taus[self.k]:g}"

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from bqr.plots._marks import Scale, band, band_entry, line, scatter, unsupported_entry
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish
+from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, zero_line
 
 
 class ReturnLevels(NamedTuple):
@@ -33,10 +33,13 @@ def return_levels(
     curves: Mapping[str, ReturnLevels],
     points: tuple[np.ndarray, np.ndarray] | None,
     ci_prob: float,
-    labels: tuple[str, str, str],
+    *,
+    xlabel: str,
+    ylabel: str,
+    title: str,
     ax: Axes | None,
 ) -> Axes:
-    """Draw return levels against their periods. `labels` are those of x, y and the title."""
+    """Draw return levels against their periods."""
     ax, legend = axes(ax), dict[str, Any]()
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=False):
         band(ax, periods, curve.lower, curve.upper, colour)
@@ -56,7 +59,7 @@ def return_levels(
         ax.plot(points[0][between], points[1][between].mean(axis=1), ".", color=GREY, markersize=3)
     ax.set_xscale("log")
     ax.xaxis.set_major_formatter("{x:,.10g}")
-    return finish(ax, *labels, legend)
+    return finish(ax, xlabel, ylabel, title, legend)
 
 
 def worm(worms: Mapping[str, Worm], ci_prob: float, title: str, ax: Axes | None) -> Axes:
@@ -67,6 +70,6 @@ def worm(worms: Mapping[str, Worm], ci_prob: float, title: str, ax: Axes | None)
     ):
         (legend[name],) = ax.plot(z, deviations, color=colour, marker=marker, markersize=3)
         ax.plot(z, np.transpose([-limits, limits]), color=colour, linestyle=":", linewidth=0.9)
-    ax.axhline(0, color=GREY, linewidth=0.8)
+    zero_line(ax)
     legend[f"{100 * ci_prob:g}% limits"] = Line2D([], [], color=GREY, linestyle=":")
     return finish(ax, "normal score", "z-score − normal score", title, legend, full=True)

@@ -14,7 +14,8 @@ def importance(
     """Draw the rows of `bqr.Fit.importance` for the `most` important terms, at a few levels."""
     require(table, ["tau", "term", "mean", "lower", "upper"])
     ranked = table.groupby("term", sort=False)["mean"].max().sort_values(ascending=False)
-    names, taus, ax, legend = ranked.index[:most], np.unique(table["tau"]), axes(ax), {}
+    names, taus = ranked.index[:most], np.unique(table["tau"])
+    ax, legend = axes(ax), {}
     taus = taus[highlighted(len(taus))]
     for k, tau in enumerate(taus):
         rows = table[table["tau"] == tau].set_index("term").loc[names]
@@ -25,6 +26,7 @@ def importance(
         )
     ax.set_yticks(np.arange(len(names)), list(map(plain, names)), fontsize="small")
     ax.set(xlim=(0, None), ylim=(len(names) - 0.5, -0.5))
-    title += f"\nthe first {most} of {len(ranked)} terms" * (len(ranked) > most)
+    if len(ranked) > most:
+        title += f"\nthe {most} most important of {len(ranked)} terms"
     xlabel = f"sd of the effect on {label}, with its {100 * ci_prob:g}% credible interval"
     return finish(ax, xlabel, "", title, legend)

@@ -18,6 +18,7 @@ from bqr.plots._style import GREY, plain, swatch
 
 MOST_POINTS = 5000
 _MOST_TICKS = 25
+_SLANTED: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
 _BAND_OPACITY = 0.2
 _RUG_HEIGHT = 0.025
 _UNSUPPORTED: dict[str, Any] = {"alpha": 0.5, "linestyle": (0, (2, 1.5))}
@@ -57,7 +58,7 @@ class Scale:
         elif self.is_category:
             ticks = np.arange(0, len(self.levels), -(-len(self.levels) // _MOST_TICKS))
             labels = [plain(level) for level in self.levels[ticks]]
-            axis.set_ticks(ticks, labels, rotation=90 * (sum(map(len, labels)) > 50))
+            axis.set_ticks(ticks, labels, **_SLANTED if sum(map(len, labels)) > 50 else {})
         return f"{name} (days)" if self.is_duration else name
 
 

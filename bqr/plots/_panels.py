@@ -1,7 +1,6 @@
 """A grid of panels with one title and one legend."""
 
 import math
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from bqr.plots._style import finish, plain
+from bqr.plots._style import finish, plain, wrapped_title
 
 _MOST_PANELS = 300
 
@@ -17,6 +16,11 @@ _MOST_PANELS = 300
 def are_several(ax: Any) -> bool:
     """Say whether ``ax=`` gives the axes of panels."""
     return isinstance(ax, list | tuple | np.ndarray)
+
+
+def drawn_on(first: Axes, given: Any) -> list[Axes]:
+    """Find all the axes of a plot, from the one that it returned and the ``ax=`` it was given."""
+    return first.figure.axes if given is None else [a for a in np.ravel(given) if a.has_data()]
 
 
 def check_panels(count: int) -> None:
@@ -66,10 +70,9 @@ class Panels:
             return finish(self.axes[0], xlabel, ylabel, f"{title}\n{names[0]}".strip(), legend)
         for k, (ax, name) in enumerate(zip(self.axes, names, strict=True)):
             is_lowest, is_left = k + self._columns >= len(names), k % self._columns == 0
-            finish(ax, xlabel * is_lowest, ylabel * is_left, name, {})
+            finish(ax, xlabel if is_lowest else "", ylabel if is_left else "", name, {})
         width = self._figure.get_figwidth()
-        lines = [textwrap.fill(line, int(12 * width)) for line in title.splitlines() if line]
-        self._figure.suptitle(plain("\n".join(lines)), fontsize="medium")
+        self._figure.suptitle(wrapped_title(title, int(12 * width)), fontsize="medium")
         if legend:
             self._figure.legend(
                 legend.values(),

@@ -24,6 +24,20 @@ def plain(text: object) -> str:
     return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
 
 
+def wrapped_title(title: str, width: int) -> str:
+    """Escape a title, and wrap it at so many characters without breaking a ``name = value``."""
+    joined = "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"
+    lines = [
+        textwrap.fill(line, width) for line in title.replace(" = ", joined).splitlines() if line
+    ]
+    return plain("\n".join(lines).replace(joined, " = "))
+
+
+def zero_line(ax: Axes) -> None:
+    """Draw a thin horizontal line at zero."""
+    ax.axhline(0, color=GREY, linewidth=0.8)
+
+
 def axes(ax: Axes | None) -> Axes:
     """Return the user's axes, or those of a new figure."""
     if ax is None:
@@ -50,8 +64,7 @@ def finish(
     ax.set_xlabel(plain(xlabel))
     ax.set_ylabel(plain(ylabel))
     width = max(int(13 * ax.bbox.width / ax.figure.dpi), 30)
-    lines = [textwrap.fill(line, width) for line in title.splitlines() if line]
-    ax.set_title(plain("\n".join(lines)), fontsize="medium")
+    ax.set_title(wrapped_title(title, width), fontsize="medium")
     if legend:
         # Only a constrained layout makes room beside the axes.
         beside = ax.figure.get_constrained_layout() and (full or ax.bbox.width > 6 * ax.figure.dpi)

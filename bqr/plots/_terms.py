@@ -11,7 +11,17 @@ from numpy.typing import ArrayLike
 
 from bqr.plots._marks import Scale, band, band_entry, require, scatter
 from bqr.plots._panels import Panels, are_several
-from bqr.plots._style import COLOURS, GREY, MARKERS, add_legend, axes, finish, plain, swatch
+from bqr.plots._style import (
+    COLOURS,
+    GREY,
+    MARKERS,
+    add_legend,
+    axes,
+    finish,
+    plain,
+    swatch,
+    zero_line,
+)
 
 _MEAN: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2}
 _MEAN_LIMITS: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0}
@@ -102,7 +112,7 @@ def _coefficient(ax: Axes, rows: pd.DataFrame, k: int, mean_colour: str | None) 
 
 def _frame(ax: Axes, rows: pd.DataFrame) -> None:
     if rows["lower"].min() < 0 < rows["upper"].max():
-        ax.axhline(0, color=GREY, linewidth=0.8)
+        zero_line(ax)
     ax.set_xlim(0, 1)
 
 

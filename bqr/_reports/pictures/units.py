@@ -17,6 +17,7 @@ from bqr._terms.design import Design
 from bqr.plots._style import plain
 from bqr.plots._ticks import tick_in_data_units
 
+LOG_LINK = Link(low=0.0)
 _LOGS = ("log", "log2", "log10")
 
 
@@ -42,7 +43,7 @@ class Units(NamedTuple):
 
     def mark(self, axis: Any) -> None:
         """Tick an axis, and add its scale to any label that it has."""
-        tick_in_data_units(axis, self.drawn, "×" * self.is_ratio)
+        tick_in_data_units(axis, self.drawn, "×" if self.is_ratio else "")
         if label := axis.get_label_text():
             note = "log scale" if self.is_log else f"on the scale of {self.drawn.text}"
             axis.set_label_text(f"{label} ({plain(note)})")
@@ -75,7 +76,7 @@ def term_units(domain: Domain, label: str, response: Units | None) -> Units | No
     """Return the units of the scale on which terms add up, given those of the `response`."""
     if domain.hides_link or domain.link.is_identity:
         return response
-    if domain.link == Link(low=0.0):
+    if domain.link == LOG_LINK:
         return Units(Expression(f"log({label})", "log", (Expression(label),)))
     return None
 

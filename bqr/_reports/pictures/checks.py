@@ -1,11 +1,13 @@
-"""The worm plot: in each bin, the z-scores' quantiles less those of a standard normal."""
+"""Plots that check a fit: its calibration, its worm plot, and its lower bound by iteration."""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from scipy.special import ndtr, ndtri
 
+from bqr import plots
 from bqr._likelihoods.noise import normal_score
 from bqr._posterior.response_forecast import logits_between
 from bqr._reports.forecasts import of_y, part_way
@@ -18,8 +20,30 @@ from bqr.plots._style import COLOURS
 _SCORES = np.linspace(-3.5, 3.5, 29)
 
 
-def draw(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
-    """Draw each bin's worm, as far out as two of its rows are expected to lie beyond."""
+def draw_calibration(
+    table: pd.DataFrame, ci_prob: float, title: str, panels: bool, ax: Any
+) -> Axes:
+    """Draw the table of `Fit.calibration`."""
+    xlabel = table.attrs["x"]
+    return plots.calibration(
+        table, ci_prob=ci_prob, xlabel=xlabel, title=title, panels=panels, ax=ax
+    )
+
+
+def draw_bounds(taus: np.ndarray, bounds: list[np.ndarray], title: str, ax: Any) -> Axes:
+    """Draw each level's lower bound by iteration, less its final value."""
+    traces = {
+        f"τ = {tau:g} (ends at {bound[-1]:.6g})": bound - bound[-1]
+        for tau, bound in zip(taus, bounds, strict=True)
+    }
+    return plots.trace(traces, ylabel="lower bound − final value", title=title, ax=ax)
+
+
+def draw_worms(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
+    """Draw, for each bin, the quantiles of the z-scores less those of a standard normal.
+
+    A worm goes as far out as two of its rows are expected to lie beyond.
+    """
     (posterior, frame, bounds, counts, sampling), variable, codes, ends = binned
     require_law(posterior, "A worm plot")
     half_width = ndtri(0.5 + check_probability(ci_prob) / 2)
@@ -33,13 +57,15 @@ def draw(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
     z = normal_score(part_way(logits_between(of_y(posterior, frame), frame, bounds), shares))
     p, below = ndtr(_SCORES), z < _SCORES[:, None]
     tally = Marks(p, below, np.zeros_like(below), counts, sampling).tally(codes)
-    density, worms = np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi), {}
+    density = np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi)
+    worms: dict[str, Worm] = {}
     for code, (rows, trials) in enumerate(zip(tally.rows, tally.trials.T, strict=True)):
-        own, shown = codes == code, np.minimum(p, 1 - p) >= min(2 / rows, 0.3)
-        found = np.quantile(z[own], p, weights=counts[own], method="inverted_cdf")
+        in_bin = codes == code
+        shown = np.minimum(p, 1 - p) >= min(2 / rows, 0.3)
+        quantiles = np.quantile(z[in_bin], p, weights=counts[in_bin], method="inverted_cdf")
         limits = half_width * np.sqrt(p * (1 - p) / trials) / density
         name = describe_bins(variable, ends[[code]]) if variable else "all rows"
-        worms[name + f" (bin {code})" * (name in worms)] = Worm(
-            _SCORES[shown], (found - _SCORES)[shown], limits[shown]
-        )
+        if name in worms:
+            name += f" (bin {code})"
+        worms[name] = Worm(_SCORES[shown], (quantiles - _SCORES)[shown], limits[shown])
     return worm(worms, ci_prob, title, ax)
