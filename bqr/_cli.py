@@ -22,8 +22,8 @@ from bqr._engines.registry import METHODS
 from bqr._fit import Fit, load
 from bqr._lazy import is_lazy
 from bqr._model import Model
+from bqr._reports.arguments import check_probability
 from bqr._reports.partitioned import response_columns
-from bqr._reports.prediction import check_probability
 from bqr._runtime import replacing
 from bqr._terms.parser import parse
 from bqr._version import __version__
@@ -323,7 +323,7 @@ def _folder(path: Path) -> Iterator[Path]:
 
 
 def _report(fit: Fit, folder: Path, probability: float) -> None:
-    files, rows = [folder / name for name in _OUTPUTS], fit._shown
+    files, rows = [folder / name for name in _OUTPUTS], fit._rows_or_sample
     assert rows is not None
     *results, picture = files
     summary = fit.summary()

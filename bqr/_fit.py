@@ -15,31 +15,33 @@ from bqr._posterior.digest import Digest, digest_of, inputs
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Additive, Record
 from bqr._reports import (
+    calibration,
     checks,
     convergence,
     differences,
     effects,
     equal_slopes,
     forecasts,
-    group_spreads,
     importance,
     parameters,
     prediction,
     slopes,
     summary,
-    tallies,
+    variance_components,
     wording,
 )
+from bqr._reports.arguments import check_count, transform_for
 from bqr._reports.averages import Averaging
+from bqr._reports.calibration import BinnedRows
 from bqr._reports.display import NotedTable
 from bqr._reports.findings import Findings
 from bqr._reports.given import Given
 from bqr._reports.inputs import find_input
-from bqr._reports.least_squares import mean_coefficients
+from bqr._reports.least_squares import least_squares_coefficients
 from bqr._reports.partitioned import row_by_row
 from bqr._reports.ranking import axis_input
 from bqr._reports.slices import Slicer
-from bqr._reports.wide import laid_out
+from bqr._reports.wide import as_wide
 from bqr._runtime import blas_threads, seed_from
 from bqr._terms.dot import expanded_formula
 
@@ -218,11 +220,10 @@ class Fit:
         table = effects.coefficients(posterior, means, ci_prob)
         if least_squares:
             rows = self._rows("Least squares needs them, so leave least_squares= out.")
-            if not self._posterior.domain.hides_link:
-                rows = self._posterior.domain.latent_rows(rows)[0]
-            block = mean_coefficients(posterior.design, rows, means, ci_prob)
+            rows = self._on_scale_of_terms(rows)
+            block = least_squares_coefficients(posterior.design, rows, means, ci_prob)
             table = pd.concat([table, block], ignore_index=True)
-        return self._noted(laid_out(table, wide), "Coefficients")
+        return self._noted(as_wide(table, wide), "Coefficients")
 
     def coefficient_draws(
         self, *, draws: int | None = None, random_seed: Any = None
@@ -297,11 +298,11 @@ class Fit:
         """
         if wide is not False:
             refuse_lazy("wide=", new, remedy="Leave it out, or pass the few rows to print.")
-        asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
-        answer = partial(prediction.predict, self._posterior, **asked)
+        options = _band_options(new, ci_prob, simultaneous, quantiles, self._transform(scale))
+        answer = partial(prediction.predict, self._posterior, **options)
         if seen := Given.checked(self._posterior, given):
-            answer = partial(forecasts.predict_given, self._posterior, given=seen, **asked)
-        return laid_out(self._answer(answer, new), wide)
+            answer = partial(forecasts.predict_given, self._posterior, given=seen, **options)
+        return as_wide(self._row_by_row(answer, new), wide)
 
     def predict_draws(
         self,
@@ -331,8 +332,8 @@ class Fit:
             Dimensions ``(chain, draw, tau, obs)``. These are curves, not forecasts of y.
         """
         refuse_lazy("predict_draws", new)
-        table, seed, undo = self._table(new), self._seed(random_seed), self._undo(scale)
-        return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, undo)
+        table, seed, transform = self._table(new), self._seed(random_seed), self._transform(scale)
+        return prediction.predict_draws(self._posterior, table, draws, seed, quantiles, transform)
 
     def prediction_interval(
         self,
@@ -368,9 +369,15 @@ class Fit:
         pandas.DataFrame
             The inputs, ``lower``, ``upper``, ``probability`` and ``extrapolated``.
         """
-        asked: dict[str, Any] = {"lower": lower, "upper": upper, "transform": self._undo(scale)}
-        asked["given"] = Given.checked(self._posterior, given)
-        return self._answer(partial(forecasts.prediction_interval, self._posterior, **asked), new)
+        answer = partial(
+            forecasts.prediction_interval,
+            self._posterior,
+            lower=lower,
+            upper=upper,
+            transform=self._transform(scale),
+            given=Given.checked(self._posterior, given),
+        )
+        return self._row_by_row(answer, new)
 
     def centile(
         self, rows: Any = None, *, ci_prob: float = 0.95, given: Any = None
@@ -399,7 +406,7 @@ class Fit:
         """
         seen = Given.checked(self._posterior, given)
         answer = partial(forecasts.centile, self._posterior, ci_prob=ci_prob, given=seen)
-        return self._answer(answer, rows)
+        return self._row_by_row(answer, rows)
 
     def exceedance(
         self,
@@ -435,10 +442,14 @@ class Fit:
         bqr.BqrWarning
             If the response is transformed, and the threshold seems not to be.
         """
-        asked: dict[str, Any] = {"ci_prob": ci_prob, "transform": self._undo(scale)}
-        asked["given"] = Given.checked(self._posterior, given)
-        answer = partial(forecasts.exceedance, self._posterior, **asked)
-        return self._answer(answer, new, threshold=threshold)
+        answer = partial(
+            forecasts.exceedance,
+            self._posterior,
+            ci_prob=ci_prob,
+            transform=self._transform(scale),
+            given=Given.checked(self._posterior, given),
+        )
+        return self._row_by_row(answer, new, threshold=threshold)
 
     def simulate(
         self,
@@ -474,10 +485,12 @@ class Fit:
         """
         refuse_lazy("simulate", new)
         table, seed = self._table(new), self._seed(random_seed)
-        own = self._record.rows.sampling if new is None and self._record.rows else None
-        asked = self._undo(scale), Given.checked(self._posterior, given), own
+        transform, seen = self._transform(scale), Given.checked(self._posterior, given)
+        sampling = self._record.rows.sampling if new is None and self._record.rows else None
         with blas_threads(self._posterior.design.dense_size):
-            return forecasts.simulate(self._posterior, table, draws, seed, *asked)
+            return forecasts.simulate(
+                self._posterior, table, draws, seed, transform, seen, sampling
+            )
 
     def derivative(
         self,
@@ -513,17 +526,18 @@ class Fit:
         pandas.DataFrame
             The table of `predict`. ``attrs["per"]`` names the step.
         """
-        asked = _band(new, ci_prob, simultaneous, quantiles, self._undo(scale))
-        answer = partial(slopes.derivative, self._slopes(x, per), **asked)
+        options = _band_options(new, ci_prob, simultaneous, quantiles, self._transform(scale))
+        answer = partial(slopes.derivative, self._slopes(x, per), **options)
         if not average:
-            return self._answer(answer, new)
+            return self._row_by_row(answer, new)
         if simultaneous:
             raise ValueError(
                 "An average is one value, so it has no simultaneous band. Leave out simultaneous= "
                 "or average=."
             )
         refuse_lazy("average=True", new, remedy="Pass a sample of the rows, as a pandas table.")
-        table = self._shown.table if new is None and self._shown else self._table(new)
+        training = self._rows_or_sample
+        table = training.table if new is None and training else self._table(new)
         return answer(new=table, averaging=self._averaging)
 
     def contrast(
@@ -556,8 +570,8 @@ class Fit:
             ``_b``, then the columns of `predict`.
         """
         refuse_lazy("contrast", a, b)
-        asked = ci_prob, quantiles, self._undo(scale), self._averaging if average else None
-        return differences.contrast(self._posterior, a, b, *asked)
+        transform, averaging = self._transform(scale), self._averaging if average else None
+        return differences.contrast(self._posterior, a, b, ci_prob, quantiles, transform, averaging)
 
     def spread(
         self,
@@ -584,13 +598,15 @@ class Fit:
         pandas.DataFrame
             The inputs, ``mean``, ``sd``, ``lower``, ``upper`` and ``extrapolated``.
         """
-        asked: dict[str, Any] = {
-            "lower": lower,
-            "upper": upper,
-            "ci_prob": ci_prob,
-            "transform": self._undo(scale),
-        }
-        return self._answer(partial(differences.spread, self._posterior, **asked), new)
+        answer = partial(
+            differences.spread,
+            self._posterior,
+            lower=lower,
+            upper=upper,
+            ci_prob=ci_prob,
+            transform=self._transform(scale),
+        )
+        return self._row_by_row(answer, new)
 
     def effects(
         self, new: Any = None, *, term: str | None = None, ci_prob: float = 0.95
@@ -616,7 +632,7 @@ class Fit:
             For each term in turn, a table like that of `predict`, with the column ``term``.
         """
         answer = partial(effects.effects, *self._additive, term=term, ci_prob=ci_prob)
-        return self._noted(self._answer(answer, new), "Effects")
+        return self._noted(self._row_by_row(answer, new), "Effects")
 
     def importance(self, *, ci_prob: float = 0.95) -> pd.DataFrame:
         """Tabulate how much each term matters: the sd of its effect over the training rows.
@@ -634,13 +650,12 @@ class Fit:
             never quite zero. ``p_value`` tests that the effect is zero in every row. It does not
             allow for the search by which a ``.`` chose the term.
         """
-        rows = self._shown or self._rows(
+        rows = self._rows_or_sample or self._rows(
             "Importance is measured over those rows, so fit again or use a file saved with "
             "include_data=True."
         )
-        if not self._posterior.domain.hides_link:
-            rows = self._posterior.domain.latent_rows(rows)[0]
-        return self._noted(importance.importance(*self._additive, rows, ci_prob), "Importance")
+        table = importance.importance(*self._additive, self._on_scale_of_terms(rows), ci_prob)
+        return self._noted(table, "Importance")
 
     def variance_components(self) -> pd.DataFrame:
         """Tabulate the sds and the correlations of the groups' effects.
@@ -653,7 +668,7 @@ class Fit:
             ``"correlation"``), the ``effect`` and its ``estimate``. A height is taken at the mean
             of each number that has a slope, and a slope is for one unit of its number.
         """
-        table = group_spreads.variance_components(self._additive.posterior)
+        table = variance_components.variance_components(self._additive.posterior)
         return self._noted(table, "Variance components")
 
     def calibration(
@@ -680,7 +695,7 @@ class Fit:
             curve and ``tied`` with it; and ``lower_limit`` and ``upper_limit``, the binomial limits
             of that share for a right curve. They allow for declared clusters, times and weights.
         """
-        return tallies.calibration(self._binned(rows, x, bins), ci_prob)
+        return calibration.calibration(self._binned(rows, x, bins), ci_prob)
 
     def plot(
         self,
@@ -988,7 +1003,7 @@ class Fit:
         """
         from bqr._reports import pictures
 
-        prediction.check_count(most, "most")
+        check_count(most, "most")
         table = self.importance(ci_prob=ci_prob)
         return pictures.draw_importance(self._term_context(), table, most, ci_prob, ax)
 
@@ -1136,10 +1151,19 @@ class Fit:
 
     @property
     def _additive(self) -> Additive:
-        """The curves whose terms are reported: those of the link's scale."""
+        """The curves whose terms are reported, with the training means of their features.
+
+        They are on the link's scale. If the user asked for no link and the model has one, as for
+        counts, they come from a second fit on the scale of y.
+        """
         if self._record.on_scale_of_y:
             return self._record.on_scale_of_y[0]
         return Additive(self._posterior.latent, self._digest.feature_means)
+
+    def _on_scale_of_terms(self, rows: Rows) -> Rows:
+        """Return the rows that the `_additive` curves were fitted to, with y on their scale."""
+        domain = self._posterior.domain
+        return rows if domain.hides_link else domain.latent_rows(rows)[0]
 
     def _noted(self, table: Any, title: str) -> Any:
         """Say under a table of terms which scale they are on, if that is not plain."""
@@ -1151,18 +1175,20 @@ class Fit:
 
     @property
     def _averaging(self) -> Averaging:
-        return Averaging(self._shown, self._record.sampling)
+        return Averaging(self._rows_or_sample, self._record.sampling)
 
     @property
     def _ranges(self) -> dict[Variable, Any]:
+        """Each input's lowest, typical and highest value."""
         return dict(zip(inputs(self._posterior.design), self._digest.input_ranges, strict=True))
 
     @property
-    def _shown(self) -> Rows | None:
-        """The rows that plots show: all of them, or a sample of those on Dask."""
+    def _rows_or_sample(self) -> Rows | None:
+        """The training rows, or a sample of those on Dask, or None if the file had neither."""
         return self._record.rows or self._record.sample
 
     def _rows(self, remedy: str) -> Rows:
+        """Return all the training rows, or raise an error that ends with the `remedy`."""
         if self._record.rows is None:
             raise ValueError(
                 f"This fit was made on Dask or saved without its training rows. {remedy}"
@@ -1170,52 +1196,58 @@ class Fit:
         return self._record.rows
 
     def _table(self, new: Any) -> Any:
+        """Return the `new` rows, which by default are the training rows."""
         return self._rows("Pass the rows to use.").table if new is None else new
 
     def _seed(self, random_seed: Any) -> int:
         return self._posterior.seed if random_seed is None else seed_from(random_seed)
 
-    def _undo(self, scale: str) -> Transform:
-        return prediction.transform_for(self._posterior.design, self._shown, scale)
+    def _transform(self, scale: str) -> Transform:
+        return transform_for(self._posterior.design, self._rows_or_sample, scale)
 
     def _slopes(self, x: str | None, per: Any) -> slopes.Slopes:
         variable = find_input(self._posterior.design, x)
         return slopes.Slopes.of(self._posterior, variable, self._ranges, per)
 
-    def _binned(self, rows: Any, x: str | None, bins: int) -> tallies.Binned:
+    def _binned(self, rows: Any, x: str | None, bins: int) -> BinnedRows:
+        """Read the arguments of `calibration`."""
         refuse_lazy("A check of calibration", rows)
-        table = self._table(rows)
-        own = self._shown if self._shown and table is self._shown.table else None
-        if x is None and (along := axis_input(self._posterior, self._shown, None)):
+        table, training = self._table(rows), self._rows_or_sample
+        if x is None and (along := axis_input(self._posterior, training, None)):
             x = along.factor.name
-        return tallies.Binned.read(self._posterior, own, self._record.sampling, table, x, bins)
+        if training and table is not training.table:
+            training = None
+        return BinnedRows.read(self._posterior, training, self._record.sampling, table, x, bins)
 
-    def _answer(self, answer: Callable[..., pd.DataFrame], new: Any, **each: Any) -> Any:
-        also = self._posterior.dependent_on.values()
-        return row_by_row(answer, self._posterior.design, self._table(new), also, **each)
+    def _row_by_row(self, answer: Callable[..., pd.DataFrame], new: Any, **row_values: Any) -> Any:
+        """Apply a function that tabulates each row, to a table in memory or on Dask."""
+        design, dependence = self._posterior.design, self._posterior.dependent_on.values()
+        return row_by_row(answer, design, self._table(new), dependence, **row_values)
 
     def _rows_to_check(self, rows: Any) -> tuple[Any, str]:
         """Choose the rows for a plot that checks the fit, and name them in its title."""
         which = "the training" if rows is None else "the given"
-        if rows is None and not self._record.rows and self._shown:
-            rows, which = self._shown.table, "a sample of the training"
+        if rows is None and not self._record.rows and self._rows_or_sample:
+            rows, which = self._rows_or_sample.table, "a sample of the training"
         return rows, f"{wording.caption(self._record)}\non {which} rows"
 
     def _plot_context(self, quantiles: Any = None, scale: str = "formula") -> "PlotContext":
         from bqr._reports.pictures import PlotContext
 
-        slicer = Slicer(self._posterior, self._ranges, quantiles, self._undo(scale))
+        slicer = Slicer(self._posterior, self._ranges, quantiles, self._transform(scale))
         caption = wording.caption(self._record)
-        return PlotContext.of(slicer, self._shown, caption, is_sample=not self._record.rows)
+        return PlotContext.of(
+            slicer, self._rows_or_sample, caption, is_sample=not self._record.rows
+        )
 
     def _term_context(self) -> "PlotContext":
         return self._plot_context().for_terms(self._additive.posterior)
 
 
-def _band(
+def _band_options(
     new: Any, ci_prob: float, simultaneous: bool, quantiles: Any, transform: Transform
 ) -> dict[str, Any]:
-    """Name the arguments that `predict` and `derivative` share."""
+    """Check and name the arguments that `predict` and `derivative` share."""
     if simultaneous:
         refuse_lazy("simultaneous=True", new, remedy="Pass a grid of inputs, as a pandas table.")
     return {

@@ -7,30 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bqr._data import dask_table
-from bqr._data.columns import check_column_count, choose_columns
-from bqr._data.domain import Domain
-from bqr._data.reading import Reader
 from bqr._data.response import Response
-from bqr._data.source import RowSource
-from bqr._data.tables import as_table, column
+from bqr._data.tables import as_table
 from bqr._errors import unknown, warn
 from bqr._fit import Fit
 from bqr._fitting import Fitter
 from bqr._lazy import is_lazy, refuse_lazy
 from bqr._maths.pinball import ascending_levels
+from bqr._model_data import read_response, read_rows
 from bqr._posterior.draws import check_drawn_values
+from bqr._reports.arguments import check_count
 from bqr._reports.display import Card
-from bqr._reports.prediction import check_count
 from bqr._reports.prior_draws import prior_draws
 from bqr._reports.summary import model_card
 from bqr._runtime import blas_threads, seed_from
-from bqr._stages.domain_reading import Asked, read_domain
-from bqr._stages.search import first_design
-from bqr._terms.binding import bind, with_curves_in_offsets
+from bqr._stages.domain_reading import Asked
 from bqr._terms.collinearity import collinear_terms
-from bqr._terms.dot import with_columns
-from bqr._terms.formula import Formula
 from bqr._terms.hyperpriors import main_hyperpriors
 from bqr._terms.parser import parse
 from bqr._terms.user_priors import checked_priors
@@ -139,34 +131,17 @@ class Model:
                     f"{name}= adjusts calibrated bands, and calibrate=False has none. Leave out "
                     f"one of them."
                 )
-        parsed, source = _read(parsed, data, declared | {"weights": weights}, missing == "keep")
-        self._design, domain = first_design(bind(parsed, source.rows), source), Domain()
-        if calibrate:
-            # An amplitude is stated on the link's scale, so it rules out any other.
-            stated = [
-                *(priors or ()),
-                *(h for t in self._design.terms for h in t.fixed_hyperparameters),
-            ]
-            has_amplitude = any("amplitude" in str(key) for key in stated)
-            domain = read_domain(self._asked, self._design, source, has_amplitude)
-        else:
-            self._asked.refuse_in_the_papers_model(self._design)
-        if domain.offsets and domain.has_ties:
-            parsed = with_curves_in_offsets(parsed, source.rows)
-            self._design = first_design(bind(parsed, source.rows), source)
-        if domain.has_ties:
-            # The pinball loss on a latent scale has no line to offer that a user could check.
-            self._design = replace(self._design, best_lines=False)
+
+        parsed, source = read_rows(parsed, data, declared | {"weights": weights}, missing == "keep")
+        self._design, domain = read_response(parsed, source, self._asked, priors, self._calibrate)
         latent = source.mapped(domain.latent_rows)
         response = Response.learn(latent.rows, domain)
         for finding in collinear_terms(self._design, source.rows.frame, len(source.rows.y)):
             warn(finding)
         self._priors = {}
         if priors is not None:
-            entries = self._design.prior(
-                main_hyperpriors(response.scale, {}, False)
-            ).hyperparameters
-            self._priors = checked_priors(priors, entries, self._calibrate)
+            default = self._design.prior(main_hyperpriors(response.scale, {}, calibrate=False))
+            self._priors = checked_priors(priors, default.hyperparameters, self._calibrate)
         self._fitter = Fitter(
             self._design,
             response,
@@ -255,9 +230,9 @@ class Model:
             Whether to write the scale mixture, with ``w ~ Exponential(1)`` and a Normal likelihood,
             as the quantiles are by default. False integrates w out, which samples faster.
         part : {"quantiles", "distribution", "lower mass", "upper mass"}, default "quantiles"
-            ``"distribution"`` gives the calibrated model's first stage, the law of y. The last two
-            give the curve for the chance of a mass at a bound. The others then have only the rows
-            outside the masses, and all are on the scale that `Fit.summary` names.
+            ``"distribution"`` gives the calibrated model's first stage, the distribution of y. The
+            last two give the curve for the chance of a mass at a bound, and the first two then have
+            only the rows outside the masses. All are on the scale that `Fit.summary` names.
         new : DataFrame or dict, optional
             Rows at which to add the curves ``f_new``.
 
@@ -345,41 +320,3 @@ class Model:
             self._noncrossing,
             self._fitter.given.rows.sampling.names,
         )
-
-
-def _read(
-    formula: Formula, data: Any, arguments: dict[str, Any], keeps_gaps: bool
-) -> tuple[Formula, RowSource]:
-    """Read the rows, and return them with the formula in which any ``.`` has become terms."""
-    if not is_lazy(data):
-        for name, value in arguments.items():
-            refuse_lazy(f"{name}= of a table in memory", value, remedy="Call .compute() on it.")
-        data = as_table(data)
-    if formula.dot is not None:
-        reader = _reader(formula, arguments, keeps_gaps)
-        # A column that is passed as itself, such as weights=data["w"], is used too.
-        passed = (getattr(value, "name", None) for value in arguments.values())
-        used = {*reader.used, *formula.dot.removed, *(str(n) for n in passed if n is not None)}
-        check_column_count(sum(str(name) not in used for name in getattr(data, "columns", ())))
-        table = dask_table.preview(reader, data) if is_lazy(data) else data
-        for name in formula.dot.removed:
-            column(table, name)
-        if len(table) and not is_lazy(data) and not (kept := reader.complete(table).kept).all():
-            table = table[kept]
-        columns = choose_columns(table, used, keeps_gaps)
-        formula = with_columns(formula, columns)
-        if columns.note and len(table):
-            warn(columns.note)
-    reader, terms = _reader(formula, arguments, keeps_gaps), [t.factors for t in formula.terms]
-    if is_lazy(data):
-        return formula, dask_table.read(reader, data, terms)
-    return formula, RowSource.in_memory(reader.read(data), terms)
-
-
-def _reader(formula: Formula, arguments: dict[str, Any], keeps_gaps: bool) -> Reader:
-    """A row with no offset has no scale, so it is dropped even where other gaps are kept."""
-    inputs = formula.inputs
-    with_gaps = frozenset(f for f in inputs if keeps_gaps and f not in formula.offsets)
-    return Reader(
-        formula.response, formula.censoring, inputs, arguments, with_gaps, formula.is_automatic
-    )

@@ -332,7 +332,7 @@ def test_the_limits_have_scipys_kaplan_meier_curve():
     y, reached, counts = rng.normal(size=60), rng.random(60) < 0.4, rng.integers(1, 4, 60)
     limits = stats.CensoredData.right_censored(y.repeat(counts), ~reached.repeat(counts))
     t = np.linspace(-4, 4, 99)
-    found = UpperLimits(y, reached, counts).passing(np.full(99, -5.0), t)[0]
+    found = UpperLimits(y, reached, counts).survival_to(np.full(99, -5.0), t)[0]
     np.testing.assert_allclose(found, stats.ecdf(limits).sf.evaluate(t), atol=1e-12)
 
 

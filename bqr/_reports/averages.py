@@ -15,7 +15,10 @@ _MOST_DRAWN_ROWS = 1000
 
 
 class Averaging(NamedTuple):
-    """The sources of weights: any `training` rows, and the names of the `sampling` columns."""
+    """Where the weights of an average come from: the `training` rows, or a column of the table.
+
+    `sampling` names the model's columns of sampling weights, clusters and times.
+    """
 
     training: Rows | None
     sampling: Mapping[str, str]
@@ -36,7 +39,10 @@ class Averaging(NamedTuple):
         return np.ones(len(table))
 
     def _training_weights(self, table: pd.DataFrame) -> np.ndarray | None:
-        """Know the training table by its response, since a contrast changes its inputs."""
+        """Return the fit's weights if this is the training table, and otherwise None.
+
+        The table is recognised by its response, since a contrast changes its inputs.
+        """
         rows = self.training
         if rows is None or len(table) not in (len(rows.y), len(rows.kept)):
             return None
@@ -59,12 +65,12 @@ def shares_of(weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def representatives(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Choose rows, with shares, whose average has the same error as that of all."""
-    if len(shares) <= _MOST_DRAWN_ROWS:
+def subsample(shares: np.ndarray, most: int = _MOST_DRAWN_ROWS) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and the shares of all the rows, or of a weighted sample of `most`."""
+    if len(shares) <= most:
         return np.arange(len(shares)), shares
-    chosen = np.random.default_rng(0).choice(len(shares), _MOST_DRAWN_ROWS, p=shares)
-    return chosen, np.full(_MOST_DRAWN_ROWS, 1 / _MOST_DRAWN_ROWS)
+    chosen = np.random.default_rng(0).choice(len(shares), most, p=shares)
+    return chosen, np.full(most, 1 / most)
 
 
 def tabulate_average(
@@ -74,7 +80,7 @@ def tabulate_average(
     flagged: float,
     probability: float,
 ) -> pd.DataFrame:
-    """Put a band round the `mean` of all the rows, from the errors of their representatives.
+    """Put a band round the `mean` of all the rows, from the posterior errors of a `subsample`.
 
     Each block has some rows' shares, their estimates (τ, rows) and their draws (τ, rows, draws).
     `flagged` is the share of the rows that is extrapolated.

@@ -10,28 +10,23 @@ from bqr._posterior import levels
 from bqr._posterior.digest import total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
-from bqr._reports import convergence, response
+from bqr._reports import convergence, response_checks
 from bqr._reports.findings import Findings, at_levels
 from bqr._reports.inputs import describe_value
-from bqr._reports.tallies import misses
+from bqr._reports.lack_of_fit import misses
 from bqr._reports.wording import MEAN_FIELD, is_mean_field
 from bqr._terms.collinearity import collinear_terms
 from bqr._terms.design import Design
 
 _CLEARLY_NEGATIVE = 0.02
-"""In sds of y. The curve must also be below zero by its own sd."""
+"""How far below zero a curve must be, in sds of y. It must also be below by its own sd."""
 
 
 def warn_if_bad(posterior: Posterior, record: Record) -> None:
     """Warn of what makes a fit untrustworthy. Every fit runs this, so it must stay cheap."""
     if failures := convergence.failures(posterior.taus, record):
         warn(" ".join(failures), ConvergenceWarning)
-    for text in [
-        *_response_problems(posterior, record),
-        *_patterns(record),
-        *_undeclared(posterior, record),
-        *posterior.contradictions,
-    ]:
+    for text in _quick_findings(posterior, record):
         warn(text)
 
 
@@ -39,11 +34,8 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     """Run every check."""
     found = convergence.failures(posterior.taus, record)
     checked = [] if found else [convergence.success(record.method, record.estimates)]
-    found += (
-        _response_problems(posterior, record) + _patterns(record) + _undeclared(posterior, record)
-    )
-    found += posterior.contradictions
-    found += response.thin_tails(posterior.taus, total_rows(posterior.design, record))
+    found += _quick_findings(posterior, record)
+    found += response_checks.thin_tails(posterior.taus, total_rows(posterior.design, record))
     if record.rows:
         found += collinear_terms(posterior.design, record.rows.frame, len(record.rows.y))
         found += misses(posterior, record.rows)
@@ -64,7 +56,18 @@ def diagnose(posterior: Posterior, record: Record) -> Findings:
     return Findings(found, checked + _flexible_places(posterior.design))
 
 
+def _quick_findings(posterior: Posterior, record: Record) -> list[str]:
+    """Run the checks that are cheap enough for every fit, but for that of convergence."""
+    return [
+        *_response_problems(posterior, record),
+        *_residual_patterns(record),
+        *_undeclared_dependence(posterior, record),
+        *posterior.contradictions,
+    ]
+
+
 def _flexible_places(design: Design) -> list[str]:
+    """Say where each curve has been given a shorter lengthscale."""
     notes = []
     for term in design.terms:
         if term.foci:
@@ -78,6 +81,7 @@ def _flexible_places(design: Design) -> list[str]:
 
 
 def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
+    """Find the levels at which censoring hides the quantile in some rows."""
     rows, taus = record.rows or record.sample, posterior.taus
     if rows is None or rows.ends is None:
         return []
@@ -93,7 +97,8 @@ def _hidden_quantiles(posterior: Posterior, record: Record) -> list[str]:
     ]
 
 
-def _patterns(record: Record) -> list[str]:
+def _residual_patterns(record: Record) -> list[str]:
+    """Report the inputs along which the fit found a pattern that it could not follow."""
     if not record.patterned:
         return []
     return [
@@ -104,7 +109,8 @@ def _patterns(record: Record) -> list[str]:
     ]
 
 
-def _undeclared(posterior: Posterior, record: Record) -> list[str]:
+def _undeclared_dependence(posterior: Posterior, record: Record) -> list[str]:
+    """Report the columns along which the noise is correlated, though the model does not say so."""
     needs = "" if posterior.calibrated else ", with calibrate=True"
     wording = {
         "cluster": "Rows that share a value of {0} have correlated noise, so the bands are too "
@@ -124,14 +130,14 @@ def _response_problems(posterior: Posterior, record: Record) -> list[str]:
     rows = record.rows or record.sample
     if rows is None or posterior.calibrated:
         return []
-    found = response.heavy_ties(rows) + _negative_quantiles(posterior, rows, record)
+    found = response_checks.heavy_ties(rows) + _negative_quantiles(posterior, rows, record)
     # An outlier weighs most at one of the two outer quantiles.
     outer = sorted({0, len(posterior.taus) - 1})
     for tau, curve in zip(
         posterior.taus[outer], _curves(posterior, rows, record, outer), strict=True
     ):
         nearest = rows.y if rows.ends is None else np.clip(curve, *rows.ends)
-        if outliers := response.gross_outliers(nearest - curve, tau, rows):
+        if outliers := response_checks.gross_outliers(nearest - curve, tau, rows):
             return found + outliers
     return found
 

@@ -10,8 +10,8 @@ from bqr._posterior.record import Record
 from bqr._reports.findings import at_levels
 
 _MOST_DIVERGENT = 0.005
-_FIRST_R_HAT, _FIRST_ESS, _FIRST_DIVERGENT = 1.05, 100, 0.02
-"""Stage 1's draws give only a mean and a variance, so they need not resolve its tails."""
+_STAGE_1_R_HAT, _STAGE_1_ESS, _STAGE_1_DIVERGENT = 1.05, 100, 0.02
+"""Milder limits for the draws of stage 1, of which only the mean and the variance are used."""
 
 
 class Mixing(NamedTuple):
@@ -42,7 +42,7 @@ def failures(taus: np.ndarray, record: Record) -> list[str]:
             f"The fit by {ENGINES[method].description} did not converge at {at_levels(failed)}, "
             f"so its curves and bands may be wrong. Raise {option}, or use another method."
         )
-    found += _first_failures(estimates[0].stats)
+    found += _stage_1_failures(estimates[0].stats)
     if not record.pilot_converged:
         found.append(
             "The fit of the distribution of y did not converge, so the curves and their bands may "
@@ -67,26 +67,26 @@ def success(method: str, estimates: list[Estimate]) -> str:
         share = f"At most {100 * most:.2g}%" if most else "None"
         text += f" {share} of the draws diverged."
     if "first_r_hat" in (stats := estimates[0].stats):
-        text += f" The distribution of y was sampled too: {_first_figures(stats)}."
+        text += f" The distribution of y was sampled too: {_stage_1_figures(stats)}."
     return text
 
 
-def _first_figures(stats: dict) -> str:
+def _stage_1_figures(stats: dict) -> str:
     return (
         f"R-hat reaches {stats['first_r_hat']:.3f}, the bulk ESS falls to "
         f"{stats['first_ess_bulk']:,.0f}, and {stats['first_divergent']:.1%} of the draws diverged"
     )
 
 
-def _first_failures(stats: dict) -> list[str]:
+def _stage_1_failures(stats: dict) -> list[str]:
     if "first_r_hat" not in stats or (
-        stats["first_r_hat"] <= _FIRST_R_HAT
-        and stats["first_ess_bulk"] >= _FIRST_ESS
-        and stats["first_divergent"] <= _FIRST_DIVERGENT
+        stats["first_r_hat"] <= _STAGE_1_R_HAT
+        and stats["first_ess_bulk"] >= _STAGE_1_ESS
+        and stats["first_divergent"] <= _STAGE_1_DIVERGENT
     ):
         return []
     return [
-        f"The chains for the distribution of y did not converge: {_first_figures(stats)}. The "
+        f"The chains for the distribution of y did not converge: {_stage_1_figures(stats)}. The "
         f"bands may be too wide or too narrow. Raise tune=, draws= and target_accept=, or use "
         f"method='gibbs', which samples only the quantile curves."
     ]

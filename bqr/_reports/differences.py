@@ -1,5 +1,6 @@
 """Differences between quantiles: at two inputs, or at two levels."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +18,13 @@ from bqr._posterior.forecast import Sample, affordable
 from bqr._posterior.ladder import for_levels
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
-from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
-from bqr._reports.prediction import (
-    INTERVAL,
-    beside_inputs,
-    check_probability,
-    find_levels,
-    read,
-    restore_rows,
-    summarise_draws,
-)
+from bqr._reports.arguments import check_probability, find_levels, find_pair
+from bqr._reports.averages import Averaging, shares_of, subsample, tabulate_average
+from bqr._reports.prediction import INTERVAL, beside_inputs, read, restore_rows, summarise_draws
 
-_CELLS = 2**22
+_MOST_VALUES = 2**22
 _MOST_PAIRS = 200
-"""So few pairs are drawn together that the covariance of their remainder is factored exactly."""
+"""The most pairs to draw together, so that their covariance beyond the basis is exact."""
 
 
 def spread(
@@ -43,9 +37,8 @@ def spread(
     flags = posterior.extrapolated(frame, int(complete.sum()))
     posterior = for_levels(coupled(posterior), pair)
     sample, figures = Sample.of(posterior, 4 * DEFAULT_DRAWS), np.empty((4, len(flags)))
-    for part, block in forecasts(
-        posterior, frame, len(flags), len(sample.weights) * len(posterior.taus)
-    ):
+    values_per_row = len(sample.weights) * len(posterior.taus)
+    for part, block in forecasts(posterior, frame, len(flags), values_per_row):
         low, high = transform.quantiles(block.quantile_draws(pair, sample))
         figures[:, part] = summarise_draws((high - low).T, probability)
         means = block.quantiles(pair)
@@ -68,29 +61,33 @@ def contrast(
 ) -> pd.DataFrame:
     """Tabulate f(a) − f(b), in a block of pairs for each τ, or its average over the pairs."""
     a, b = as_table(a), as_table(b)
-    probability, (first, second) = check_probability(ci_prob), _paired(a, b)
+    probability = check_probability(ci_prob)
+    first, second = _paired(a, b)
     pairs, taus = len(first), find_levels(posterior, quantiles, transform)
     # Read as one table, so that a new group has the same code on both sides, and only then.
     sides = [beside_inputs(posterior, table, {}) for table in (first, second)]
     if lacking := sorted(set(sides[0]) ^ set(sides[1])):
         raise ValueError(f"Only one of a and b has the column {listing(lacking)}. Give it to both.")
-    posterior, frame, found = read(posterior, pd.concat(sides, ignore_index=True))
-    posterior, complete = for_levels(posterior, taus), found[:pairs] & found[pairs:]
-    positions = (np.cumsum(found) - 1).reshape(2, pairs)[:, complete]
+    posterior, frame, is_read = read(posterior, pd.concat(sides, ignore_index=True))
+    posterior, complete = for_levels(posterior, taus), is_read[:pairs] & is_read[pairs:]
+    # The positions in the frame of each complete pair's two rows.
+    positions = (np.cumsum(is_read) - 1).reshape(2, pairs)[:, complete]
 
     if averaging:
         shares = shares_of(averaging.weights(max(a, b, key=len))[complete])
-        heights = transform.quantiles(levels.means(posterior, frame, int(found.sum()), taus))
+        heights = transform.quantiles(levels.means(posterior, frame, int(is_read.sum()), taus))
         mean = (heights[:, positions[0]] - heights[:, positions[1]]) @ shares
-        flagged = posterior.extrapolated(frame, int(found.sum()))[positions].any(axis=0) @ shares
-        chosen, shares = representatives(shares)
-        gaps = _gaps(posterior, frame, positions[:, chosen], taus, transform)
-        blocks = ((shares[part], means, draws) for part, means, draws, _ in gaps)
+        flagged = posterior.extrapolated(frame, int(is_read.sum()))[positions].any(axis=0) @ shares
+        chosen, shares = subsample(shares)
+        pieces = _paired_differences(posterior, frame, positions[:, chosen], taus, transform)
+        blocks = ((shares[part], means, draws) for part, means, draws, _ in pieces)
         return tabulate_average(transform.levels(taus), mean, blocks, flagged, probability)
 
     figures = np.empty((4, len(taus), complete.sum()))
     flags = np.empty(figures.shape[1:], dtype=bool)
-    for part, means, draws, far in _gaps(posterior, frame, positions, taus, transform):
+    for part, means, draws, far in _paired_differences(
+        posterior, frame, positions, taus, transform
+    ):
         figures[..., part] = summarise_draws(np.moveaxis(draws, 2, 0), probability)
         if not posterior.domain.discrete:
             centre_on(means, figures[..., part])
@@ -108,25 +105,27 @@ def contrast(
     return pd.DataFrame(results, index=first.index.take(rows))
 
 
-def _gaps(
+def _paired_differences(
     posterior: Posterior,
     frame: Frame,
     positions: np.ndarray,
     taus: np.ndarray,
     transform: Transform,
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield blocks of the pairs at some `positions`, with their estimates, draws and flags."""
+    """Yield blocks of the pairs: their slice, and their differences' estimates, draws and flags."""
     rng = np.random.default_rng(posterior.seed)
     drawn = posterior.draw_weights(rng, affordable(posterior, 4 * DEFAULT_DRAWS))
     sample = Sample.around(posterior, drawn, rng.spawn(1)[0])
-    cost = 2 * len(sample.weights) * len(posterior.taus) * -(-len(taus) // len(posterior.taus))
-    for part in chunks(positions.shape[1], cost, min(_CELLS, _MOST_PAIRS * cost)):
+    values_per_pair = (
+        2 * len(sample.weights) * len(posterior.taus) * math.ceil(len(taus) / len(posterior.taus))
+    )
+    for part in chunks(
+        positions.shape[1], values_per_pair, min(_MOST_VALUES, _MOST_PAIRS * values_per_pair)
+    ):
         piece, count = take(frame, positions[:, part].ravel()), part.stop - part.start
         block = ResponseForecast(posterior, piece, 2 * count)
-        draws, means = (
-            transform.quantiles(block.quantile_draws(taus, sample, rng)),
-            block.quantiles(taus),
-        )
+        draws = transform.quantiles(block.quantile_draws(taus, sample, rng))
+        means = block.quantiles(taus)
         far = posterior.extrapolated(piece, 2 * count) | posterior.support.excludes(taus, means)
         yield (
             part,
@@ -136,26 +135,11 @@ def _gaps(
         )
 
 
-def find_pair(
-    posterior: Posterior, lower: Any, upper: Any, transform: Transform, what: str
-) -> np.ndarray:
-    """Read two levels, which by default are the outer fitted ones."""
-    fitted = transform.levels(posterior.taus)
-    if len(fitted) < 2 and lower is None and upper is None:
-        remedy = "Fit" if posterior.law is None else "Give lower= and upper=, or fit"
-        raise ValueError(
-            f"{what} needs at least two quantiles, and this fit has one. {remedy} several, such "
-            f"as quantiles=[0.05, 0.25, 0.5, 0.75, 0.95]."
-        )
-    low, high = fitted[0] if lower is None else lower, fitted[-1] if upper is None else upper
-    low, high = check_probability(low, "lower"), check_probability(high, "upper")
-    if low >= high - 1e-9:
-        raise ValueError(f"lower must be below upper; got {low:g} and {high:g}.")
-    return find_levels(posterior, [low, high], transform)
-
-
 def centre_on(mean: np.ndarray, figures: np.ndarray) -> None:
-    """Put in a mean that agrees exactly with `predict`, and keep it inside the interval."""
+    """Replace the mean of the draws in some `figures` by one that agrees exactly with `predict`.
+
+    The interval is widened if it would not hold that mean.
+    """
     figures[0] = mean
     figures[2], figures[3] = np.minimum(figures[2], mean), np.maximum(figures[3], mean)
 

@@ -21,7 +21,7 @@ class Card(NamedTuple):
     notes: Sequence[str] = ()
 
     def text(self) -> str:
-        """Lay it out in 100 columns."""
+        """Lay the card out as plain text."""
         lines = [textwrap.fill(self.title, WIDTH)]
         pad = max(map(len, self.facts), default=0) + 2
         for name, fact in self.facts.items():
@@ -34,7 +34,7 @@ class Card(NamedTuple):
         return "\n".join(lines + [textwrap.fill(note, WIDTH) for note in self.notes])
 
     def html(self) -> str:
-        """Lay it out for a notebook. The classes stop MathJax from reading $ as mathematics."""
+        """Lay the card out for a notebook. The classes stop MathJax from reading $ as a formula."""
         left = ' style="text-align: left"'
         facts = "".join(
             f"<tr><th{left}>{name}</th><td{left}>{html.escape(fact)}</td></tr>"

@@ -15,15 +15,8 @@ from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.support import Support
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights
-from bqr._reports.prediction import (
-    INTERVAL,
-    beside_inputs,
-    check_count,
-    check_probability,
-    labelled,
-    predict,
-    summarise_draws,
-)
+from bqr._reports.arguments import check_count, check_probability
+from bqr._reports.prediction import INTERVAL, beside_inputs, labelled, predict, summarise_draws
 from bqr._terms.effects import coefficient_map, effect_names, isolated
 
 if TYPE_CHECKING:
@@ -31,7 +24,10 @@ if TYPE_CHECKING:
 
 
 def effect(posterior: Posterior, means: np.ndarray, name: str) -> Posterior:
-    """Return one term's effect, as curves that read only the inputs of that term."""
+    """Return one term's effect, as curves that read only the inputs of that term.
+
+    `means` has each feature's mean over the training rows, by which effects are centred.
+    """
     kept, design, matrix = isolated(posterior.design, means, name)
     return replace(
         posterior.latent,
@@ -56,7 +52,7 @@ def effects(
     }
     for part in parts.values():
         for factor in part.design.groupings:
-            column(table, factor.name)  # An effect has no value for the population.
+            column(table, factor.name)  # Raises if absent: an effect has no population value.
     tables = [predict(part, table, ci_prob, False) for part in parts.values()]
     results = {"term": np.repeat(list(parts), len(tables[0]))}
     for name in ("tau", *INTERVAL, "extrapolated"):
@@ -78,7 +74,7 @@ def coefficients(posterior: Posterior, means: np.ndarray, ci_prob: float) -> pd.
         half_width = ndtri(0.5 + probability / 2) * sd
         figures = np.array([mean, sd, mean - half_width, mean + half_width])
     figures *= posterior.scale
-    figures[[0, 2, 3], :, 0] += posterior.centre
+    figures[[0, 2, 3], :, 0] += posterior.centre  # The intercept's mean and its interval.
     table = {"term": labels * len(posterior.taus), "tau": np.repeat(posterior.taus, len(labels))}
     return pd.DataFrame(table | dict(zip(INTERVAL, figures.reshape(4, -1), strict=True)))
 
@@ -92,14 +88,12 @@ def coefficient_draws(
         check_drawn_values(draws * len(posterior.taus) * posterior.design.dense_size)
     posterior = coupled(posterior)
     labels, to_raw = coefficient_map(posterior.design, means)
-    drawn, (p, groups, _) = (
-        posterior.draw_linear(np.random.default_rng(seed), draws),
-        posterior.design.shape,
-    )
-    weights = drawn.with_groups(np.arange(groups if to_raw[:, p:].nnz else 0))
-    values = posterior.scale * _mapped_draws(
-        weights.reshape(*drawn.shape, *weights.shape[1:]), to_raw
-    )
+    drawn = posterior.draw_linear(np.random.default_rng(seed), draws)
+    dense_size, groups, _ = posterior.design.shape
+    reads_groups = to_raw[:, dense_size:].nnz > 0
+    weights = drawn.with_groups(np.arange(groups if reads_groups else 0))
+    weights = weights.reshape(*drawn.shape, *weights.shape[1:])
+    values = posterior.scale * _mapped_draws(weights, to_raw)
     values[..., 0] += posterior.centre
     last = {"tau": posterior.taus, "term": labels}
     return labelled(values, ["chain", "draw"], last, "coefficient")

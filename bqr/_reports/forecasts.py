@@ -23,18 +23,15 @@ from bqr._posterior.forecast import Sample
 from bqr._posterior.ladder import with_ladder
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts, logits_between
-from bqr._reports.differences import centre_on, find_pair
+from bqr._reports.arguments import AS_FITTED, check_count, check_probability, find_pair, require_law
+from bqr._reports.differences import centre_on
 from bqr._reports.given import Given, Question, sampling_of
 from bqr._reports.prediction import (
-    AS_FITTED,
     INTERVAL,
     beside_inputs,
-    check_count,
-    check_probability,
     curves,
     labelled,
     labels_of,
-    require_law,
     restore_rows,
     summarise_draws,
     tabulate,

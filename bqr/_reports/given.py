@@ -16,7 +16,8 @@ from bqr._lazy import refuse_lazy
 from bqr._posterior.conditioning import Conditioning, Evidence
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.predictive import Predictive, for_forecasts, predictives
-from bqr._reports.prediction import has_column, read, require_law
+from bqr._reports.arguments import require_law
+from bqr._reports.prediction import has_column, read
 
 _NO_CORRELATION = (
     "This fit was saved by an earlier release without its rows, so it does not know how its noise "

@@ -1,5 +1,6 @@
 """A fit as the groups that ArviZ reads, made with xarray alone. Values are in the user's units."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,9 @@ def groups(
     PyMC would draw a missing z or θ from its prior, so groups `for_pymc` always have them.
     """
     rng, rows, estimates = np.random.default_rng(posterior.seed), record.rows, record.estimates
-    given, (posterior, rows) = posterior, _on_the_latent_scale(posterior, rows)
+    # The curves and the rows are as the likelihood has them, and as `to_pymc` writes them.
+    given, posterior = posterior, posterior.latent
+    rows = rows and given.domain.latent_rows(rows)[0]
     drawn, every_group = posterior.draw_weights(rng), np.arange(posterior.design.shape[1])
     step, note = _thinning(rows, len(drawn), len(posterior.taus), most_values)
     if not step and every_group.size and isinstance(posterior.weights, GaussianWeights):
@@ -56,7 +59,8 @@ def groups(
         drawn = posterior.draw_weights(
             rng, int(np.clip(most_values // posterior.weights.means.size, 1, len(drawn)))
         )
-    (chains, length), kept = drawn.shape, np.s_[:, :: step or 1]
+    chains, length = drawn.shape
+    kept = np.s_[:, :: step or 1]
     drawn = drawn.thinned(step or 1)
     # The curves come first, so that they use the same random numbers as `Fit.predict_draws`.
     f = posterior.draws(rows.frame, len(rows.y), drawn, rng) if rows and step else None
@@ -71,15 +75,18 @@ def groups(
         {"weights": ((*_DRAWS, "weight"), weights)} if f is None else {"f": (_ROWS, f)}
     )
     sigma = posterior.scale * by_tau([estimate.sigma for estimate in estimates])
-    known = isinstance(estimates[0].sigma, Known)
-    if not known:
+    is_sigma_known = isinstance(estimates[0].sigma, Known)
+    if not is_sigma_known:
         unknowns["sigma"] = (_DRAWS, sigma)
     if f is not None and isinstance(estimates[0].w, HalfGIG | np.ndarray):
         unknowns["w"] = (_ROWS, by_tau([estimate.w for estimate in estimates]))
     thetas = [e.theta[kept] if e.theta.ndim > 1 else e.theta for e in estimates]
     # With z and θ, even a θ that was held, PyMC can read these draws as a trace of `to_pymc`.
     if (f is not None or for_pymc) and record.weight_priors:
-        unknowns["z"] = ((*_DRAWS, "weight"), _normals(posterior, record, weights, thetas, kept))
+        unknowns["z"] = (
+            (*_DRAWS, "weight"),
+            _whitened_weights(posterior, record, weights, thetas, kept),
+        )
     elif for_pymc:
         # With no dimension over the weights, this z makes PyMC raise an error.
         unknowns["z"] = (_DRAWS[:2], np.zeros(weights.shape[:2]), {"note": _NO_NORMALS})
@@ -108,12 +115,10 @@ def groups(
     if rows:
         assert record.row_scales is not None
         coords["obs"], row_scales = row_labels(rows), np.stack(record.row_scales)
-        variables["observed_data"] = {"y": ("obs", rows.y.copy())}
-        variables["constant_data"] = {"count": ("obs", rows.counts.copy())}
-        if rows.ends is not None:
-            ends = dict(zip(["low", "high"], rows.ends, strict=True))
-            variables["constant_data"] |= {name: ("obs", end.copy()) for name, end in ends.items()}
-        elif f is not None and posterior.law is not None:
+        variables |= _data_groups(rows)
+        if is_sigma_known:
+            variables["constant_data"]["sigma"] = (_ROWS[2:], sigma[0, 0, :, None] * row_scales)
+        if f is not None and rows.ends is None and posterior.law is not None:
             simulated = given if given.domain.is_only_cut else posterior
             y = paths.simulate(
                 simulated, rows.frame, len(rows.y), rows.sampling, f[..., 0, 0].size, rng
@@ -121,21 +126,8 @@ def groups(
             variables["posterior_predictive"] = {
                 "y": (("chain", "draw", "obs"), y.reshape(f[:, :, 0].shape))
             }
-        if known:
-            variables["constant_data"]["sigma"] = (_ROWS[2:], sigma[0, 0, :, None] * row_scales)
         if f is not None:
-            density = np.empty_like(f)
-            for k, tau in enumerate(posterior.taus):
-                scales = sigma[:, :, k, None] * row_scales[k]
-                density[:, :, k] = laplace_log_density(rows.y - f[:, :, k], scales, tau)
-                if rows.ends is not None:
-                    censored = rows.ends[0] < rows.ends[1]
-                    (low, high), scales = rows.ends[:, censored], scales[..., censored]
-                    curves = f[:, :, k][..., censored]
-                    density[:, :, k][..., censored] = log_probability(
-                        low, high, curves, 1 / scales, tau
-                    )
-            density *= rows.counts
+            density = _log_likelihood(rows, posterior.taus, f, sigma, row_scales)
             variables["log_likelihood"] = {"y": (_ROWS, density)}
 
     attrs = {
@@ -152,15 +144,40 @@ def groups(
     return found
 
 
-def _on_the_latent_scale(posterior: Posterior, rows: Rows | None) -> tuple[Posterior, Rows | None]:
-    """Return the curves and the rows as the likelihood has them, and as `to_pymc` writes them."""
-    return posterior.latent, rows and posterior.domain.latent_rows(rows)[0]
+def _data_groups(rows: Rows) -> dict[str, dict[str, Any]]:
+    """Return the groups that hold y, the rows' weights, and the ends of any censored y."""
+    constants = {"count": ("obs", rows.counts.copy())}
+    if rows.ends is not None:
+        low, high = rows.ends
+        constants |= {"low": ("obs", low.copy()), "high": ("obs", high.copy())}
+    return {"observed_data": {"y": ("obs", rows.y.copy())}, "constant_data": constants}
 
 
-def _normals(
+def _log_likelihood(
+    rows: Rows, taus: np.ndarray, f: np.ndarray, sigma: np.ndarray, row_scales: np.ndarray
+) -> np.ndarray:
+    """Return each row's weighted asymmetric-Laplace log likelihood, as (chain, draw, τ, row)."""
+    density = np.empty_like(f)
+    for k, tau in enumerate(taus):
+        curves, scales = f[:, :, k], sigma[:, :, k, None] * row_scales[k]
+        density[:, :, k] = laplace_log_density(rows.y - curves, scales, tau)
+        if rows.ends is not None:
+            censored = rows.ends[0] < rows.ends[1]
+            low, high = rows.ends[:, censored]
+            density[:, :, k][..., censored] = log_probability(
+                low, high, curves[..., censored], 1 / scales[..., censored], tau
+            )
+    density *= rows.counts
+    return density
+
+
+def _whitened_weights(
     posterior: Posterior, record: Record, weights: np.ndarray, thetas: list[np.ndarray], kept: Any
 ) -> np.ndarray:
-    """Return z = L(θ)⁻¹u. A calibrated fit's u is the departure, before the stages are joined."""
+    """Return PyMC's variable z = L(θ)⁻¹u, where LLᵀ is the prior covariance of the weights u.
+
+    In a calibrated fit, u is the quantile's departure from stage 1, before the stages are joined.
+    """
     rng, normals = np.random.default_rng([posterior.seed, 3]), np.empty_like(weights)
     for k, (prior, estimate) in enumerate(zip(record.weight_priors, record.estimates, strict=True)):
         u, theta = estimate.weights, thetas[k]
@@ -182,7 +199,7 @@ def _thinning(rows: Rows | None, draws: int, taus: int, most_values: int) -> tup
             "likelihood. Use predict_draws for draws at the rows that you choose."
         )
     size = draws * taus * len(rows.y)
-    step = -(-size // max(most_values, 1))
+    step = math.ceil(size / max(most_values, 1))
     cause = f"All draws of f would be {size:,} values, and idata's limit is {most_values:,}"
     remedy = "Use predict_draws for every draw at the rows that you choose."
     if step == 1:

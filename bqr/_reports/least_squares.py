@@ -14,12 +14,12 @@ from bqr._terms.effects import coefficient_map
 
 _LEAST_EIGENVALUE = 1e-11
 _ALIASED = 1e-3
-"""A coefficient with this share of its length in directions that the rows do not see is unknown."""
+"""A coefficient is not estimable if this share of its length lies in the null space of X."""
 _ENOUGH_SERIES = 20
-"""So many series are taken as clusters, whatever the dependence within each."""
+"""From this many series on, each is taken as a cluster, whatever the dependence within it."""
 
 
-def mean_coefficients(
+def least_squares_coefficients(
     design: Design, rows: Rows, means: np.ndarray, ci_prob: float
 ) -> pd.DataFrame:
     """Tabulate a block of `coefficients` with no τ: β = (XᵀWX)⁻¹XᵀWy, with sandwich errors.
@@ -28,7 +28,8 @@ def mean_coefficients(
     """
     if rows.ends is not None:
         raise ValueError(
-            "Least squares needs every y, and some are censored. Leave least_squares= out."
+            "Least squares needs an exact value of each y, which a censored y does not have, nor "
+            "a count on the scale of a link. Leave least_squares= out."
         )
     kept = [j for j, term in enumerate(design.terms) if not term.takes_new_levels]
     fixed = replace(design, terms=tuple(design.terms[j] for j in kept), blocked=0)
@@ -37,10 +38,10 @@ def mean_coefficients(
     gram = features.gram(rows.counts).dense
     norms = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
     values, axes = np.linalg.eigh(gram / np.outer(norms, norms))
-    seen, axes = values > _LEAST_EIGENVALUE * values[-1], axes / norms[:, None]
-    root, y = axes[:, seen] / np.sqrt(values[seen]), rows.y - rows.centre
+    identified, axes = values > _LEAST_EIGENVALUE * values[-1], axes / norms[:, None]
+    root, y = axes[:, identified] / np.sqrt(values[identified]), rows.y - rows.centre
     frequencies = rows.sampling.frequencies(rows.counts)
-    total, rank = frequencies.sum(), seen.sum()
+    total, rank = frequencies.sum(), identified.sum()
     if total <= rank:
         raise ValueError(
             f"Least squares needs more rows than the formula's {rank} coefficients, and has "
@@ -56,7 +57,7 @@ def mean_coefficients(
     half_width = stdtrit(min(df, total - rank), 0.5 + ci_prob / 2) * sd
     figures = np.array([mean, sd, mean - half_width, mean + half_width])
     lengths = (to_raw @ axes) ** 2
-    if (aliased := lengths[:, ~seen].sum(axis=1) > _ALIASED**2 * lengths.sum(axis=1)).any():
+    if (aliased := lengths[:, ~identified].sum(axis=1) > _ALIASED**2 * lengths.sum(axis=1)).any():
         figures[:, aliased] = np.nan
         warn(
             f"Least squares cannot tell {listing(np.array(labels)[aliased].tolist())} from the "
@@ -80,14 +81,17 @@ def _sandwich(
     time: np.ndarray | None,
     frequencies: np.ndarray,
 ) -> tuple[np.ndarray, float]:
-    """Return the variances of sums of `influence`, and their degrees of freedom."""
+    """Return the variances of sums of `influence`, and their degrees of freedom.
+
+    They are cluster-robust, or Newey and West's for a series, or else White's.
+    """
     if clusters is not None and (time is None or clusters.max() + 1 >= _ENOUGH_SERIES):
         sums = pd.DataFrame(influence).groupby(clusters).sum().to_numpy()
         return (sums**2).sum(axis=0) * len(sums) / (len(sums) - 1), len(sums) - 1
     total = frequencies.sum()
     if time is None:
         return (1 / frequencies) @ influence**2 * total / (total - 1), total - 1
-    # Newey and West's: the squares of moving sums over m times weigh the lag k by 1 − k/m.
+    # The squares of moving sums over m times give the lag k Bartlett's weight, 1 − k/m.
     sums = pd.DataFrame(influence).groupby(time).sum().to_numpy()
     m = int(np.ceil(1.3 * np.sqrt(len(sums))))
     running = np.cumsum(np.pad(sums, ((m, m), (0, 0))), axis=0)

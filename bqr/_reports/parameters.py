@@ -9,11 +9,12 @@ from bqr._maths.distributions import HalfGIG, InverseGamma, Known
 from bqr._posterior.digest import digest_of, total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
-from bqr._reports.prediction import INTERVAL, check_probability, summarise_draws
+from bqr._reports.arguments import check_probability
+from bqr._reports.prediction import INTERVAL, summarise_draws
 
 
 def hyperparameters(posterior: Posterior, record: Record) -> pd.DataFrame:
-    """Tabulate stage 1's values, which all τ share, and then each τ's own."""
+    """Tabulate the hyperparameters of stage 1, which all τ share, and then each τ's own."""
     fixed = tuple(label for term in posterior.design.terms for label in term.fixed_hyperparameters)
     unknown = (np.nan,) * 3
     rows: list[tuple[object, ...]] = [
@@ -71,7 +72,7 @@ def latent(posterior: Posterior, record: Record, rows: Rows) -> pd.DataFrame:
 
 
 def bounds(posterior: Posterior, record: Record) -> list[np.ndarray]:
-    """Return each τ's bound by iteration. The density of y is that of y/scale, over the scale."""
+    """Return each τ's lower bound by iteration, with the Jacobian of standardising y."""
     traces = [e.trace for e in record.estimates if e.trace is not None]
     if not traces:
         raise ValueError(

@@ -1,38 +1,44 @@
 """Predictions as labelled tables and arrays."""
 
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bqr._data.expressions import Factor
-from bqr._data.rows import Rows
 from bqr._data.tables import as_table, column, raw
-from bqr._data.transform import Transform, measured_quantity
-from bqr._data.variables import Frame, numbers
-from bqr._errors import listing, unknown, warn
-from bqr._maths.pinball import ascending_levels
+from bqr._data.transform import Transform
+from bqr._data.variables import Frame
+from bqr._errors import listing
 from bqr._posterior import levels as any_levels
 from bqr._posterior.conditioning import Conditioning
 from bqr._posterior.draws import check_drawn_values
 from bqr._posterior.forecast import Sample
-from bqr._posterior.ladder import for_levels, with_ladder
+from bqr._posterior.ladder import for_levels
 from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast
 from bqr._posterior.weights import DrawnWeights
-from bqr._terms.design import Design
+from bqr._reports.arguments import (
+    AS_FITTED,
+    check_count,
+    check_probability,
+    find_levels,
+    require_law,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
 
 INTERVAL = ("mean", "sd", "lower", "upper")
-AS_FITTED = Transform()
 
 
 class Curves(NamedTuple):
-    """Each field but `taus` has the shape (τ, rows). `beyond` flags what `Support` excludes."""
+    """Summaries of some curves. Each field but `taus` has the shape (τ, rows).
+
+    `beyond` flags a quantile that the data cannot check, because its level is too extreme or
+    censoring hides it. `extrapolated` flags those, and also inputs that lie outside the data.
+    """
 
     taus: np.ndarray
     mean: np.ndarray
@@ -46,42 +52,6 @@ class Curves(NamedTuple):
         """Put back the rows that had a missing input."""
         fills = [np.nan] * len(INTERVAL) + [False, False]
         return Curves(self.taus, *map(restore_rows, self[1:], [complete] * len(fills), fills))
-
-
-def require_law(posterior: Posterior, what: str) -> None:
-    """Refuse what needs the distribution of y, if the fit has none."""
-    if posterior.law is None:
-        raise ValueError(
-            f"{what} needs the whole distribution of y, which "
-            + (
-                "a file of an earlier release does not hold. Fit the model again."
-                if posterior.calibrated
-                else "the paper's model (calibrate=False) does not have. Fit with calibrate=True."
-            )
-        )
-
-
-def transform_for(design: Design, rows: Rows | None, scale: Any) -> Transform:
-    """Read ``scale=``. The training rows, if they are kept, check that the inverse is right."""
-    if scale not in ("formula", "response"):
-        raise unknown("value of scale", scale, ["formula", "response"])
-    if scale == "formula":
-        return AS_FITTED
-    response, censoring = design.response.factor.expression, design.formula.censoring
-    if censoring and censoring.kind == "between":
-        response = measured_quantity(response, censoring.second)
-    transform = Transform.of(response)
-    if rows and transform.steps:
-        name = transform.expression.columns()[0]
-        given = numbers(column(rows.table, name), name, finite=False)
-        given = given[np.isfinite(given) & np.isfinite(transform.apply(given))]
-        back = transform.undo(transform.apply(given))
-        if not np.allclose(back, given, 1e-6, 1e-6 * np.abs(given).max(initial=0)):
-            raise ValueError(
-                f"scale='response' cannot undo {transform.expression.text}, because "
-                f"{name!r} has negative values. Leave scale= out."
-            )
-    return transform
 
 
 def has_column(table: pd.DataFrame, name: str) -> bool:
@@ -123,28 +93,6 @@ def averaged(
     return posterior, frame
 
 
-def find_levels(posterior: Posterior, quantiles: Any, transform: Transform) -> np.ndarray:
-    """Read ``quantiles=`` as ascending levels of the curves: by default, the fitted ones."""
-    if quantiles is None:
-        return posterior.taus
-    levels = transform.levels(ascending_levels(quantiles))
-    nearest = posterior.taus[np.abs(levels[:, None] - posterior.taus).argmin(axis=1)]
-    fitted = np.abs(levels - nearest) <= 1e-9 * np.minimum(nearest, 1 - nearest)
-    if not fitted.all():
-        asked, known = (transform.levels(taus) for taus in (levels[~fitted], posterior.taus))
-        among = f"is not among the fitted quantiles, {listing(known.round(9).tolist())}"
-        require_law(posterior, f"{asked[0]:g} {among}. Another level")
-        ends = with_ladder(posterior).taus[[0, -1]] if posterior.design.is_monotone else (0, 1)
-        if (outer := ~fitted & ((levels < ends[0]) | (levels > ends[1]))).any():
-            low, high = transform.levels(np.array(ends))
-            warn(
-                f"monotone= holds from the level {low:.3g} to {high:.3g}, so the curve at "
-                f"{transform.levels(levels[outer])[0]:g} may not keep to it. Add that level to the "
-                f"model's quantiles."
-            )
-    return np.unique(np.where(fitted, nearest, levels))
-
-
 def curves(
     posterior: Posterior,
     frame: Frame,
@@ -174,34 +122,6 @@ def curves(
     if transform.falls:
         lower, upper, beyond = upper, lower, beyond[::-1]
     return Curves(transform.levels(levels), mean, sd, lower, upper, flags | beyond, beyond)
-
-
-def check_probability(value: Any, name: str = "ci_prob") -> float:
-    """Check the probability of an interval."""
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise ValueError(f"{name} must lie strictly between 0 and 1, such as 0.95; got {value!r}.")
-    return float(value)
-
-
-def check_count(value: Any, name: str) -> None:
-    """Check a number of draws or bins."""
-    if not (isinstance(value, int | np.integer) and value > 0):
-        raise ValueError(f"{name} must be a positive whole number; got {value!r}.")
-
-
-def find_level(taus: np.ndarray, tau: Any, name: str) -> int:
-    """Return the position of a fitted level."""
-    if not isinstance(tau, Real) or np.abs(taus - float(tau)).min() > 1e-9:
-        raise ValueError(
-            f"{name}={tau!r} is not among the fitted quantiles, {listing(taus.round(9).tolist())}. "
-            f"Choose one of them, or add it to the model's quantiles."
-        )
-    return int(np.abs(taus - float(tau)).argmin())
-
-
-def level_to_plot(taus: np.ndarray, tau: Any) -> int:
-    """Return the position of a fitted level: by default, the nearest to the median."""
-    return int(np.abs(taus - 0.5).argmin()) if tau is None else find_level(taus, tau, "tau")
 
 
 def summarise_draws(draws: np.ndarray, probability: float) -> np.ndarray:
@@ -281,12 +201,12 @@ def predict_draws(
     rows, levels = int(complete.sum()), find_levels(posterior, quantiles, transform)
     domain = posterior.domain
     is_fitted = quantiles is None and not posterior.averaged and not any(domain.masses)
-    # At other levels, the warp holds several arrays of the result's size at once.
-    warped = 8 * len(levels) * (not is_fitted)
-    # The limit is checked before the work of fitting the ladder, and again with its levels.
-    _check_room(posterior, draws, rows, warped)
+    # Drawing at other levels holds several arrays of the result's size at once.
+    working_values = 8 * len(levels) * (not is_fitted)
+    # The limit is checked before the work of fitting further levels, and again with them.
+    _check_room(posterior, draws, rows, working_values)
     posterior = for_levels(posterior, levels)
-    _check_room(posterior, draws, rows, warped)
+    _check_room(posterior, draws, rows, working_values)
     drawn = posterior.draw_weights(rng, draws)
     if is_fitted:
         values = np.moveaxis(posterior.draws(frame, rows, drawn, rng), 2, 0)
@@ -300,10 +220,11 @@ def predict_draws(
     return labelled(values, ["chain", "draw"], last, "f")
 
 
-def _check_room(posterior: Posterior, draws: int | None, rows: int, more_a_row: int) -> None:
+def _check_room(posterior: Posterior, draws: int | None, rows: int, working_values: int) -> None:
+    """Refuse draws that would not fit in memory, at so many `working_values` for each row."""
     taus = len(posterior.taus)
-    values_a_draw = max(rows * (taus + more_a_row), taus * posterior.design.dense_size)
-    check_drawn_values(_draw_count(posterior, draws) * values_a_draw)
+    values_per_draw = max(rows * (taus + working_values), taus * posterior.design.dense_size)
+    check_drawn_values(_draw_count(posterior, draws) * values_per_draw)
 
 
 def _draw_count(posterior: Posterior, draws: int | None) -> int:

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def prior_draws(template: Posterior, prior: Prior, new: Any, draws: int) -> "xr.DataArray":
-    """Draw θ and u from a prior, and put them in place of the template's."""
+    """Draw hyperparameters and weights from a prior, and evaluate their curves at `new` rows.
+
+    The `template` supplies the design, the levels and the scale of y.
+    """
     import xarray as xr
 
     rng, table, taus = np.random.default_rng(template.seed), as_table(new), len(template.taus)

@@ -13,11 +13,12 @@ from bqr._data.variables import Frame, Variable, is_missing, take
 from bqr._lazy import refuse_lazy
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
+from bqr._reports.arguments import AS_FITTED
 from bqr._reports.inputs import (
     Values,
     find_input,
 )
-from bqr._reports.prediction import AS_FITTED, Curves, averaged, curves
+from bqr._reports.prediction import Curves, averaged, curves
 from bqr._reports.slopes import Slopes
 
 

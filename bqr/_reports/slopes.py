@@ -20,12 +20,12 @@ from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts
 from bqr._posterior.support import Support
 from bqr._reports import prediction
-from bqr._reports.averages import Averaging, representatives, shares_of, tabulate_average
+from bqr._reports.averages import Averaging, shares_of, subsample, tabulate_average
 from bqr._reports.prediction import Curves
 from bqr._terms.slopes import differentiate
 
 _FEWEST_STEPS, _STEPS_PER_POINT = 10_000, 30
-"""A difference spans this share of an input's range, or less where the curve has finer detail."""
+"""A difference's step is the input's range over the first, or finer for a detailed curve."""
 
 
 class Slopes(NamedTuple):
@@ -50,12 +50,12 @@ class Slopes(NamedTuple):
         ranges: Mapping[Variable, np.ndarray],
         per: Any,
     ) -> "Slopes":
-        """Differentiate in an input. `ranges` are those of the `Digest`."""
+        """Differentiate in an input. `ranges` is as in `Slicer`."""
         if variable is None:
             raise ValueError("The formula has no input, so the curves have no slope. Add one.")
         name, is_time = variable.factor.name, variable.kind != "number"
         design = differentiate(posterior.design, name)
-        own = replace(
+        differentiated = replace(
             posterior.latent,
             design=design,
             centre=0.0,
@@ -63,16 +63,18 @@ class Slopes(NamedTuple):
             law=None,
             support=Support(),
         )
-        size, unit, span = (
-            _read_per(per, is_time),
-            "day" if is_time else "unit",
-            np.ptp(ranges[variable]),
+        size = _read_per(per, is_time)
+        unit = "day" if is_time else "unit"
+        span = np.ptp(ranges[variable])
+        points = max(
+            (t.grid_size(span) for t in design.terms if variable.factor in t.factors), default=0
         )
-        points = max(t.grid_size(span) * (variable.factor in t.factors) for t in design.terms)
         step = span / max(_FEWEST_STEPS, _STEPS_PER_POINT * points)
         # A count's quantile moves in steps, and its slope is that of the curve through them.
-        posterior = replace(posterior, domain=replace(posterior.domain, discrete=False))
-        return cls(posterior, own, name, size, unit if size == 1 else f"{size:g} {unit}s", step)
+        smooth = replace(posterior, domain=replace(posterior.domain, discrete=False))
+        return cls(
+            smooth, differentiated, name, size, unit if size == 1 else f"{size:g} {unit}s", step
+        )
 
     def at(
         self,
@@ -83,12 +85,12 @@ class Slopes(NamedTuple):
         quantiles: Any,
         transform: Transform,
     ) -> Curves:
-        """Summarise the slopes, at rows that have these raw `numbers`."""
+        """Summarise the slopes at some rows. `numbers` has their columns before any transform."""
         posterior, rows = self.curves, len(numbers[self.x])
         probability = prediction.check_probability(ci_prob)
         taus = prediction.find_levels(posterior, quantiles, transform)
-        is_mapped = transform.steps or not posterior.domain.is_only_cut
-        if is_mapped or (found := posterior.positions(taus)) is None:
+        is_transformed = transform.steps or not posterior.domain.is_only_cut
+        if is_transformed or (found := posterior.positions(taus)) is None:
             at_levels = self._at_levels(taus)
             figures = levels.from_draws(
                 at_levels.curves,
@@ -115,10 +117,8 @@ class Slopes(NamedTuple):
             # A curve is flat where it is cut, and its band still reaches the slope that was cut.
             is_cut = np.isin(heights, posterior.domain.bounds)
             figures[0, is_cut] = 0
-            figures[2:, is_cut] = (
-                np.minimum(figures[2, is_cut], 0),
-                np.maximum(figures[3, is_cut], 0),
-            )
+            figures[2, is_cut] = np.minimum(figures[2, is_cut], 0)
+            figures[3, is_cut] = np.maximum(figures[3, is_cut], 0)
         beyond = beyond[:: -1 if transform.falls else 1]
         return Curves._make([transform.levels(taus), *self.per * figures, flags | beyond, beyond])
 
@@ -135,18 +135,19 @@ class Slopes(NamedTuple):
         probability = prediction.check_probability(ci_prob)
         taus = prediction.find_levels(self.curves, quantiles, transform)
         at_levels = self._at_levels(taus)
-        posterior, differences = (
-            at_levels.curves,
-            partial(at_levels._differences, transform=transform),
-        )
+        posterior = at_levels.curves
+        differences = partial(at_levels._differences, transform=transform)
         every = differences(frame, numbers, width=len(taus))
-        mean = self.per * np.sum([own.quantiles(taus) @ shares[at] for at, own in every], axis=0)
+        mean = self.per * np.sum(
+            [block.quantiles(taus) @ shares[at] for at, block in every], axis=0
+        )
         flagged = posterior.extrapolated(frame, len(shares)) @ shares
-        (chosen, shares), sample = representatives(shares), Sample.of(posterior, 2 * DEFAULT_DRAWS)
+        chosen, shares = subsample(shares)
+        sample = Sample.of(posterior, 2 * DEFAULT_DRAWS)
         frame, numbers = take(frame, chosen), {name: x[chosen] for name, x in numbers.items()}
         blocks = (
-            (self.per * shares[part], own.quantiles(taus), own.quantile_draws(taus, sample))
-            for part, own in differences(
+            (self.per * shares[part], block.quantiles(taus), block.quantile_draws(taus, sample))
+            for part, block in differences(
                 frame, numbers, width=len(sample.weights) * len(posterior.taus)
             )
         )
@@ -160,7 +161,7 @@ class Slopes(NamedTuple):
         )
 
     def _at_levels(self, taus: np.ndarray) -> "Slopes":
-        """Add the curves that these levels need."""
+        """Return the slopes of curves that have any further levels which these `taus` need."""
         curves = for_levels(self.curves, taus)
         differentiated = replace(
             self.differentiated, taus=curves.taus, covariances=curves.covariances
@@ -170,6 +171,7 @@ class Slopes(NamedTuple):
     def _differences(
         self, frame: Frame, numbers: dict[str, np.ndarray], transform: Transform, width: int
     ) -> Iterator[tuple[slice, "_Difference"]]:
+        """Yield blocks of rows with their central differences, for `width` values in each row."""
         x, variables = numbers[self.x], self.curves.design.variables
         moved = [
             f for f, v in variables.items() if self.x in f.expression.columns() and not v.levels
@@ -182,16 +184,19 @@ class Slopes(NamedTuple):
             frame | {f: f.expression.evaluate((numbers | {self.x: at}).__getitem__) for f in moved}
             for at in (x - steps, x + steps)
         ]
-        for part, own in forecasts(self.differentiated, frame, len(x), 2 * width):
+        for part, block in forecasts(self.differentiated, frame, len(x), 2 * width):
             low, high = (
-                ResponseForecast(self.curves, take(side, part), own.rows) for side in sides
+                ResponseForecast(self.curves, take(side, part), block.rows) for side in sides
             )
-            # A difference holds only the part of a slope's remainder that moves with the height's.
-            held = (high.latent.remainder_sds() - low.latent.remainder_sds()) / (2 * steps[part])
-            rest = np.sqrt(np.maximum(own.latent.remainder_sds() ** 2 - held**2, 0))
+            # Beyond the basis, the draws on the two sides share their remainder. So their
+            # difference has only part of a slope's variance, and the rest is drawn separately.
+            shared_sd = (high.latent.remainder_sds() - low.latent.remainder_sds()) / (
+                2 * steps[part]
+            )
+            extra_sd = np.sqrt(np.maximum(block.latent.remainder_sds() ** 2 - shared_sd**2, 0))
             if not self.curves.domain.is_only_cut:
-                rest *= _link_slopes(low)
-            yield part, _Difference(low, high, steps[part], rest, transform)
+                extra_sd *= _link_slopes(low)
+            yield part, _Difference(low, high, steps[part], extra_sd, transform)
 
 
 def _link_slopes(block: ResponseForecast) -> np.ndarray:
@@ -202,12 +207,15 @@ def _link_slopes(block: ResponseForecast) -> np.ndarray:
 
 
 class _Difference(NamedTuple):
-    """A block of rows at x ∓ step. `rest` is the sd of each τ's slope that their draws lack."""
+    """A block of rows at x − step and at x + step, which gives slopes as a forecast gives heights.
+
+    `extra_sd` is the sd of the part of each τ's slope that the difference of two draws lacks.
+    """
 
     low: ResponseForecast
     high: ResponseForecast
     steps: np.ndarray
-    rest: np.ndarray
+    extra_sd: np.ndarray
     transform: Transform
 
     def quantiles(self, taus: np.ndarray) -> np.ndarray:
@@ -218,7 +226,7 @@ class _Difference(NamedTuple):
 
     def quantile_draws(self, taus: np.ndarray, sample: Sample, rng: Any = None) -> np.ndarray:
         nearest = np.abs(taus[:, None] - self.low.posterior.taus).argmin(axis=1)
-        rise = (self.steps * self.rest[nearest])[..., None] * np.roll(sample.remainders[0], 1)
+        rise = (self.steps * self.extra_sd[nearest])[..., None] * np.roll(sample.remainders[0], 1)
         low = self.transform.quantiles(self.low.quantile_draws(taus, sample) - rise)
         high = self.transform.quantiles(self.high.quantile_draws(taus, sample) + rise)
         return (high - low) / (2 * self.steps[:, None])

@@ -12,9 +12,9 @@ from bqr._posterior.digest import total_rows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Record
 from bqr._reports import parameters, wording
+from bqr._reports.calibration import ObservedRows
 from bqr._reports.convergence import Mixing, failures
 from bqr._reports.display import Card, NotedTable
-from bqr._reports.tallies import Observed
 from bqr._terms.design import Design
 from bqr._terms.dot import describe_search
 
@@ -27,7 +27,7 @@ def summary(posterior: Posterior, record: Record) -> pd.DataFrame:
     }
     sigmas = parameters.sigma(posterior, record)["mean"].to_numpy()
     if record.rows:
-        columns |= _scores(Observed.training(posterior, record.rows), sigmas)
+        columns |= _scores(ObservedRows.training(posterior, record.rows), sigmas)
     columns["sigma"] = sigmas
     if ENGINES[record.method].chains:
         mixing = Mixing.of(record.estimates)
@@ -54,7 +54,7 @@ def model_card(
     rows: float,
     calibrated: bool,
     noncrossing: bool,
-    sampling: Mapping[str, str] | None = None,
+    sampling: Mapping[str, str],
 ) -> Card:
     """Describe a model."""
     levels = [f"{tau:g}" for tau in taus]
@@ -91,21 +91,18 @@ def fit_card(posterior: Posterior, record: Record) -> Card:
     return Card(f"bqr.Fit: {design.formula.text}", facts, None, _notes(posterior, record))
 
 
-def _scores(rows: Observed, sigmas: np.ndarray) -> dict[str, np.ndarray]:
+def _scores(rows: ObservedRows, sigmas: np.ndarray) -> dict[str, np.ndarray]:
     """Score the curves. A censored row's loss is that of the nearest y that it may have."""
-    curves, tau, shares = (
-        rows.curves(),
-        rows.posterior.taus[:, None],
-        rows.counts / rows.counts.sum(),
-    )
-    marks, censored = rows.marks(curves, None), rows.ends[0] < rows.ends[1]
-    below = marks.below @ shares
+    curves, tau = rows.curves(), rows.posterior.taus[:, None]
+    shares = rows.counts / rows.counts.sum()
+    indicators, censored = rows.indicators(curves, None), rows.ends[0] < rows.ends[1]
+    below = indicators.below @ shares
     if rows.posterior.law is None and censored.any():
-        # The paper's model has the chances τ and 1 − τ on the two sides, each exponential.
+        # The asymmetric Laplace has exponential tails, of mass τ below the curve and 1 − τ above.
         ends = (rows.ends[:, None, censored] - curves[:, censored]) / sigmas[:, None]
         under, over = np.array([tau, 1 - tau]) * -np.expm1(-pinball(ends, tau))
         chances = under / np.maximum(under + over, 1e-300)
-        below += (marks.tied[:, censored] * chances) @ shares[censored]
+        below += (indicators.tied[:, censored] * chances) @ shares[censored]
     loss = pinball(np.clip(curves, *rows.ends) - curves, tau) @ shares
     return {"share_below": below, "pinball_loss": loss}
 

@@ -11,10 +11,10 @@ from bqr._reports.prediction import INTERVAL
 _EXAMPLE = "{mean:.2f} ({lower:.2f}, {upper:.2f})"
 
 
-def laid_out(table: pd.DataFrame, wide: Any) -> pd.DataFrame:
-    """Read ``wide=``, and set a table's blocks side by side under the columns that name its rows.
+def as_wide(table: pd.DataFrame, wide: Any) -> pd.DataFrame:
+    """Read ``wide=`` and, if it is set, turn a table's block for each τ into a column.
 
-    The labels are text, since pandas would print the level 0.1 as 0.100000.
+    The columns' labels are text, since pandas would print the level 0.1 as 0.100000.
     """
     if not isinstance(wide, bool | np.bool_ | str):
         raise TypeError(f"wide must be True, False or a format such as {_EXAMPLE!r}; got {wide!r}.")

@@ -53,9 +53,10 @@ def scale_of_terms(posterior: Posterior) -> str | None:
         )
     if domain.link.is_identity and not domain.has_ties:
         return None
-    rows = f", among the rows where {y} is not at a bound" * any(domain.masses)
+    rows = f", among the rows where {y} is not at a bound" if any(domain.masses) else ""
     return f"They are on the scale {domain.link.describe(y)}{rows}."
 
 
 def _is_diagonal_advi(record: Record) -> bool:
+    """Say whether the fit is by mean-field ADVI."""
     return record.method == "advi" and not record.options.get("full_rank")

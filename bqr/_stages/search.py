@@ -237,8 +237,8 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
 def _shortlist(ranked: list[tuple[float, Extension]], odds: Odds, room: int) -> list[Extension]:
     """Keep the extensions that have the best rough odds, as far as there is `room` for weights."""
     listed = []
-    for _, extension in sorted(ranked, key=lambda pair: odds.price(pair[1]) - pair[0]):
-        if extension.size <= room or odds.price(extension) == -np.inf:
+    for _, extension in sorted(ranked, key=lambda pair: odds.log_odds_against(pair[1]) - pair[0]):
+        if extension.size <= room or odds.log_odds_against(extension) == -np.inf:
             listed.append(extension)
             room -= extension.size
     return listed
@@ -269,7 +269,7 @@ def _forward(
     )
     while gains:
         noise = 1.0 if squares is None else max(squares / model.total, 1e-6)
-        prices = {k: max(odds.price(listed[k]), -1e100) for k in gains}
+        prices = {k: max(odds.log_odds_against(listed[k]), -1e100) for k in gains}
         k = max(gains, key=lambda k: (gains[k] - prices[k]) / costs[k])
         if gains[k] <= prices[k]:
             # A gain is seldom raised by another's entry, so only now are all brought up to date.
@@ -292,7 +292,7 @@ def _forward(
         mean = covariance @ b[own]
         sds = _tier_sds(listed[k], mean, 1 - covariance.diagonal() / variance, noise * variance)
         chosen.append(Choice(listed[k], sds, gain - prices[k]))
-        odds.take(listed[k])
+        odds.record(listed[k])
         squares = None if squares is None else squares - b[own] @ mean
         b, a = b - a[:, own] @ mean, a - a[:, own] @ covariance @ a[own]
         room -= listed[k].size

@@ -1,7 +1,7 @@
-"""Bases: a GP is carried by its values u at some points, and is interpolated between them.
+"""Bases: a GP is represented by its values u at some points, and is interpolated between them.
 
-The prior of u is the kernel's own, and the interpolation does not depend on θ. So the features
-are built once, and learning θ never touches the rows. Inputs here are standardised.
+The prior of u is the kernel's own, and the interpolation does not depend on θ. So the features are
+built once, and learning θ never touches the rows. Inputs here are standardised.
 """
 
 from dataclasses import dataclass, fields
@@ -59,7 +59,7 @@ class Basis:
         return np.where(x - points[before] < points[after] - x, before, after), np.ones((len(x), 1))
 
     def covers(self, x: np.ndarray) -> np.ndarray:
-        """Say which new inputs `local` serves. The others are kriged."""
+        """Say at which new inputs `local` holds. The others are kriged."""
         return np.zeros(len(x), dtype=bool)
 
     def in_hole(self, x: np.ndarray) -> np.ndarray:
@@ -71,6 +71,7 @@ class Basis:
         return hole
 
     def _unfocused(self, x: np.ndarray) -> np.ndarray:
+        """Return the kernel's coordinates of some inputs, without those of any foci."""
         return self.geometry._replace(foci=()).embed(x)
 
     @cached_property
@@ -93,7 +94,10 @@ class Basis:
         return local @ self.mixing
 
     def error(self, x: np.ndarray, lengthscale: np.ndarray) -> float:
-        """Return the mean variance of f(x) − bᵀu at unit amplitude: 1 − 2bᵀk + bᵀKb."""
+        """Return the mean variance of the interpolation's error f(x) − bᵀu, at unit amplitude.
+
+        For the features b and the correlations k between x and the points, it is 1 − 2bᵀk + bᵀKb.
+        """
         b = self.features(x)
         both = self.geometry.correlation(np.vstack([x, self.points]), self.points, lengthscale)
         return 1 + float(np.vdot(b, b @ both[len(x) :] - 2 * both[: len(x)])) / len(x)
@@ -141,7 +145,7 @@ class SplineBasis(Basis):
 
     @property
     def width(self) -> int:
-        """Cubic, or linear for the kernel whose own interpolant is."""
+        """The spline's order: 4 for a cubic, or 2 for Matérn ½, whose own interpolant is linear."""
         return 2 if self.geometry.kernel == "matern12" or len(self.points) < 4 else 4
 
     @cached_property
@@ -169,7 +173,7 @@ class SplineBasis(Basis):
         return BSpline.construct_fast(self._breaks, self.mixing, self.width - 1)(x[:, 0])
 
     def covers(self, x: np.ndarray) -> np.ndarray:
-        """Cover the intervals that hold data, unless the kernel is so rough as to vary in them."""
+        """Cover the intervals that hold data. Matérn ½ is too rough for that, and is kriged."""
         if self.geometry.kernel == "matern12":
             return super().covers(x)
         return self._covered_edges.searchsorted(x[:, 0]) & 1 == 1
@@ -182,7 +186,7 @@ class SplineBasis(Basis):
 
 @dataclass(frozen=True)
 class MonotoneBasis(SplineBasis):
-    """A spline that serves every input, as a monotone curve needs: kriging would not keep to it.
+    """A spline that covers every input, since kriging would not keep a curve monotone.
 
     It has knots in the gaps of the data too, and goes on straight past the ends. `filled` marks the
     intervals that have a row near their middle.
@@ -207,7 +211,10 @@ class MonotoneBasis(SplineBasis):
         return cls(geometry, points, filled)
 
     def local(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the B-splines. The slope at an end is a multiple of the last step between them."""
+        """Return the B-splines, continued in a straight line past the ends.
+
+        The slope at an end is a multiple of the difference between the two outermost coefficients.
+        """
         inside = np.clip(x, self.points[0], self.points[-1])
         columns, values = super().local(inside)
         past, breaks, degree = (x - inside)[:, 0], self._breaks, self.width - 1
@@ -250,7 +257,7 @@ class InducingBasis(Basis):
 
     @property
     def width(self) -> int:
-        """Every point bears on every row."""
+        """The number of points, since every row reads them all."""
         return len(self.points)
 
     @cached_property
@@ -282,7 +289,10 @@ _SAVED_TYPES = {
 def choose_basis(
     geometry: Geometry, distinct: np.ndarray, size: int, anchor: np.ndarray, monotone: str | None
 ) -> Basis:
-    """Return the kind of basis that suits the distinct inputs, with about `size` points."""
+    """Return the kind of basis that suits the distinct inputs, with about `size` points.
+
+    `anchor` has the lengthscales by which distances are measured in placing the points.
+    """
     if monotone:
         return MonotoneBasis.through(geometry, distinct, max(size, 4), anchor)
     if len(distinct) <= size:

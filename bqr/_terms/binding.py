@@ -22,8 +22,9 @@ from bqr._terms.linear_term import LinearTerm
 from bqr._terms.terms import Term
 
 _FEWEST_BLOCKS, _FEWEST_BLOCKED_WEIGHTS = 6, 50
-"""Below these, dense algebra is as quick."""
+"""Weights are laid out in blocks only above these sizes. Below, dense algebra is as quick."""
 _AMPLE_POINTS, _FEWEST_POINTS = 300, 16
+"""The basis points that all one-input GPs share at the start, and the fewest that each gets."""
 _COLLINEAR = 0.1
 """An eigenvalue of the linear features' correlation below which their own priors are too tight."""
 
@@ -31,7 +32,7 @@ _COLLINEAR = 0.1
 def bind(formula: Formula, rows: Rows) -> Design:
     """Bind a formula to the rows that it is fitted to."""
     binder = AutoBinder(rows)
-    terms = _economical(list(_bind_terms(formula, rows, binder)), rows.frame)
+    terms = _with_smaller_bases(list(_bind_terms(formula, rows, binder)), rows.frame)
     if any(variable.fill is not None for variable in rows.variables.values()):
         terms.append(GapTerm.bind(rows))
     order = tuple(dict.fromkeys(term.effect_name for term in terms))
@@ -43,7 +44,9 @@ def bind(formula: Formula, rows: Rows) -> Design:
     groups = {f.name: codes for f, codes in labels.items() if f in design.groupings}
     rows.sampling.check_groups(groups, list(labels.values()))
     return replace(
-        design, collinear=_collinear(design, rows), search_space=binder.search_space(formula)
+        design,
+        collinear=_collinear_covariance(design, rows),
+        search_space=binder.search_space(formula),
     )
 
 
@@ -59,12 +62,15 @@ def with_curves_in_offsets(formula: Formula, rows: Rows) -> Formula:
 
 
 def _blocks_last(terms: list[Term]) -> tuple[list[Term], int]:
-    """Put last the terms of the categories that split the most weights, and count those terms."""
+    """Put last the terms whose weights are laid out in blocks, and count those terms.
+
+    They are the terms of the one category, or set of categories, that splits the most weights.
+    """
     families: dict[tuple[Factor, ...], list[Term]] = {}
     for term in terms:
         if term.split_by:
             families.setdefault(term.split_by, []).append(term)
-    large = [own for own in families.values() if max(t.owners.stop for t in own) >= _FEWEST_BLOCKS]
+    large = [f for f in families.values() if max(t.block_range.stop for t in f) >= _FEWEST_BLOCKS]
     family = max(large, key=lambda own: sum(term.size for term in own), default=[])
     if sum(term.size for term in family) <= _FEWEST_BLOCKED_WEIGHTS:
         return terms, 0
@@ -72,8 +78,11 @@ def _blocks_last(terms: list[Term]) -> tuple[list[Term], int]:
     return others + [term.in_blocks() for term in family], len(family)
 
 
-def _collinear(design: Design, rows: Rows) -> np.ndarray | None:
-    """Whiten the linear terms: an effect along a thin direction needs large coefficients."""
+def _collinear_covariance(design: Design, rows: Rows) -> np.ndarray | None:
+    """Return the extra prior covariance that nearly collinear linear terms need, if any.
+
+    An ordinary effect along a direction in which the inputs hardly vary needs large coefficients.
+    """
     dense = design.terms[: len(design.terms) - design.blocked]
     terms = [term for term in dense if isinstance(term, LinearTerm)]
     linear = replace(design, terms=tuple(terms), blocked=0)
@@ -84,7 +93,7 @@ def _collinear(design: Design, rows: Rows) -> np.ndarray | None:
     return generalised_inverse(features.gram(rows.counts / rows.total).dense, below=_COLLINEAR)
 
 
-def _economical(terms: list[Term], frame: Frame) -> list[Term]:
+def _with_smaller_bases(terms: list[Term], frame: Frame) -> list[Term]:
     """Start many smooths on small bases, since a fit costs the cube of their total size."""
     smooths = {
         j: t
@@ -99,6 +108,7 @@ def _economical(terms: list[Term], frame: Frame) -> list[Term]:
 
 
 def _bind_terms(formula: Formula, rows: Rows, binder: AutoBinder) -> Iterator[Term]:
+    """Bind each specification in turn. One may give several terms, as a ``by=`` does."""
     variables, frame, counts = rows.variables, rows.frame, rows.counts
     present = {
         frozenset(factor.name for factor in spec.factors)
@@ -121,7 +131,8 @@ def _bind_terms(formula: Formula, rows: Rows, binder: AutoBinder) -> Iterator[Te
         elif isinstance(spec, GPSpec):
             name = spec.name
             names[name] += 1
-            name += f" #{names[name]}" if names[name] > 1 else ""
+            if names[name] > 1:
+                name += f" #{names[name]}"
             has_margin = any(
                 isinstance(other, GPSpec)
                 and not other.multipliers

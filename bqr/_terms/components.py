@@ -71,7 +71,7 @@ class Correlated(NamedTuple):
         return root @ root.T * (1 + JITTER * np.eye(self.size))
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
-        """Differentiate by complex steps, which are exact to rounding."""
+        """Return the derivative in each entry of θ, by complex steps, which lose no precision."""
         steps = 1e-30j * np.eye(self.size * (self.size + 1) // 2)
         return np.array([self.matrix(theta[: len(step)] + step).imag for step in steps]) * 1e30
 

@@ -92,9 +92,9 @@ class Design:
             places.append(Place(slice(start, start := start + term.size)))
         start = 0
         for family in _families(self.terms[first:]):
-            sizes = [term.size // len(term.owners) for term in family]
+            sizes = [term.size // len(term.block_range) for term in family]
             for term, size in zip(family, sizes, strict=True):
-                groups = slice(term.owners.start, term.owners.stop)
+                groups = slice(term.block_range.start, term.block_range.stop)
                 places.append(Place(slice(start, start + size), groups))
             start += max(sizes)
         return places
@@ -105,7 +105,7 @@ class Design:
         first = len(self.terms) - self.blocked
         return (
             self.places[first - 1].columns.stop,
-            max((term.owners.stop for term in self.terms[first:]), default=0),
+            max((term.block_range.stop for term in self.terms[first:]), default=0),
             max((place.columns.stop for place in self.places[first:]), default=0),
         )
 
@@ -369,9 +369,9 @@ class Design:
         rows, (_, count, block) = len(features), self.shape
         groups, local = np.zeros(rows, dtype=np.int32), np.zeros((rows, block))
         for term, place in list(zip(self.terms, self.places, strict=True))[-self.blocked :]:
-            own, size = np.arange(rows)[term.rows(frame)], term.size // len(term.owners)
+            own, size = np.arange(rows)[term.rows(frame)], term.size // len(term.block_range)
             columns, values = term.local(take(frame, own), len(own), training=training)
-            groups[own] = term.owners.start + columns[:, 0] // size
+            groups[own] = term.block_range.start + columns[:, 0] // size
             cells = columns % size + size * np.arange(len(own))[:, None]
             run = np.bincount(cells.ravel(), values.ravel(), len(own) * size).reshape(-1, size)
             local[own, place.columns] = run if term.mixing is None else run @ term.mixing

@@ -10,11 +10,11 @@ from bqr._terms.formula import AutoSpec, Formula, GroupSpec, TermSpec
 from bqr._terms.margins import spelling
 
 _MOST_DENSE_LEVELS = 60
-"""The category with most levels is a group term if it has more, since those cost little each."""
+"""The largest category becomes a group term if it has more levels, since groups cost less."""
 
 
 def with_columns(formula: Formula, columns: Columns) -> Formula:
-    """Give each column a term."""
+    """Replace a formula's ``.`` by a term for each of the usable columns."""
     assert formula.dot is not None
     levels, terms, written = columns.factors, list[TermSpec](), formula.dot.written
     largest = max(levels, key=levels.__getitem__, default=None)
@@ -49,7 +49,7 @@ def describe_search(designs: Sequence[Design]) -> list[str]:
     notes, dot = [], designs[0].formula.dot
     if dot is not None:
         notes.append(f"The terms that were found: {expanded_formula(designs)}")
-    if spread := [term.name for term in designs[0].auto_terms if term.tiers[1]]:
+    if spread := [term.name for term in designs[0].auto_terms if term.changes_spread]:
         notes.append(f"Of the auto() terms, these can also change the spread: {', '.join(spread)}.")
     active = {f for term in _found(designs) if not term.is_idle for f in term.factors}
     if idle := [t.factors[0].name for t in _found(designs[:1]) if t.factors[0] not in active]:
@@ -58,4 +58,5 @@ def describe_search(designs: Sequence[Design]) -> list[str]:
 
 
 def _found(designs: Sequence[Design]) -> list[AutoTerm]:
+    """List the ``auto()`` terms that came from the ``.``."""
     return [term for design in designs for term in design.auto_terms if term.is_found]

@@ -38,7 +38,11 @@ def _as_listed(design: Design) -> list[tuple[int, Term]]:
 def isolated(
     design: Design, means: np.ndarray, name: str
 ) -> tuple[list[int], Design, sparse.csr_array]:
-    """Return the terms that an effect needs, their design, and the map to its weights."""
+    """Return the positions of the terms that an effect needs, their design, and a map of weights.
+
+    The map takes the weights of the whole design to those at which the smaller one gives the
+    centred effect. `means` has each feature's mean over the training rows.
+    """
     if name not in effect_names(design):
         raise unknown("term", name, effect_names(design))
     own = [j for j, term in enumerate(design.terms) if term.effect_name == name]
@@ -62,12 +66,11 @@ def isolated(
     part = replace(part, variables={f: design.variables[f] for t in read for f in t.factors})
     matrix = matrix[_positions(design, kept)]
     if matrix[: part.dense_size, design.dense_size :].nnz:
+        # Centring has mixed the blocks' weights into the dense ones, so all are taken as dense.
         return kept, replace(part, blocked=0), matrix
-    return (
-        kept,
-        part,
-        _selection(part, range(len(kept)))[:, _positions(part, range(len(kept)))] @ matrix,
-    )
+    # Spread the terms' weights out to their places, since a block may have some that no term uses.
+    every = range(len(kept))
+    return kept, part, _selection(part, every)[:, _positions(part, every)] @ matrix
 
 
 def per_unit(design: Design) -> tuple[Design, float, str | None]:
@@ -125,12 +128,12 @@ def coefficient_map(design: Design, means: np.ndarray) -> tuple[list[str], spars
     parts, columns, values = zip(*entries, strict=True)
     rows = [position[part] for part in parts]
     matrix = sparse.csr_array((values, (rows, columns)), shape=(len(labels), design.size))
-    return list(labels.values()), matrix + matrix @ _gp_means(
-        design, means, range(len(design.terms))
-    )
+    centring = _gp_means(design, means, range(len(design.terms)))
+    return list(labels.values()), matrix + matrix @ centring
 
 
 def _cells(term: LinearTerm) -> Iterator[Monomial]:
+    """Yield the product of indicators that goes with each weight of a linear term."""
     choices = [[(c.factor.name, k) for k in c.levels[c.first :]] for c in term.categories]
     return map(frozenset, itertools.product(*choices))
 
@@ -187,6 +190,7 @@ def _gp_means(design: Design, means: np.ndarray, among: Iterable[int]) -> sparse
 
 
 def _positions(design: Design, terms: Iterable[int]) -> np.ndarray:
+    """Return the positions of some terms' weights among all."""
     return np.concatenate([np.r_[design.columns[j]] for j in terms])
 
 

@@ -29,7 +29,7 @@ class Number(NamedTuple):
 
     @classmethod
     def learn(cls, factor: Factor, values: np.ndarray, counts: np.ndarray) -> "Number":
-        """Measure a factor, refusing a constant one."""
+        """Measure a number's weighted mean, sd and range. A constant one is refused."""
         low, high = float(values.min()), float(values.max())
         if is_constant(low, high):
             raise ValueError(
@@ -37,18 +37,19 @@ class Number(NamedTuple):
                 f"Leave it out of the formula."
             )
         total = counts.sum()
-        unit = (values - low) / (high - low)
-        mean = float(unit @ counts / total)
-        sd = math.sqrt((unit - mean) ** 2 @ counts / total)
+        # Scaled to run from 0 to 1, so that the squares of very large values do not overflow.
+        scaled = (values - low) / (high - low)
+        mean = float(scaled @ counts / total)
+        sd = math.sqrt((scaled - mean) ** 2 @ counts / total)
         return cls(factor, low + mean * (high - low), sd * (high - low), low, high)
 
     @property
-    def reach(self) -> float:
-        """Its range as a multiple of eight sds, and at least 1."""
+    def relative_range(self) -> float:
+        """The range in units of eight sds, and at least 1. Only outliers make it larger."""
         return max((self.high - self.low) / (8 * self.spread), 1.0)
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the number for a saved fit."""
         factor, centre, spread, *ends = self
         return {"variable": positions[factor], "centre": centre, "spread": spread, "range": ends}
 

@@ -1,8 +1,9 @@
 """Finding where a GP of one input needs a shorter lengthscale than elsewhere.
 
 A focus with centre c and width w adds (Δ asinh((x − c)/w) / ℓ)² to the kernel's r², so the local
-lengthscale grows in proportion to the distance from it. Each curve learns its own ℓ, as an entry
-of θ. The centres and widths are found here, by the evidence of one curve's sites.
+lengthscale grows in proportion to the distance from it. Each curve learns its own ℓ, as an entry of
+θ. The centres and widths are found here, by maximising the evidence under a Gaussian approximation
+of one curve's likelihood.
 """
 
 from collections.abc import Callable
@@ -19,35 +20,38 @@ from bqr._terms.kernels import FOCUS_SPAN, JITTER, KERNELS, Focus, distance
 from bqr._terms.prior import Place, Prior
 
 MOST_FOCI = 8
-_PRICE = 4.0
-"""The log prior odds against one more focus, wherever it is, which its evidence must repay."""
+_LOG_ODDS_AGAINST = 4.0
+"""The log prior odds against one more focus, wherever it is."""
 AVERAGING_MARGIN = 4.0
 """Designs whose log posterior odds differ by less than this are both fitted, and averaged.
 The less likely has under 2% of the weight when it enters, so the fit moves little."""
-_WORTH_MOVING = 1.5
+_GAIN_FOR_A_REFIT = 1.5
 """The gain in log evidence for which the foci are moved, and the model is fitted again."""
 _LEAST_SCORE = 2.5
-"""In sds. Below this score a search seldom repays the price, so a smooth curve is spared it."""
+"""The score test, in sds, below which a new focus is not tried, since it is seldom kept."""
 _CANDIDATES = 12
 _KINDS = "amplitude", "lengthscale"
-_MOST_STEPS, _SMALL_GAIN, _LONGEST_STEP, _FLOOR = 30, 0.1, 1.5, 0.2
-"""Of `_optimised`. The floor under the curvature keeps a flat direction from promising much."""
-_HOPE = 4.0
-"""A search is given up if so many times the gain that it promises would not reach its goal."""
+_MOST_STEPS, _SMALL_GAIN, _LONGEST_STEP, _CURVATURE_FLOOR = 30, 0.1, 1.5, 0.2
+"""Settings of the optimiser. The floor keeps a flat direction from predicting a large gain."""
+_OPTIMISM = 4.0
+"""A search is given up if this multiple of its predicted gain would not reach its goal."""
 _NARROWEST = 0.5
-"""A width, in gaps between the inputs there. The rows cannot show a narrower focus."""
+"""The least width of a focus, in gaps between the inputs there. The rows show no narrower."""
 
 
 def log_prior(foci: tuple[Focus, ...], curves: int) -> float:
-    """Return the log prior odds of some foci, in a formula with so many `curves`.
+    """Return the log prior odds of some foci against none, in a formula with so many `curves`.
 
-    One of width w has about 1/w places to choose from, in each of the curves.
+    A focus of width w has about 1/w places to choose from, in each of the curves.
     """
-    return sum(float(np.log(focus.width / curves)) - _PRICE for focus in foci)
+    return sum(float(np.log(focus.width / curves)) - _LOG_ODDS_AGAINST for focus in foci)
 
 
 class TermLikelihood(NamedTuple):
-    """What the rows say of one term's weights u, the others integrated out: z ~ N(Bu, I)."""
+    """The Gaussian likelihood of one term's weights u, with the other weights integrated out.
+
+    It is written as z ~ N(Bu, I), where B is the `matrix` and z has the `values`.
+    """
 
     matrix: np.ndarray
     values: np.ndarray
@@ -65,12 +69,12 @@ class TermLikelihood(NamedTuple):
             mean = solve_lower(lower, q.group_means[own])
             root = solve_lower(lower, np.hstack([q.cross[own], q.own[own]]))
         variances, axes = np.linalg.eigh(root @ root.T)
-        seen = variances < 1 - 1e-9
-        variances, axes = np.maximum(variances[seen], 1e-14), axes[:, seen].T
+        # The whitened prior has unit variance, so the rows say nothing where the posterior has too.
+        informed = variances < 1 - 1e-9
+        variances, axes = np.maximum(variances[informed], 1e-14), axes[:, informed].T
         sd = np.sqrt(1 / variances - 1)
-        return cls(
-            (sd[:, None] * axes) @ invert_lower(lower), axes @ mean / (variances * sd)
-        ), lower
+        matrix = (sd[:, None] * axes) @ invert_lower(lower)
+        return cls(matrix, axes @ mean / (variances * sd)), lower
 
     def whitened(self, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """Return B and z whitened by the covariance of z under a prior, and the log evidence."""
@@ -82,7 +86,7 @@ class TermLikelihood(NamedTuple):
 
 
 class FociChoice(NamedTuple):
-    """Foci, the term's log amplitude and log lengthscales that go with them, and their merit."""
+    """Some foci, the term's log amplitude and log lengthscales with them, and the objective."""
 
     foci: tuple[Focus, ...]
     theta: np.ndarray
@@ -92,7 +96,8 @@ class FociChoice(NamedTuple):
 class FocusSearch:
     """Moves, drops and adds foci of one curve's term, to raise the log evidence plus log p(θ).
 
-    The term's other foci, and the rest of its prior, are held.
+    Only the foci that are `of_spread`, or only those that are not, are changed. The others, and the
+    rest of the term's prior, are held. `inputs` are the term's distinct inputs, sorted.
     """
 
     def __init__(
@@ -109,36 +114,38 @@ class FocusSearch:
         (amplitude,), (first, *at_foci) = (prior.entries[term.name, kind] for kind in _KINDS)
         foci = list(zip(term.basis.geometry.foci, at_foci, strict=True))
         own = {j: focus for focus, j in foci if focus.of_spread == of_spread}
-        self.now = FociChoice(tuple(own.values()), theta[[amplitude, first, *own]])
+        self.current = FociChoice(tuple(own.values()), theta[[amplitude, first, *own]])
         self.held = [focus(self.x) * np.exp(-theta[j]) for focus, j in foci if j not in own]
         self.entries = [prior.hyperparameters[j] for j in (amplitude, [first, *at_foci][-1])]
         self.likelihood, lower = likelihood
-        kernel = self._kernel(self._coordinates(self.now), theta[amplitude])[0]
+        kernel = self._kernel(self._coordinates(self.current), theta[amplitude])[0]
         self.rest = lower @ lower.T - kernel
         self._hyperpriors: dict[int, LogDensity] = {}
 
-    def run(self, curves: int, whole_margin: float) -> list[FociChoice]:
-        """Return the foci that are worth a fit: better ones, and then any that are close.
+    def run(self, curves: int, total_margin: float) -> list[FociChoice]:
+        """Return the choices of foci that are worth a fit: the best, or else any that are close.
 
-        Of so many `curves` in the formula, each has its share of the `whole_margin`, so that the
-        number of fits does not grow with theirs.
+        A choice is close if its log odds are within a margin of the best. The `curves` of the
+        formula share the `total_margin`, so that the number of fits does not grow with theirs.
         """
-        price, margin = _PRICE + np.log(curves), whole_margin / curves
-        best = now = self.now
+        penalty, margin = _LOG_ODDS_AGAINST + np.log(curves), total_margin / curves
+        best = current = self.current
         close: list[FociChoice] = []
-        if now.foci:
-            now = now._replace(objective=self.objective(now)[0])
-            best = self._optimised(now)
-        is_better = best.objective > now.objective + _WORTH_MOVING
-        for j in reversed(range(len(now.foci))):
+        if current.foci:
+            current = current._replace(objective=self.objective(current)[0])
+            best = self._optimised(current)
+        is_better = best.objective > current.objective + _GAIN_FOR_A_REFIT
+        # Try dropping each focus.
+        for j in reversed(range(len(current.foci))):
             fewer = FociChoice(best.foci[:j] + best.foci[j + 1 :], np.delete(best.theta, 2 + j))
-            fewer = self._optimised(fewer, best.objective - price - margin)
-            if fewer.objective + price > best.objective:
+            fewer = self._optimised(fewer, best.objective - penalty - margin)
+            if fewer.objective + penalty > best.objective:
                 best, is_better = fewer, True
-            elif fewer.objective + price > best.objective - margin:
+            elif fewer.objective + penalty > best.objective - margin:
                 close.append(fewer)
+        # Add foci, for as long as each gains more than its penalty.
         while len(best.foci) < MOST_FOCI:
-            score, focus = self._most_promising(best)
+            score, focus = self._best_new_focus(best)
             if score < _LEAST_SCORE + np.log(curves):
                 break
             if not best.foci:
@@ -146,8 +153,8 @@ class FocusSearch:
             theta = np.append(best.theta, np.log(0.4))
             theta[1] += 0.5
             more = self._optimised(FociChoice((*best.foci, focus), theta))
-            if more.objective - price < best.objective:
-                if more.objective - price > best.objective - margin:
+            if more.objective - penalty < best.objective:
+                if more.objective - penalty > best.objective - margin:
                     close.append(more)
                 break
             best, is_better = more, True
@@ -169,16 +176,16 @@ class FocusSearch:
     def objective(
         self, at: FociChoice
     ) -> tuple[float, Callable[[], tuple[np.ndarray, np.ndarray]]]:
-        """Return it, and a function for its gradient and curvature.
+        """Return the log posterior of some foci, and a function for its gradient and curvature.
 
-        These are in θ, each centre over its width, and each log width. Once B and z are whitened,
+        Those are in θ, each centre over its width, and each log width. Once B and z are whitened,
         the evidence has the differential ½ tr(E dK), with E = Bᵀ(zzᵀ − I)B, and the average
         information ½‖B dK Bᵀz‖².
         """
         coordinates, count = self._coordinates(at), len(at.foci)
         kernel, decay = self._kernel(coordinates, at.theta[0])
         matrix, z, value = self.likelihood.whitened(kernel + self.rest)
-        prior, (centres, widths) = self._hyperprior(count), _places(at.foci)
+        prior, (centres, widths) = self._hyperprior(count), _centres_and_widths(at.foci)
 
         def slopes() -> tuple[np.ndarray, np.ndarray]:
             # Each entry but the amplitude changes one coordinate c, by d: dK = −decay·Δc·Δd.
@@ -204,6 +211,7 @@ class FocusSearch:
         return value + prior.kernel(at.theta).sum() + np.log(widths).sum(), slopes
 
     def _hyperprior(self, foci: int) -> LogDensity:
+        """Return the prior of the amplitude and the lengthscales, given the number of foci."""
         if foci not in self._hyperpriors:
             amplitude, lengthscale = (entry.prior for entry in self.entries)
             first = lengthscale.times(self.span) if foci else lengthscale
@@ -212,21 +220,25 @@ class FocusSearch:
 
     def _limits(self, start: FociChoice) -> tuple[np.ndarray, np.ndarray]:
         """Return the least and the greatest θ, centres and log widths."""
-        count, (centres, widths) = len(start.foci), _places(start.foci)
+        count, (centres, widths) = len(start.foci), _centres_and_widths(start.foci)
         margin, ones = 0.1 * (self.x[-1] - self.x[0]), np.ones(count)
         place = np.clip(np.searchsorted(self.inputs, centres), 3, len(self.inputs) - 4)
         gaps = (self.inputs[place + 3] - self.inputs[place - 3]) / 6
         narrowest = np.maximum(_NARROWEST * gaps, 0.03 * np.interp(centres, self.x, self.gaps))
-        reach = np.array([4 * self.entries[0].free, *[4] * (count + 1)])
-        low = start.theta - reach, ones * (self.x[0] - margin), np.log(np.fmin(narrowest, widths))
-        high = start.theta + reach, ones * (self.x[-1] + margin), 0 * ones
+        largest_change = np.array([4 * self.entries[0].free, *[4] * (count + 1)])
+        low = (
+            start.theta - largest_change,
+            ones * (self.x[0] - margin),
+            np.log(np.fmin(narrowest, widths)),
+        )
+        high = start.theta + largest_change, ones * (self.x[-1] + margin), 0 * ones
         return np.concatenate(low), np.concatenate(high)
 
     def _optimised(self, start: FociChoice, goal: float = -np.inf) -> FociChoice:
         """Take Levenberg–Marquardt steps within the limits, while the `goal` is within reach."""
         count, (low, high) = len(start.foci), self._limits(start)
         of_centres, of_widths = slice(count + 2, 2 * count + 2), slice(2 * count + 2, None)
-        centres, widths = _places(start.foci)
+        centres, widths = _centres_and_widths(start.foci)
         here, units = np.concatenate([start.theta, centres, np.log(widths)]), np.ones(len(low))
         (value, slopes), best, ridge = self.objective(start), start, 1.0
         gradient, curvature = slopes()
@@ -234,8 +246,10 @@ class FocusSearch:
             # An entry that presses on its limit is held.
             free = np.where(gradient > 0, here < high, here > low)
             slope, hessian = gradient * free, curvature * free * free[:, None]
-            promised = 0.5 * slope @ solve_positive(hessian + _FLOOR * np.eye(len(here)), slope)
-            if promised < _SMALL_GAIN or value + _HOPE * promised + 1 < goal:
+            predicted_gain = (
+                0.5 * slope @ solve_positive(hessian + _CURVATURE_FLOOR * np.eye(len(here)), slope)
+            )
+            if predicted_gain < _SMALL_GAIN or value + _OPTIMISM * predicted_gain + 1 < goal:
                 break
             move = solve_positive(hessian + ridge * np.eye(len(here)), slope)
             move /= max(np.abs(move).max() / _LONGEST_STEP, 1)
@@ -255,8 +269,8 @@ class FocusSearch:
                 break
         return best._replace(objective=value)
 
-    def _most_promising(self, at: FociChoice) -> tuple[float, Focus]:
-        """Return the best score test of 1/ℓ² = 0 for one more focus, allowing for the rest of θ.
+    def _best_new_focus(self, at: FociChoice) -> tuple[float, Focus]:
+        """Return the highest score test of 1/ℓ² = 0 for a new focus, given θ, and that focus.
 
         With D the whitened ∂K, a score is ½(zᵀDz − tr D), and two have the covariance ½ tr(DD′).
         """
@@ -270,11 +284,11 @@ class FocusSearch:
         trials = np.arcsinh((self.x - centres[:, None]) / widths[:, None])
         # zᵀDz and tr D cost little, so they pick the few trials whose variance is worked out.
         alpha = z @ matrix
-        seen, expected = (
+        observed, expected = (
             ((trials @ products - trials * products.sum(axis=0)) * trials).sum(axis=1)
             for products in (np.outer(alpha, alpha) * decay, matrix.T @ matrix * decay)
         )
-        ratios = (seen - expected) / np.sqrt(np.abs(expected) + 1e-300)
+        ratios = (observed - expected) / np.sqrt(np.abs(expected) + 1e-300)
         kept = np.argsort(-ratios)[:_CANDIDATES]
         lines = np.vstack([coordinates, trials[kept]])
         changes = np.concatenate([kernel[None], -decay * (lines[:, :, None] - lines[:, None]) ** 2])
@@ -289,6 +303,6 @@ class FocusSearch:
         return tests.max(), Focus(float(centres[best]), float(widths[best]))
 
 
-def _places(foci: tuple[Focus, ...]) -> np.ndarray:
+def _centres_and_widths(foci: tuple[Focus, ...]) -> np.ndarray:
     """Return the centres and the widths."""
     return np.reshape([focus[:2] for focus in foci], (-1, 2)).T

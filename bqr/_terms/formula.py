@@ -36,7 +36,7 @@ class GPSpec(NamedTuple):
 
     @property
     def can_adapt(self) -> bool:
-        """Whether its lengthscale could vary along its input."""
+        """Whether the lengthscale could vary along the input, by means of foci."""
         return len(self.inputs) == 1 and self.period is None and self.lengthscale is None
 
     @property
@@ -70,14 +70,14 @@ class OffsetSpec(NamedTuple):
 
     @property
     def factors(self) -> tuple[Factor, ...]:
-        """The one factor that it reads."""
+        """The one factor that the term reads."""
         return (self.factor,)
 
 
 class AutoSpec(NamedTuple):
     """``auto(a)`` or ``auto(a, b)``, with a period or None for each input.
 
-    `is_found` says that it comes from the ``.``.
+    `is_found` says that the term comes from the ``.``, and was not written by the user.
     """
 
     inputs: tuple[Factor, ...]
@@ -94,9 +94,9 @@ TermSpec = LinearSpec | GroupSpec | GPSpec | OffsetSpec | AutoSpec
 
 
 class Dot(NamedTuple):
-    """A formula with a ``.``, as the text of its `response` and of the terms `written` beside that.
+    """The text of a formula with a ``.``: its `response`, and its other, `written` terms.
 
-    `removed` names the columns that are subtracted, and `note` says which others are left out.
+    `removed` names the columns that the user subtracts. `note` says which others are unusable.
     """
 
     response: str
@@ -117,7 +117,7 @@ class Formula(NamedTuple):
 
     @property
     def is_automatic(self) -> bool:
-        """Whether it has a ``.`` or an ``auto()``."""
+        """Whether the formula has a ``.`` or an ``auto()``."""
         return self.dot is not None or any(isinstance(term, AutoSpec) for term in self.terms)
 
     @property

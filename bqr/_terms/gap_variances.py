@@ -1,4 +1,4 @@
-"""How much a fitted curve loses with each input, for the gaps of which a fit has learnt nothing."""
+"""The variance that a missing input adds to a curve, if the fit saw too few gaps in that input."""
 
 import numpy as np
 
@@ -24,8 +24,8 @@ def with_gap_variances(
     ((position, gaps),) = found
     # Rows that are evenly spaced in y, by weight, do not depend on the table's order.
     order = np.argsort(rows.y, kind="stable")
-    marks = (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS * rows.total
-    frame = take(rows.frame, order[np.cumsum(rows.counts[order]).searchsorted(marks)])
+    targets = (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS * rows.total
+    frame = take(rows.frame, order[np.cumsum(rows.counts[order]).searchsorted(targets)])
     changes = {factor: np.zeros((len(means), _MOST_ROWS)) for factor in gaps.unlearnt}
     for term, columns in zip(design.terms, design.columns, strict=True):
         if term.takes_new_levels or not (factors := [f for f in term.factors if f in changes]):

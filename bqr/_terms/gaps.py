@@ -27,26 +27,31 @@ _AMPLITUDE = LogDensity.log_normal(0.3, 1.5)
 
 @dataclass(frozen=True)
 class GapTerm(Term):
-    """A weight for each of the `learnt` inputs, and a variance for each of the `unlearnt` ones.
+    """The effects of missing inputs, which are of three kinds.
 
-    The `levelled` ones are categories that have a level for their gaps, and need only a flag.
-    With no learnt input it has one weight, which no row reads.
+    - A `learnt` input is missing often enough in training to get a weight for that.
+    - An `unlearnt` one gets only a variance, by which its absence widens the intervals.
+    - A category `with_gap_level` has a level for its gaps, so this term only flags unseen levels.
+
+    If no input is learnt, the term has one weight, which no row reads.
     """
 
     learnt: tuple[Factor, ...]
     unlearnt: tuple[Factor, ...]
-    levelled: tuple[Factor, ...]
+    with_gap_level: tuple[Factor, ...]
     kind = "gaps"
 
     @classmethod
     def bind(cls, rows: Rows) -> "GapTerm":
-        """Sort the inputs that keep their gaps."""
+        """Sort the inputs that may be missing into the three kinds."""
         kept = {f: v for f, v in rows.variables.items() if v.fill is not None}
-        levelled = tuple(f for f, variable in kept.items() if variable.levels and variable.has_gaps)
+        with_gap_level = tuple(
+            f for f, variable in kept.items() if variable.levels and variable.has_gaps
+        )
         gaps = {f: rows.frame[gap_key(f)] for f in kept if gap_key(f) in rows.frame}
         learnt = tuple(f for f, own in gaps.items() if rows.counts @ own >= _FEWEST_GAPS)
-        unlearnt = tuple(f for f in kept if f not in {*learnt, *levelled})
-        return cls("missing values", learnt, unlearnt, levelled)
+        unlearnt = tuple(f for f in kept if f not in {*learnt, *with_gap_level})
+        return cls("missing values", learnt, unlearnt, with_gap_level)
 
     @property
     def size(self) -> int:
@@ -55,7 +60,7 @@ class GapTerm(Term):
 
     @property
     def width(self) -> int:
-        """A row may lack every input."""
+        """The number of weights, since a row may lack every input."""
         return self.size
 
     @property
@@ -65,7 +70,7 @@ class GapTerm(Term):
 
     @property
     def is_shown(self) -> bool:
-        """Whether it has an effect."""
+        """Whether any input has a learnt effect of being missing."""
         return bool(self.learnt)
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -91,12 +96,14 @@ class GapTerm(Term):
         prior.add(place, first, Scaled(np.eye(self.size)))
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
-        """Leave a place for each unlearnt input's sd, which only fitted weights can give."""
+        """Return zeros for the unlearnt inputs' sds, which `with_gap_variances` fills in later."""
         return TermCovariance(np.zeros(len(self.unlearnt)), np.empty((len(self.unlearnt), 0)))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
         """Flag the gaps of which nothing was learnt, and the levels that were never seen."""
-        masks = [frame[key] for f in self.unlearnt + self.levelled if (key := gap_key(f)) in frame]
+        masks = [
+            frame[key] for f in self.unlearnt + self.with_gap_level if (key := gap_key(f)) in frame
+        ]
         return np.any(masks, axis=0)
 
     def is_open(self, frame: Frame) -> bool:
@@ -121,7 +128,7 @@ class GapTerm(Term):
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
         """Describe its inputs."""
-        kinds = self.learnt, self.unlearnt, self.levelled
+        kinds = self.learnt, self.unlearnt, self.with_gap_level
         return {"inputs": [[positions[factor] for factor in own] for own in kinds]}
 
     @classmethod
@@ -132,5 +139,6 @@ class GapTerm(Term):
         )
 
     def _sds(self, frame: Frame, covariance: TermCovariance) -> list[np.ndarray]:
+        """Return, for each unlearnt input that has gaps here, its sd in the rows that lack it."""
         pairs = zip(map(gap_key, self.unlearnt), covariance.amplitudes, strict=True)
         return [sd * frame[key] for key, sd in pairs if key in frame and frame[key].any()]

@@ -17,7 +17,7 @@ from bqr._terms.bases import (
 )
 from bqr._terms.factors import Number, check_levels_are_groups
 from bqr._terms.formula import GPSpec
-from bqr._terms.gp_term import SPAN_IN_SDS, GPTerm, standardise
+from bqr._terms.gp_term import SPAN_IN_SDS, GPTerm, first_anchor, standardise
 from bqr._terms.kernels import Geometry
 
 MOST_EXACT_POINTS = 2000
@@ -35,7 +35,7 @@ def bind_gp(
 ) -> Iterator[GPTerm]:
     """Bind a ``gp()``: one term, or one for each level of its ``by=``.
 
-    A multiplier is centred only if the formula `has_margin`, the curve without it.
+    `has_margin` says that beside ``z:gp(x)`` the formula has ``gp(x)``. Only then is z centred.
     """
     if len(spec.inputs) > MOST_LENGTHSCALES and not spec.shared:
         raise ValueError(
@@ -57,7 +57,7 @@ def bind_gp(
     )
     anchor = lengthscale
     if anchor is None:
-        anchor = np.full(1 if spec.shared else len(numbers), 0.5 * len(numbers) ** 0.5)
+        anchor = first_anchor(len(numbers), 1 if spec.shared else len(numbers))
 
     x = standardise(numbers, period, frame)
     levels: tuple[str, ...] = ("",)
@@ -69,8 +69,8 @@ def bind_gp(
         distinct = distinct_rows(x[rows])
         if spec.monotone and len(distinct) < 2:
             raise ValueError(
-                f"{name} is monotone, but its input has one value in the level {label!r}, which "
-                f"so has no curve. Leave out that level's rows."
+                f"{name} is monotone, but its input has one value in the level {label!r}, so "
+                f"that level has no curve. Leave out that level's rows."
             )
         size = _first_size(spec, name, len(distinct), counts[rows].sum())
         ranges = tuple(
@@ -100,19 +100,21 @@ def _bulk_number(factor: Factor, values: np.ndarray, counts: np.ndarray) -> Numb
     if number.high - number.low < 5 * number.spread:
         return number
     low, median, high = SampleQuantiles(values, counts)(np.array([0.1, 0.5, 0.9])).tolist()
-    return (
-        number._replace(centre=median, spread=high - low)
-        if 0 < high - low < number.spread
-        else number
-    )
+    if 0 < high - low < number.spread:
+        return number._replace(centre=median, spread=high - low)
+    return number
 
 
 def first_spline_size(rows: float) -> int:
-    """Return a size that goes as rows^(1/5). Small tables get a wider margin, at little cost."""
+    """Return a spline's starting size, which grows as rows^(1/5).
+
+    A small table gets more points than that rate would give, since they cost it little.
+    """
     return int(min(4 + 6 * rows**0.2, max(40, 2.55 * rows**0.2), 100))
 
 
 def _first_size(spec: GPSpec, name: str, distinct: int, rows: float) -> int:
+    """Return the size of the starting basis, for so many distinct inputs and rows."""
     if spec.basis == "auto":
         return 100 if len(spec.inputs) > 1 else first_spline_size(rows)
     size = distinct if isinstance(spec.basis, str) else min(spec.basis, distinct)
@@ -127,6 +129,7 @@ def _first_size(spec: GPSpec, name: str, distinct: int, rows: float) -> int:
 def _fixed_lengthscale(
     spec: GPSpec, numbers: tuple[Number, ...], kinds: list[str], period: float | None
 ) -> np.ndarray | None:
+    """Read ``lengthscale=``, in standardised units."""
     given = spec.lengthscale
     if given is None:
         return None
@@ -141,12 +144,8 @@ def _fixed_lengthscale(
             f"got {len(values)}."
         )
     units = [period or number.spread * SPAN_IN_SDS for number in numbers]
-    return (
-        np.array(
-            [positive_option("lengthscale", *pair) for pair in zip(values, kinds, strict=True)]
-        )
-        / units
-    )
+    lengths = [positive_option("lengthscale", *pair) for pair in zip(values, kinds, strict=True)]
+    return np.array(lengths) / units
 
 
 def positive_option(option: str, value: Any, kind: str = "number") -> float:

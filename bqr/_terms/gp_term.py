@@ -22,7 +22,7 @@ from bqr._terms.terms import Extrapolation, Term
 SPAN_IN_SDS = 12**0.5
 """Inputs are scaled so that a uniform one spans 1."""
 _STEP = 1e-4
-"""Of a central difference, in standardised units. A variance divides rounding by its square."""
+"""The step of a central difference, in standardised units. A smaller one magnifies rounding."""
 FAR_SHARE = 0.5
 """A row is far when the data leave this share of the prior variance unexplained."""
 
@@ -31,10 +31,24 @@ FAR_SHARE = 0.5
 class GPTerm(Term):
     """One GP curve: a whole ``gp()``, or one level of its ``by=``.
 
-    `amplitude` (in units of y) and `lengthscale` (standardised) are set if the formula fixes them.
-    `period` is in the input's units, and `automatic` says that the basis may be enlarged.
-    `adaptive` says that it may be given foci.
-    In ``z:gp(x)`` the curve is the coefficient of z, which is then the one entry of `multipliers`.
+    Attributes
+    ----------
+    family
+        The name of the whole ``gp()``, without the level.
+    numbers
+        The inputs.
+    automatic
+        Whether the basis may be enlarged.
+    period
+        The period, in the input's units.
+    amplitude, lengthscale
+        The values that the formula fixes, if any: in the units of y, and standardised.
+    by, level
+        The category of a ``by=``, and the code of this curve's level.
+    multipliers
+        The z of ``z:gp(x)``, in which the curve is the coefficient of z.
+    adaptive
+        Whether the curve may be given foci.
     """
 
     family: str
@@ -85,7 +99,7 @@ class GPTerm(Term):
 
     @property
     def foci(self) -> list[tuple[float, float]]:
-        """Two widths to each side of each focus, within the data and in the input's units."""
+        """The range within two widths of each focus, cut to the data, in the input's units."""
         x = self.numbers[0]
         ends = [[c - 2 * w, c + 2 * w] for c, w, _ in sorted(self.basis.geometry.foci)]
         ends = np.clip(x.centre + x.spread * SPAN_IN_SDS * np.array(ends), x.low, x.high).tolist()
@@ -98,7 +112,7 @@ class GPTerm(Term):
 
     @property
     def span(self) -> float:
-        """The range of its points, or 1 if that is more. A skewed input's is far more."""
+        """The range of the standardised basis points, and at least 1. Skewness makes it larger."""
         return max(float(np.ptp(self.basis.points)), 1.0)
 
     def grid_size(self, span: float) -> float:
@@ -109,7 +123,7 @@ class GPTerm(Term):
 
     @property
     def width(self) -> int:
-        """The width of the basis, at each node of the stencil."""
+        """The width of the basis, doubled for a slope, which reads the GP at two points."""
         return self.basis.width * (1 if self.rates is None else 2)
 
     @property
@@ -127,8 +141,8 @@ class GPTerm(Term):
         return (self.by,) if self.by else ()
 
     @property
-    def owners(self) -> range:
-        """Its level."""
+    def block_range(self) -> range:
+        """The curve's own level of the ``by=``."""
         return range(self.level, self.level + 1)
 
     def inputs(self, frame: Frame) -> np.ndarray:
@@ -136,11 +150,15 @@ class GPTerm(Term):
         return standardise(self.numbers, self.period, frame)[self.rows(frame)]
 
     def stencil(self, frame: Frame) -> Stencil:
-        """Return how this curve's rows read the GP: m·f, or the slope m′f + m·f′."""
+        """Return how this curve's rows read the GP f, for the multiplier m.
+
+        A row is m·f. With `rates` it is the slope m′f + m·f′, where f′ is a central difference.
+        """
         x, rows, count = self.inputs(frame), self.rows(frame), len(frame[self.factors[0]])
         multiplier = product(self.multipliers, frame, count, None)[rows]
         if self.rates is None:
             return Stencil(x[None], multiplier[None])
+        # The standardised inputs move at this velocity as the column grows.
         velocity = np.stack([n.slope(frame, self.rates)[rows] for n in self.numbers], axis=1)
         velocity *= self.numbers[0].spread / self.period if self.period else 1 / SPAN_IN_SDS
         speed = np.linalg.norm(velocity, axis=1)
@@ -185,8 +203,8 @@ class GPTerm(Term):
         kriging = self.basis.kriging(covariance)
         features, share = kriging(stencil)
         is_plain = self.rates is None and not self.multipliers
-        left = share if is_plain else kriging(Stencil.at(stencil.points[0]))[1]
-        return Extrapolation(rows, features, share, left > FAR_SHARE)
+        unexplained = share if is_plain else kriging(Stencil.at(stencil.points[0]))[1]
+        return Extrapolation(rows, features, share, unexplained > FAR_SHARE)
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
@@ -196,7 +214,7 @@ class GPTerm(Term):
         return normals(root.shape[1]) @ root.T + own_sd * normals(len(own_sd))
 
     def covers(self, stencil: Stencil) -> np.ndarray:
-        """Say which rows the basis serves, by their centres: a difference must keep to one rule."""
+        """Say which rows the basis covers. Both points of a difference go by their midpoint."""
         return self.basis.covers(stencil.points.mean(axis=0))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
@@ -220,7 +238,7 @@ class GPTerm(Term):
         return gp_prior.mixed_covariance(self, parts, shares)
 
     def interpolation(self, other: Term) -> np.ndarray | None:
-        """Read the other basis at this one's points."""
+        """Evaluate the other term's basis at this term's points."""
         assert isinstance(other, GPTerm)
         return None if other.basis is self.basis else other.basis.features(self.basis.points)
 
@@ -239,25 +257,32 @@ class GPTerm(Term):
             return [("", SPAN_IN_SDS)]
         return [(number.factor.name, number.spread * SPAN_IN_SDS) for number in self.numbers]
 
+    def in_curve(
+        self, curve: int, basis_size: Callable[[int, int], int]
+    ) -> "tuple[GPTerm, np.ndarray | None]":
+        """Give log s and the skew the same term on a smaller basis."""
+        return self.coarsened(basis_size)
+
     def coarsened(
         self, basis_size: Callable[[int, int], int]
     ) -> "tuple[GPTerm, np.ndarray | None]":
-        """Keep some of the points, and interpolate the others."""
+        """Return the term on fewer points, and the interpolation from those to all of them."""
         points, size = self.basis.points, basis_size(self.size, len(self.numbers))
         if size >= self.size:
             return self, None
         if size not in self._coarser:
-            anchor = np.full(len(self.lengthscale_units()), 0.5 * len(self.numbers) ** 0.5)
+            anchor = first_anchor(len(self.numbers), len(self.lengthscale_units()))
             coarse = self.resized(points, size, anchor)
             self._coarser[size] = coarse, coarse.basis.features(points)
         return self._coarser[size]
 
     @cached_property
     def _coarser(self) -> "dict[int, tuple[GPTerm, np.ndarray]]":
+        """The results of `coarsened`, by size."""
         return {}
 
     def resized(self, distinct: np.ndarray, size: int, anchor: np.ndarray) -> "GPTerm":
-        """Return the term on a basis of another size."""
+        """Return the term on a basis of another size. The arguments are as in `choose_basis`."""
         return self.focused(self.basis.geometry.foci, distinct, size, anchor)
 
     def focused(
@@ -301,6 +326,11 @@ class GPTerm(Term):
             monotone=node.get("monotone"),
             multipliers=tuple(Number.from_json(n, variables) for n in node.get("multipliers", ())),
         )
+
+
+def first_anchor(inputs: int, lengthscales: int) -> np.ndarray:
+    """Return the lengthscales by which to place a basis, before any have been learnt."""
+    return np.full(lengthscales, 0.5 * inputs**0.5)
 
 
 def standardise(numbers: tuple[Number, ...], period: float | None, frame: Frame) -> np.ndarray:

@@ -33,11 +33,12 @@ def bind_groups(
         return
     terms: list[Term] = [GroupLines(name, grouping, family, numbers)]
     if curve:
-        (one,) = bind_gp(curve, family, variables, frame, counts, has_margin=False)
-        curves = GroupCurves(family, grouping, one)
-        if one.automatic:
-            size = min(max(2 + 1.5 * (counts.sum() / groups) ** 0.5, FEWEST_CURVE_POINTS), one.size)
+        (gp,) = bind_gp(curve, family, variables, frame, counts, has_margin=False)
+        curves = GroupCurves(family, grouping, gp)
+        if gp.automatic:
+            # The basis grows with the root of the number of rows in a group.
+            size = min(max(2 + 1.5 * (counts.sum() / groups) ** 0.5, FEWEST_CURVE_POINTS), gp.size)
             size = min(int(size), curves.largest_basis)
-            one = one.resized(distinct_rows(one.inputs(frame)), size, np.ones(1))
-        terms.append(replace(curves, curve=one))
+            gp = gp.resized(distinct_rows(gp.inputs(frame)), size, np.ones(1))
+        terms.append(replace(curves, curve=gp))
     yield from terms

@@ -23,16 +23,17 @@ from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Place, Prior
 from bqr._terms.terms import Extrapolation, Term
 
-_AMPLE_WEIGHTS = 1200
-"""Past this many, the groups' curves get no more than the fewest points."""
+_TOTAL_CURVE_WEIGHTS = 1200
+"""The number of weights that the curves of all the groups share out."""
 FEWEST_CURVE_POINTS = 4
+"""Each group's curve gets this many basis points, however many groups there are."""
 _ODDS = "correlation odds"
 _CORRELATION_ODDS = LogDensity.log_normal(1.0, 2.0)
 """Close to a uniform prior on a correlation."""
 
 
 @dataclass(frozen=True)
-class Grouped(Term):
+class GroupedTerm(Term):
     """A term in which each group has the same features, and a run of weights of its own."""
 
     grouping: Grouping
@@ -49,14 +50,14 @@ class Grouped(Term):
         return self.grouping.factors
 
     @property
-    def owners(self) -> range:
+    def block_range(self) -> range:
         """The known groups."""
         return range(self.groups)
 
-    def placed(
+    def in_own_group(
         self, frame: Frame, columns: np.ndarray, values: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Move one group's features to the weights of each row's own."""
+        """Shift the `local` features of one run of weights to the run of each row's group."""
         codes = self.grouping.codes(frame)[:, None]
         starts = np.minimum(codes, self.groups - 1) * (self.size // self.groups)
         return starts + columns, values * (codes < self.groups)
@@ -67,7 +68,7 @@ class Grouped(Term):
 
 
 @dataclass(frozen=True)
-class GroupTerm(Grouped):
+class GroupTerm(GroupedTerm):
     """``(1 | g)``: a height for each group."""
 
     kind = "group"
@@ -84,14 +85,17 @@ class GroupTerm(Grouped):
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Put a 1 in the column of the row's group."""
-        return self.placed(frame, np.zeros(1, np.int32), np.full(1, float(self.rates is None)))
+        return self.in_own_group(
+            frame, np.zeros(1, np.int32), np.full(1, float(self.rates is None))
+        )
 
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Make the weights independent, with a learnt sd."""
         default = hyperpriors.coefficient or hyperpriors.amplitude
         first = prior.declare(hyperpriors.hyperparameter(self.name, "amplitude", default))
         part = prior.add(place, first, Scaled(np.ones((1, 1))), self.groups)
-        prior.student += [part] * hyperpriors.student_groups
+        if hyperpriors.student_groups:
+            prior.student.append(part)
 
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
         """Leave all of a new group's variance unexplained."""
@@ -117,8 +121,11 @@ class GroupTerm(Grouped):
 
 
 @dataclass(frozen=True)
-class GroupLines(Grouped):
-    """``(x | g)``: a height and some slopes, jointly normal with a learnt covariance."""
+class GroupLines(GroupedTerm):
+    """``(x | g)``: a height and some slopes, jointly normal with a learnt covariance.
+
+    `family` is the whole group term as it was written, which may also have a curve.
+    """
 
     family: str
     numbers: tuple[Number, ...]
@@ -141,19 +148,16 @@ class GroupLines(Grouped):
 
     @property
     def effect_name(self) -> str:
-        """The name that it shares with any curves of its groups."""
+        """The name that the lines share with any curves of their groups."""
         return self.family
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Put 1 and the numbers in the columns of the row's group."""
-        return self.placed(frame, np.arange(self.width), self._features(frame))
+        return self.in_own_group(frame, np.arange(self.width), self._features(frame))
 
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
-        """Give all groups one covariance. A curve that learns no lengthscale has no correlation."""
-        default, learn = (
-            hyperpriors.coefficient or hyperpriors.amplitude,
-            hyperpriors.learn_lengthscales,
-        )
+        """Give all groups one covariance. Its correlations are learnt only if lengthscales are."""
+        default = hyperpriors.coefficient or hyperpriors.amplitude
         scale, names = hyperpriors.response_scale, ["1", *(n.factor.name for n in self.numbers)]
         entries = [hyperpriors.hyperparameter(self.name, "amplitude", default)] + [
             hyperpriors.hyperparameter(self.name, "amplitude", default, name, scale / n.spread)
@@ -162,20 +166,24 @@ class GroupLines(Grouped):
         for pair in combinations(names, 2):
             label = ", ".join(pair) if len(names) > 2 else ""
             odds = hyperpriors.hyperparameter(self.name, _ODDS, _CORRELATION_ODDS, label, 1.0)
-            entries.append(odds._replace(free=learn))
+            entries.append(odds._replace(free=hyperpriors.learn_lengthscales))
         prior.add(place, prior.declare(*entries), Correlated(self.width), self.groups)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
-        """Return the sum of the curves' covariances of one group's weights."""
+        """Return the covariance of one group's weights, summed over the curves."""
         total = np.zeros((self.width, self.width))
         for prior, theta, factor in curves:
             if sds := prior.values(theta, self.name, "amplitude"):
-                size, own = len(sds), np.log(sds + prior.values(theta, self.name, _ODDS))
-                total[:size, :size] += factor**2 * Correlated(size).matrix(own)
+                # In log s and the skew, a group has only its height.
+                size = len(sds)
+                entries = np.log([*sds, *prior.values(theta, self.name, _ODDS)])
+                total[:size, :size] += factor**2 * Correlated(size).matrix(entries)
         values, vectors = np.linalg.eigh(total)
         return TermCovariance(np.sqrt(np.abs(values)), np.empty((self.width, 0)), vectors)
 
-    def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[Term, np.ndarray]:
+    def in_curve(
+        self, curve: int, basis_size: Callable[[int, int], int]
+    ) -> tuple[Term, np.ndarray]:
         """Keep the heights. A group has too few rows to show a slope in its spread."""
         return replace(self, numbers=()), np.eye(self.width, 1)
 
@@ -212,17 +220,19 @@ class GroupLines(Grouped):
         return cls(node["name"], Grouping.from_json(node, variables), node["family"], numbers)
 
     def _features(self, frame: Frame) -> np.ndarray:
+        """Return 1 and the standardised numbers or, with `rates`, their slopes."""
         ones = np.ones(len(frame[self.grouping.factors[0]]))
         if self.rates is None:
             return np.column_stack([ones, *(n.standardise(frame) for n in self.numbers)])
         return np.column_stack([0 * ones, *(n.slope(frame, self.rates) for n in self.numbers)])
 
     def _root(self, frame: Frame, covariance: TermCovariance) -> np.ndarray:
+        """Return a square root of the rows' covariance, if they were all in one new group."""
         return self._features(frame) @ covariance.axes * covariance.amplitudes
 
 
 @dataclass(frozen=True)
-class GroupCurves(Grouped):
+class GroupCurves(GroupedTerm):
     """What ``(gp(x) | g)`` adds to the groups' lines: for each, a draw of one GP, the `curve`."""
 
     curve: GPTerm
@@ -250,12 +260,12 @@ class GroupCurves(Grouped):
 
     @property
     def effect_name(self) -> str:
-        """The name that it shares with the lines of its groups."""
+        """The name that the curves share with the lines of their groups."""
         return self.curve.family
 
     @property
     def fixed_hyperparameters(self) -> list[str]:
-        """Those of the curve."""
+        """The hyperparameters that the formula fixes for the groups' curves."""
         return self.curve.fixed_hyperparameters
 
     @property
@@ -266,7 +276,7 @@ class GroupCurves(Grouped):
     @property
     def largest_basis(self) -> int:
         """The most points that an automatic basis may have."""
-        return max(_AMPLE_WEIGHTS // self.groups, FEWEST_CURVE_POINTS)
+        return max(_TOTAL_CURVE_WEIGHTS // self.groups, FEWEST_CURVE_POINTS)
 
     def differentiated(self, rates: Rates) -> Term:
         """Return the slope of each group's curve."""
@@ -274,27 +284,29 @@ class GroupCurves(Grouped):
 
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
         """Put the curve's features in the columns of the row's group."""
-        return self.placed(frame, *self.curve.local(frame, rows, training=training))
+        return self.in_own_group(frame, *self.curve.local(frame, rows, training=training))
 
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
         """Give all groups the curve's prior."""
-        one = Prior(np.empty((0, 0)))
+        of_one_group = Prior(np.empty((0, 0)))
         whole = Place(slice(0, self.curve.size))
-        self.curve.add_prior(one, whole, replace(hyperpriors, trend=None))
-        (part,) = one.parts
-        prior.add(place, prior.declare(*one.hyperparameters), part.component, self.groups)
+        self.curve.add_prior(of_one_group, whole, replace(hyperpriors, trend=None))
+        (part,) = of_one_group.parts
+        prior.add(place, prior.declare(*of_one_group.hyperparameters), part.component, self.groups)
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
-        """Return that of one group's curve."""
+        """Return the covariance of one group's curve."""
         return self.curve.covariance(curves)
 
     def interpolation(self, other: Term) -> np.ndarray | None:
-        """Return that of one group's curve."""
+        """Return the map between two bases of one group's curve."""
         assert isinstance(other, GroupCurves)
         return self.curve.interpolation(other.curve)
 
-    def coarsened(self, basis_size: Callable[[int, int], int]) -> tuple[None, np.ndarray]:
-        """Leave it out. A group has too few rows to show a curve in its spread."""
+    def in_curve(
+        self, curve: int, basis_size: Callable[[int, int], int]
+    ) -> tuple[None, np.ndarray]:
+        """Leave the term out. A group has too few rows to show a curve in its spread."""
         return None, np.empty((self.curve.size, 0))
 
     def outside(self, frame: Frame) -> np.ndarray | bool:

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from bqr._maths.linalg import row_norms
-from bqr._terms.group_terms import GroupCurves, Grouped, GroupLines
+from bqr._terms.group_terms import GroupCurves, GroupedTerm, GroupLines
 from bqr._terms.kriging import TermCovariance
 from bqr._terms.terms import Term
 
@@ -17,8 +17,9 @@ def describe_population(
     """Yield the grouping, the statistic, the effect and the value of a term's sds and correlations.
 
     A height is taken at the mean of each number, and a slope is for one of that number's units.
+    `unit` is the scale of the curve on which the term acts.
     """
-    if not isinstance(term, Grouped) or not covariance.variance:
+    if not isinstance(term, GroupedTerm) or not covariance.variance:
         return
     grouping = term.grouping.name
     if not isinstance(term, GroupLines):
@@ -26,17 +27,12 @@ def describe_population(
         yield grouping, "sd", name, unit * covariance.variance**0.5
         return
     root = covariance.axes * covariance.amplitudes
-    sds, names = (
-        np.sqrt(row_norms(root)),
-        ["height", *(f"slope in {n.factor.name}" for n in term.numbers)],
-    )
+    sds = np.sqrt(row_norms(root))
+    names = ["height", *(f"slope in {number.factor.name}" for number in term.numbers)]
+    spreads = [1.0, *(number.spread for number in term.numbers)]
     (varied,) = np.nonzero(sds > 1e-6 * sds.max())
     for j in varied:
-        yield grouping, "sd", names[j], unit * sds[j] / (term.numbers[j - 1].spread if j else 1)
+        yield grouping, "sd", names[j], unit * sds[j] / spreads[j]
     for i, j in combinations(varied, 2):
-        yield (
-            grouping,
-            "correlation",
-            f"{names[i]}, {names[j]}",
-            root[i] @ root[j] / sds[i] / sds[j],
-        )
+        correlation = root[i] @ root[j] / sds[i] / sds[j]
+        yield grouping, "correlation", f"{names[i]}, {names[j]}", correlation

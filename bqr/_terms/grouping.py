@@ -15,7 +15,10 @@ from bqr._terms.factors import check_levels_are_groups
 
 @dataclass(frozen=True)
 class Grouping:
-    """The groups are the `cells` of some categories that occur, each a row of codes."""
+    """The categories that define some groups.
+
+    `cells` has a row of their codes for each combination that occurs in the data, which is a group.
+    """
 
     factors: tuple[Factor, ...]
     cells: np.ndarray
@@ -42,32 +45,34 @@ class Grouping:
 
     @property
     def name(self) -> str:
-        """Its spelling in a formula."""
+        """The grouping as a formula spells it."""
         return ":".join(factor.name for factor in self.factors)
 
     def codes(self, frame: Frame) -> np.ndarray:
         """Number each row's group. New groups follow the known ones."""
         if len(self.factors) == 1:
-            asked = frame[self.factors[0]]
+            given = frame[self.factors[0]]
             return np.where(
-                asked < len(self.cells), self._positions.take(asked, mode="clip"), asked
+                given < len(self.cells), self._positions.take(given, mode="clip"), given
             )
-        asked = np.stack([frame[factor] for factor in self.factors], axis=1)
-        place = self._positions.take(np.searchsorted(self._keys, _as_keys(asked)), mode="clip")
-        new = (self.cells[place] != asked).any(axis=1)
-        place[new] = len(self.cells) + np.unique(asked[new], axis=0, return_inverse=True)[1].ravel()
+        given = np.stack([frame[factor] for factor in self.factors], axis=1)
+        place = self._positions.take(np.searchsorted(self._keys, _as_keys(given)), mode="clip")
+        new = (self.cells[place] != given).any(axis=1)
+        place[new] = len(self.cells) + np.unique(given[new], axis=0, return_inverse=True)[1].ravel()
         return place
 
     @cached_property
     def _keys(self) -> np.ndarray:
+        """The keys of the cells, sorted."""
         return _as_keys(self.cells)[self._positions]
 
     @cached_property
     def _positions(self) -> np.ndarray:
+        """The group of each of the sorted keys."""
         return np.argsort(_as_keys(self.cells))
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the grouping for a saved fit."""
         if len(self.factors) == 1 and (np.diff(self.cells[:, 0]) > 0).all():
             return {"variable": positions[self.factors[0]]}
         return {"variables": [positions[factor] for factor in self.factors], "cells": self.cells}

@@ -1,4 +1,4 @@
-"""The default priors, for y scaled to an sd of 1 and each input to a span of about 1."""
+"""The priors of the hyperparameters, for y scaled to an sd of 1 and inputs to a span of 1."""
 
 import math
 from collections.abc import Mapping
@@ -16,13 +16,35 @@ WIDE_SD = 10.0
 
 @dataclass(frozen=True)
 class Hyperpriors:
-    """The priors of a curve's amplitudes and lengthscales.
+    """The priors of one curve's hyperparameters, in standardised units.
 
-    They are in standardised units. `main` marks the curve that the formula describes:
-    fixed amplitudes and the user's priors (in the user's units) apply to it alone.
-    `adaptive` says that its GPs may be given foci, and `student_groups` that the heights of groups
-    are Student t. `least_at_foci` has, by term, the least lengthscale at each focus.
-    `only_location` says that the scale, the skew and the shape of the noise are held.
+    Attributes
+    ----------
+    amplitude, lengthscale
+        The priors for a ``gp()``.
+    trend
+        The prior on the sd of a ``gp()``'s straight line. With None, it has no such line.
+    coefficient
+        The prior on the sd of a linear term's weights. With None, that sd is `WIDE_SD`.
+    intercept_sd
+        The prior sd of the intercept.
+    learn_lengthscales
+        Whether lengthscales and correlations are learnt, or held at the modes of their priors.
+    main
+        Whether this is the curve that the formula describes, and not log s, the skew or a
+        quantile's departure. Amplitudes that the formula fixes apply to that curve alone.
+    adaptive
+        Whether the curve's GPs may be given foci.
+    student_groups
+        Whether the heights of groups are Student t, and not normal.
+    only_location
+        Whether the scale, the skew and the shape of the noise are held fixed.
+    response_scale
+        The scale of y, which turns an amplitude into the user's units.
+    user_priors
+        The user's priors by name, in the user's units.
+    least_at_foci
+        For each term, the shortest lengthscale from which each focus starts.
     """
 
     amplitude: LogDensity
@@ -52,9 +74,9 @@ class Hyperpriors:
         return entry
 
     def amplitude_limits(self, prior: Prior) -> dict[str, float]:
-        """Return the most that the user allows each term's amplitude to be, where there is a limit.
+        """Return the largest amplitude that the user allows each term, where there is a limit.
 
-        That is a fixed value, or two sds of the logarithm above the mode of the user's prior.
+        The limit is a fixed value, or two sds of the logarithm above the mode of the user's prior.
         """
         limits = {}
         for entry in prior.hyperparameters:
@@ -83,13 +105,14 @@ SKEW = Hyperpriors(
     learn_lengthscales=False,
 )
 SHAPE = LOG_SCALE, SKEW
+"""The hyperpriors of the two curves that shape the noise."""
 NOISE_AMPLITUDE = _log_normal(0.15, 1.5)
 
 
 def main_hyperpriors(
     response_scale: float, priors: Mapping[str, Family], calibrate: bool
 ) -> Hyperpriors:
-    """Return those of the paper's curve f, or of the distribution model's g.
+    """Return the hyperpriors of the paper's curve f, or of the distribution model's g.
 
     In the calibrated model a gp() also holds a straight line, so that the GP can shrink away
     where the truth is straight. A user's prior on an amplitude should bind the whole term, so it
@@ -108,7 +131,10 @@ def main_hyperpriors(
 
 
 def departure_hyperpriors(row_error: float, main: Hyperpriors) -> Hyperpriors:
-    """Return those of a quantile's departure, in units of one row's error √(τ(1−τ))/p."""
+    """Return the hyperpriors of a quantile's departure from the fitted distribution.
+
+    They scale with `row_error`, which is √(τ(1−τ))/p for the density p at the quantile.
+    """
     amplitude = _log_normal(0.2 * row_error, 2.2)
     defaults = Hyperpriors(
         amplitude=amplitude,

@@ -34,7 +34,7 @@ JITTER = 1e-9
 
 
 def distance(squared: np.ndarray) -> np.ndarray:
-    """Take the root of r², kept off zero, where its gradient would be NaN."""
+    """Take the root of r², kept above zero, where its gradient would be NaN."""
     return np.sqrt(squared + 1e-30)
 
 
@@ -43,9 +43,10 @@ FOCUS_SPAN = 6.0
 
 
 class Focus(NamedTuple):
-    """A place near which one input is stretched, by a coordinate with a lengthscale of its own.
+    """A place near which a GP of one input may have a shorter lengthscale.
 
-    A focus that was found in the spread of y is `of_spread`, and does not stretch the median curve.
+    A focus adds a coordinate that changes fastest near its centre, and has a lengthscale of its
+    own. One that was found in the spread of y is `of_spread`, and does not affect the median curve.
     """
 
     centre: float
@@ -58,7 +59,10 @@ class Focus(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A kernel, and how it measures the gap between two inputs."""
+    """A kernel, and how it measures the gap between two inputs.
+
+    With `shared`, all the inputs have one lengthscale.
+    """
 
     kernel: str
     period: float | None = None

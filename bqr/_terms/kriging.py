@@ -37,7 +37,7 @@ class TermCovariance(NamedTuple):
         return total
 
     def to_json(self) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the covariance for a saved fit."""
         return {name: values.tolist() for name, values in self._asdict().items()}
 
     @classmethod
@@ -47,9 +47,10 @@ class TermCovariance(NamedTuple):
 
 
 class Stencil(NamedTuple):
-    """Each row is Σ weight·f(point), which covers a value, a multiple of one, and a slope.
+    """Rows that are each a weighted sum of the GP at a few nodes, Σ weight·f(point).
 
-    The shapes are (nodes, rows, inputs) and (nodes, rows).
+    A value of f needs one node, and a slope needs two. The shapes are (nodes, rows, inputs) and
+    (nodes, rows).
     """
 
     points: np.ndarray
@@ -57,7 +58,7 @@ class Stencil(NamedTuple):
 
     @classmethod
     def at(cls, x: np.ndarray) -> "Stencil":
-        """Read f itself."""
+        """Make the stencil for f itself."""
         return cls(x[None], np.ones((1, len(x))))
 
     def take(self, rows: np.ndarray | slice) -> "Stencil":
@@ -65,12 +66,12 @@ class Stencil(NamedTuple):
         return Stencil(self.points[:, rows], self.weights[:, rows])
 
     def apply(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Combine a function that gives a row of values for each point."""
+        """Evaluate a function of the points at each node, and return the weighted sum."""
         return reduce(np.add, (w[:, None] * function(x) for x, w in zip(*self, strict=True)))
 
 
 class Kriging:
-    """The GP's conditional given u: mean k(x, Z) K⁻¹ u, and the share of variance left over."""
+    """The GP given its values u at the points Z: the mean k(x, Z) K⁻¹ u, and the variance left."""
 
     def __init__(self, geometry: Geometry, points: np.ndarray, covariance: TermCovariance) -> None:
         self.geometry, self.points, self.covariance = geometry, points, covariance
@@ -78,7 +79,7 @@ class Kriging:
         self.whitener = invert_lower(cholesky(correlation + JITTER * np.eye(len(points))))
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
-        """Return k(x, Z) L⁻ᵀ."""
+        """Return k(x, Z) L⁻ᵀ, where K = LLᵀ."""
         return self.covariance.correlation(self.geometry, x, self.points) @ self.whitener.T
 
     def __call__(self, stencil: Stencil) -> tuple[np.ndarray, np.ndarray]:
@@ -97,9 +98,10 @@ class Kriging:
     def remainder_root(
         self, stencil: Stencil, *, given: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Factor the correlation of what is left out as R Rᵀ + diag(sd²), whatever its rank.
+        """Factor the correlation of the GP given u as R Rᵀ + diag(sd²), and return R and sd.
 
-        If u is not `given`, the whole GP is left out.
+        R has a limited rank, and the diagonal makes up the rest. If u is not `given`, as in a new
+        group, this is the correlation of the GP itself.
         """
         largest = np.maximum(np.abs(stencil.weights).max(axis=0), 1e-300)
         stencil = stencil._replace(weights=stencil.weights / largest)

@@ -21,7 +21,10 @@ MOST_LEVELS = 1000
 
 
 class Category(NamedTuple):
-    """A categorical factor. The levels from position `first` on each get a weight."""
+    """A categorical input. The levels from position `first` on each get a weight.
+
+    So `first` is 1 if the first level is the reference, and otherwise 0.
+    """
 
     factor: Factor
     levels: tuple[str, ...]
@@ -75,16 +78,16 @@ class LinearTerm(Term):
 
     @property
     def split_by(self) -> tuple[Factor, ...]:
-        """Its category, if it has only one."""
+        """The term's category, if it has exactly one."""
         return (self.categories[0].factor,) if len(self.categories) == 1 else ()
 
     @property
-    def owners(self) -> range:
+    def block_range(self) -> range:
         """The levels that have a weight."""
         return range(self.categories[0].first, len(self.categories[0].levels))
 
     def in_blocks(self) -> "LinearTerm":
-        """Give the first level a weight too, since differences from it would all share its part."""
+        """Give the first level a weight too, since the differences from it are correlated."""
         return replace(self, categories=(self.categories[0]._replace(first=0),))
 
     def labels(self) -> list[str]:
@@ -104,11 +107,13 @@ class LinearTerm(Term):
         return cell[:, None], value[:, None]
 
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
-        """Give the weights a wide prior, or one whose sd is learnt if there is a prior for it."""
-        shape = self._even_shape() if place.groups is None else np.ones((1, 1))
+        """Give the weights a wide prior, or learn their sd if `hyperpriors` has a prior for it."""
+        shape = self._contrast_covariance() if place.groups is None else np.ones((1, 1))
         if self.factors and hyperpriors.coefficient is not None:
-            # A line in log s or k that reached a far input could give its row any density at all.
-            default = hyperpriors.coefficient.times(1 / math.prod(n.reach for n in self.numbers))
+            # A steep line in log s or the skew could give a row at a far input any density at all.
+            default = hyperpriors.coefficient.times(
+                1 / math.prod(n.relative_range for n in self.numbers)
+            )
             amplitude = hyperpriors.hyperparameter(self.name, "amplitude", default)
             prior.add(place, prior.declare(amplitude), Scaled(shape))
         elif place.groups is None:
@@ -117,8 +122,12 @@ class LinearTerm(Term):
         else:
             prior.fixed_in_groups[:, place.columns] = WIDE_SD**2
 
-    def _even_shape(self) -> np.ndarray:
-        """Return the covariance of differences from a first level that is as free as the rest."""
+    def _contrast_covariance(self) -> np.ndarray:
+        """Return the covariance of the weights, if all the levels' effects have unit variance.
+
+        Differences from a reference level then have the covariance I + 11ᵀ, so that the prior does
+        not depend on which level that is.
+        """
         shape: np.ndarray = np.ones((1, 1))
         for _, levels, first in self.categories:
             shape = np.kron(shape, np.eye(len(levels) - first) + first)

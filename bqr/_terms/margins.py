@@ -1,8 +1,9 @@
-"""The functions of one input from which ``auto()`` terms are built.
+"""Margins: the basis functions of one input, from which ``auto()`` terms are built.
 
-Each has a *degree*, which grows with its roughness, and they are listed by it. So a smaller basis
-is the start of a larger one. They have a mean of about zero and a variance of about 1 over the
-training rows, and are zero where the input is missing. Arrays have the axes (function, row).
+Each function has a *degree*, which grows with its roughness, and they are listed by degree. So a
+smaller basis is the start of a larger one. The functions have a mean of about zero and a variance
+of about 1 over the training rows, and are zero where the input is missing. Arrays have the axes
+(function, row).
 """
 
 from collections.abc import Mapping
@@ -18,10 +19,13 @@ from bqr._terms.factors import Number, Rates
 _PROBES = (np.arange(200) + 0.5) / 200
 _WIDTHS = np.geomspace(0.02, 2, 9)
 _LEAST_GAIN = 0.4
-"""In mean log density. A normal input gains less from a warp, so its lines stay straight."""
-_CENTRED = 12
-"""The means of rougher functions are near zero as they are."""
-_OVERSHOOT = 0.25
+"""The gain in mean log density for which an input is warped.
+
+A normal input gains less, so a straight line in it stays straight.
+"""
+_CENTRED_DEGREES = 12
+"""Functions up to this degree have their means subtracted. Rougher ones have means near zero."""
+_RUN_ON = 0.25
 """Past the data a curve goes on for about this share of their range, and then levels off."""
 
 
@@ -30,7 +34,8 @@ class Curve:
     """A line in u, then sin(πu), sin(2πu), …, where u runs from 0 to 1 over the training rows.
 
     The sines are the eigenfunctions of a cubic smoothing spline. u is a line in x or, if x is
-    skewed or has long tails, in asinh((x − centre)/width). `warp` has both, in ranges of x.
+    skewed or has long tails, in asinh((x − centre)/width). `warp` has that centre and width, for an
+    x that is scaled to run from 0 to 1. `means` has the training means of the first functions.
     """
 
     number: Number
@@ -46,7 +51,7 @@ class Curve:
         distinct, codes = np.unique(values, return_inverse=True)
         totals, shares = np.bincount(codes, counts), (distinct - number.low) / np.ptp(distinct)
         curve = cls(number, len(distinct) - 1, _evenest_warp(shares, totals))
-        means = curve.functions({factor: _probes(distinct, totals)}, _CENTRED).mean(axis=1)
+        means = curve.functions({factor: _probes(distinct, totals)}, _CENTRED_DEGREES).mean(axis=1)
         return replace(curve, means=tuple(means.tolist()))
 
     @property
@@ -54,17 +59,18 @@ class Curve:
         """The input."""
         return self.number.factor
 
-    def degrees(self, top: int) -> np.ndarray:
-        """Return each function's degree, up to `top`. The line has 1, and sin(kπu) has k + 1."""
-        return np.arange(1, min(top, self.most_degree) + 1)
+    def degrees(self, highest: int) -> np.ndarray:
+        """Return each function's degree. The line has 1, and sin(kπu) has k + 1."""
+        return np.arange(1, min(highest, self.most_degree) + 1)
 
-    def functions(self, frame: Frame, top: int, rates: Rates | None = None) -> np.ndarray:
+    def functions(self, frame: Frame, highest: int, rates: Rates | None = None) -> np.ndarray:
         """Evaluate the functions or, with `rates`, their slopes in a column."""
         u, speed = self._position(frame, rates)
         inside = np.clip(u, 0, 1)
-        past = np.tanh((u - inside) / _OVERSHOOT)
-        u, k = inside + _OVERSHOOT * past, self.degrees(top) - 1
+        past = np.tanh((u - inside) / _RUN_ON)
+        u, k = inside + _RUN_ON * past, self.degrees(highest) - 1
         found = np.empty((len(k), len(u)))
+        # The line has unit variance for a uniform input, or for one with two equally common values.
         line = 12**0.5 if self.most_degree > 1 else 2.0
         if rates is None:
             found[0], found[1:] = line * u, 2**0.5 * _sines(np.pi * u, len(k) - 1)
@@ -72,20 +78,20 @@ class Curve:
             found[0], waves = line, np.pi * k[1:, None]
             found[1:] = 2**0.5 * waves * np.cos(waves * u)
             found *= speed * (1 - past**2)
-        # Half a wave varies little about its mean.
+        # sin(πu) varies little about its mean, so it is doubled.
         found[1:2] *= 2
         if rates is None:
             found[: len(self.means)] -= np.array(self.means)[: len(k), None]
         return _without_gaps(found, frame, self.factor)
 
     def remainder(self, frame: Frame, rates: Rates | None) -> np.ndarray:
-        """Return the sd, in amplitudes, of what the functions leave open past the data."""
+        """Return the sd, in amplitudes, of what the functions leave unexplained past the data."""
         u, speed = self._position(frame, rates)
         past = np.tanh(u - np.clip(u, 0, 1))
         return 2 * np.abs(past if rates is None else speed * (1 - past**2) * (past != 0))
 
-    def places(self, frame: Frame) -> np.ndarray:
-        """Label the rows so that those with one label share their remainder."""
+    def remainder_labels(self, frame: Frame) -> np.ndarray:
+        """Label the rows by their side of the data. Each side has one `remainder`."""
         x = frame[self.factor]
         return (x > self.number.high) * 1.0 - (x < self.number.low)
 
@@ -94,7 +100,7 @@ class Curve:
         return self.number.outside(frame)
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the margin for a saved fit."""
         own = {"most_degree": self.most_degree, "warp": self.warp, "means": self.means}
         return self.number.to_json(positions) | own
 
@@ -120,13 +126,13 @@ class Cycle:
     period: float
     most_degree: int
 
-    def degrees(self, top: int) -> np.ndarray:
-        """Return the degree of each function up to `top`."""
-        return np.arange(1, min(top, self.most_degree) + 1).repeat(2)
+    def degrees(self, highest: int) -> np.ndarray:
+        """Return the degree of each function up to `highest`."""
+        return np.arange(1, min(highest, self.most_degree) + 1).repeat(2)
 
-    def functions(self, frame: Frame, top: int, rates: Rates | None = None) -> np.ndarray:
+    def functions(self, frame: Frame, highest: int, rates: Rates | None = None) -> np.ndarray:
         """Evaluate the functions or, with `rates`, their slopes in a column."""
-        k = self.degrees(top)[:, None]
+        k = self.degrees(highest)[:, None]
         angles = 2 * np.pi * k * (frame[self.factor] / self.period % 1)
         angles[1::2] -= np.pi / 2
         if rates is None:
@@ -136,10 +142,10 @@ class Cycle:
         return _without_gaps(-(2**0.5) * k * speed * np.sin(angles), frame, self.factor)
 
     def remainder(self, frame: Frame, rates: Rates | None) -> np.ndarray:
-        """Leave nothing open, since a cycle has no end."""
-        return self.places(frame)
+        """Return zeros, since a cycle has no end to go past."""
+        return self.remainder_labels(frame)
 
-    def places(self, frame: Frame) -> np.ndarray:
+    def remainder_labels(self, frame: Frame) -> np.ndarray:
         """Give all rows one label."""
         return np.zeros(len(frame[self.factor]))
 
@@ -148,17 +154,17 @@ class Cycle:
         return False
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the margin for a saved fit."""
         own = {"period": self.period, "most_degree": self.most_degree}
         return {"variable": positions[self.factor]} | own
 
 
 @dataclass(frozen=True)
 class Levels:
-    """An indicator, less its share of the rows, for each of some `values`, which ascend.
+    """A centred indicator for each of some `values`, which ascend and have these `shares` of rows.
 
-    They are a category's codes, or the values of a number that acts as a label. Two levels need
-    one function. With `has_gap_level`, a missing value is one of the levels.
+    The values are a category's codes, or those of a number that acts as a label. Two levels need
+    only one function. With `has_gap_level`, a missing value is one of the levels.
     """
 
     factor: Factor
@@ -179,11 +185,11 @@ class Levels:
         has_gap_level = bool(variable.levels) and variable.has_gaps
         return cls(variable.factor, distinct[kept], shares[kept], has_gap_level)
 
-    def degrees(self, top: int) -> np.ndarray:
+    def degrees(self, highest: int) -> np.ndarray:
         """Give every function the degree 1."""
         return np.ones(1 if self._is_binary else len(self.values), dtype=int)
 
-    def functions(self, frame: Frame, top: int, rates: Rates | None = None) -> np.ndarray:
+    def functions(self, frame: Frame, highest: int, rates: Rates | None = None) -> np.ndarray:
         """Evaluate the functions, which have no slope. A value that is not listed gives zeros."""
         x, count = frame[self.factor], len(self.degrees(1))
         if rates is not None:
@@ -194,10 +200,10 @@ class Levels:
         return found if self.has_gap_level else _without_gaps(found, frame, self.factor)
 
     def remainder(self, frame: Frame, rates: Rates | None) -> np.ndarray:
-        """Leave open the whole effect of a value that is not listed."""
+        """Leave unexplained the whole effect of a value that is not listed."""
         return ~self._is_listed(frame) * float(rates is None)
 
-    def places(self, frame: Frame) -> np.ndarray:
+    def remainder_labels(self, frame: Frame) -> np.ndarray:
         """Label the rows by their values, if those are not listed."""
         return np.where(self._is_listed(frame), self.values[0], frame[self.factor])
 
@@ -206,7 +212,7 @@ class Levels:
         return False
 
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe it for a saved fit."""
+        """Describe the margin for a saved fit."""
         own = {"values": self.values.tolist(), "shares": self.shares.tolist()}
         return {"variable": positions[self.factor], "has_gap_level": self.has_gap_level} | own
 
@@ -262,9 +268,9 @@ def _sines(angles: np.ndarray, count: int) -> np.ndarray:
     """Return sin kθ for k from 1, by sin (k + 1)θ = 2 cos θ sin kθ − sin (k − 1)θ."""
     found = np.zeros((count + 1, len(angles)))
     if count:
-        found[1], twice = np.sin(angles), 2 * np.cos(angles)
+        found[1], two_cosines = np.sin(angles), 2 * np.cos(angles)
         for k in range(1, count):
-            np.subtract(twice * found[k], found[k - 1], out=found[k + 1])
+            np.subtract(two_cosines * found[k], found[k - 1], out=found[k + 1])
     return found[1:]
 
 

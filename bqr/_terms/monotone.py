@@ -11,15 +11,15 @@ from bqr._maths.linalg import cholesky, solve_lower
 from bqr._terms.design import Design
 
 _LEAST_STEP = 1e-9
-"""Between coefficients, so that rounding cannot make a flat stretch dip."""
+"""The least rise between two coefficients, so that rounding cannot make a flat stretch dip."""
 _JITTER = 1e-4
-"""Of the steps' correlations, which a smooth curve or a short chain makes singular."""
+"""Added to the correlations of the steps, which a smooth curve or a short chain makes singular."""
 _OVERSHOOT = 2 * 0.09
 """A smooth fit swings by about 9% of a jump to each side of the truth: Gibbs's phenomenon."""
 
 
 def projected(design: Design, draws: np.ndarray) -> np.ndarray:
-    """Move each row of `draws` to the nearest weights at which the monotone terms are so."""
+    """Move each row of `draws` to the nearest weights at which every monotone term is monotone."""
     draws = draws.copy()
     for term, columns in zip(design.terms, design.columns, strict=True):
         if term.direction and term.mixing is not None:
@@ -44,8 +44,8 @@ def mode(design: Design, draws: np.ndarray) -> tuple[np.ndarray, dict[str, float
             mean, unit = steps.mean(axis=0), np.eye(steps.shape[1])
             whitener = solve_lower(cholesky(np.corrcoef(steps.T) + _JITTER * unit), unit)
             nearest, distance = nnls(whitener, whitener @ mean, maxiter=30 * len(unit))
-            pull = whitener @ (nearest - mean) @ whitener
-            weights += (steps - mean) @ pull @ draws / len(draws)
+            shift = whitener @ (nearest - mean) @ whitener
+            weights += (steps - mean) @ shift @ draws / len(draws)
             distances[term.name] = 0.0 if is_overshoot else distance**2
     return weights, distances
 
@@ -67,6 +67,8 @@ def _rising(coefficients: np.ndarray) -> np.ndarray:
     variances = shapes.var(axis=0)
     weights = 1 / (variances + 0.5 * variances.mean() + _LEAST_STEP**2)
     # With each row lifted clear of the last, one pass of the algorithm serves them all.
-    lifts = 2 * np.abs(shapes).max() * np.arange(len(shapes))[:, None]
-    fitted = isotonic_regression((shapes + lifts).ravel(), weights=np.tile(weights, len(shapes))).x
-    return fitted.reshape(shapes.shape) - lifts + heights + _LEAST_STEP * np.arange(len(weights))
+    offsets = 2 * np.abs(shapes).max() * np.arange(len(shapes))[:, None]
+    fitted = isotonic_regression(
+        (shapes + offsets).ravel(), weights=np.tile(weights, len(shapes))
+    ).x
+    return fitted.reshape(shapes.shape) - offsets + heights + _LEAST_STEP * np.arange(len(weights))

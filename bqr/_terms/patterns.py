@@ -14,10 +14,11 @@ from bqr._terms.kernels import Focus
 
 _MOST_BINS, _FEWEST_BINS = 8192, 24
 _MOST_SCORE = 3.0
-_WAVE_SDS, _PEAK_SDS, _CLEAR_SDS = 3.5, 0.9, 1.5
-"""How far above chance the two statistics must be; and how much further to be `is_clear`."""
+_WAVE_SDS, _PEAK_SDS = 3.5, 0.9
+"""How many sds above chance the statistics for a wave and for a peak must be."""
+_CLEAR_SDS = 1.5
 _LEAST_WAVE, _LEAST_PEAK = 0.001, 0.8
-"""A large table shows smaller patterns than these, a variance and a height in sds of the scores."""
+"""The least variance of a wave, and height of a peak, that matter, for scores with an sd of 1."""
 
 
 class Pattern(NamedTuple):
@@ -32,7 +33,7 @@ class Pattern(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Whether it is well past its limit."""
+        """Whether the pattern is well past its limit, and so unlikely to be chance."""
         return self.excess > _CLEAR_SDS
 
 
@@ -44,14 +45,15 @@ def find_pattern(
     if len(edges) < _FEWEST_BINS:
         return None
     bins = np.searchsorted(edges[1:], x, "right")
-    scores = np.minimum(np.maximum(scores, -_MOST_SCORE), _MOST_SCORE)
+    scores = np.clip(scores, -_MOST_SCORE, _MOST_SCORE)
     # Groups of a few rows shrink the residuals, and so shift all the scores of the spread.
     scores -= counts @ scores / counts.sum()
     means = np.bincount(bins, counts * scores) / np.bincount(bins, counts)
-    (wave, half_cycles), (excess, peak) = _wave(means), _peak(means, edges, len(distinct))
-    if wave <= 0 and excess <= 0:
+    wave_excess, half_cycles = _wave(means)
+    peak_excess, peak = _peak(means, edges, len(distinct))
+    if wave_excess <= 0 and peak_excess <= 0:
         return None
-    return Pattern(half_cycles * (wave > 0), peak, max(wave, excess))
+    return Pattern(half_cycles if wave_excess > 0 else 0, peak, max(wave_excess, peak_excess))
 
 
 def _wave(means: np.ndarray) -> tuple[float, int]:
@@ -66,9 +68,8 @@ def _wave(means: np.ndarray) -> tuple[float, int]:
     ratios = slow / count / noise
     z = (np.cbrt(ratios) - 1) / np.sqrt(2 / 9 * (1 / count + 1 / (len(power) - count)))
     z[slow - count * noise < _LEAST_WAVE * len(means)] = 0
-    return float(z.max()) - _WAVE_SDS, int(
-        count[((slow - count * noise.min()) / count**0.5).argmax()]
-    )
+    half_cycles = count[((slow - count * noise.min()) / count**0.5).argmax()]
+    return float(z.max()) - _WAVE_SDS, int(half_cycles)
 
 
 def _peak(means: np.ndarray, edges: np.ndarray, inputs: int) -> tuple[float, Focus | None]:

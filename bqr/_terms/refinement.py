@@ -20,7 +20,8 @@ from bqr._terms.terms import Term
 
 LARGEST_BASIS = 500
 _GROWTH = 1.6
-_ROWS_A_POINT = 3
+"""The factor by which a basis is enlarged in one step."""
+_ROWS_PER_POINT = 3
 _PROBES = 100
 _MOST_LOST = 0.1
 """The share of the posterior variance that a basis may leave out."""
@@ -30,7 +31,7 @@ class FittedCurve(NamedTuple):
     """What the check of a basis needs from a fitted curve.
 
     `kernels` has each GP's amplitude and then its lengthscales, by name. `precision` is the mean
-    precision of a row. `basis_size` is as in `Term.coarsened`, for a curve whose bases are smaller
+    precision of a row. `basis_size` is as in `Term.in_curve`, for a curve whose bases are smaller
     than the design's.
     """
 
@@ -50,7 +51,7 @@ def kernels_of(prior: Prior, theta: np.ndarray) -> dict[str, np.ndarray]:
 
 
 class Refiner:
-    """Makes other bases for the GPs of designs on some rows."""
+    """Checks the bases of a design's GPs on some rows, and makes larger or refocused ones."""
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
@@ -65,14 +66,15 @@ class Refiner:
     def enlarged(
         self, design: Design, fits: list[FittedCurve], *, move_anchors: bool = True
     ) -> Design:
-        """Enlarge the bases that are too coarse. The first fit sets the anchors.
+        """Enlarge the bases that are too coarse for any of some `fits`.
 
-        Returns the same design if there is nothing to change.
+        With `move_anchors`, a basis of several inputs is also rebuilt if its lengthscales are far
+        from those of the first fit. Returns the same design if there is nothing to change.
         """
         better = design
         for term in design.terms:
             if isinstance(term, GPTerm) and term.basis.kind != "exact":
-                # A larger basis may show a focus, which then spares the rest of the enlargement.
+                # A larger basis may reveal a focus, which makes any further growth unnecessary.
                 twice = int(_GROWTH * int(_GROWTH * term.size))
                 largest = min(twice, LARGEST_BASIS) if term.adaptive else LARGEST_BASIS
                 better = self.swapped(better, term, self._grown(term, fits, move_anchors, largest))
@@ -107,7 +109,7 @@ class Refiner:
         return term.resized(self.distinct(term), size, np.ones(1))
 
     def holding(self, designs: list[Design]) -> Design:
-        """Return a design whose every term has the foci and the size of its richest version."""
+        """Return one design that can represent them all: each term has its most foci and points."""
         terms: list[Term | None] = []
         for versions in zip(*(design.terms for design in designs), strict=True):
             term = max(versions, key=lambda own: (len(own.foci), own.size))
@@ -128,8 +130,9 @@ class Refiner:
     def _grown(
         self, term: GPTerm, fits: list[FittedCurve], move_anchor: bool, largest: int
     ) -> GPTerm:
+        """Enlarge one term's basis until it passes the check, up to the `largest` size."""
         distinct, size, anchor = self.distinct(term), term.size, fits[0].kernels[term.name][1:]
-        several = isinstance(term.basis, InducingBasis)
+        has_several_inputs = isinstance(term.basis, InducingBasis)
         if isinstance(term.basis, InducingBasis):
             if not move_anchor:
                 anchor = term.basis.anchor
@@ -139,13 +142,13 @@ class Refiner:
             size = min(int(size * _GROWTH), largest)
             term = term.resized(distinct, size, anchor)
             # Several inputs' lengthscales are learnt more cheaply before the basis grows again.
-            if several:
+            if has_several_inputs:
                 break
         return term
 
     def _resolved_by(self, term: GroupCurves) -> int:
-        """Return the most points that a group's rows can tell from noise."""
-        return int(self.rows.total / term.groups / _ROWS_A_POINT)
+        """Return the largest basis that the rows of an average group can determine."""
+        return int(self.rows.total / term.groups / _ROWS_PER_POINT)
 
     def _largest_for(self, term: GroupCurves) -> int:
         return min(term.largest_basis, self._resolved_by(term))
@@ -154,7 +157,11 @@ class Refiner:
         return self.rows.counts[term.rows(self.rows.frame)].sum()
 
     def _is_too_coarse(self, term: GPTerm, fits: list[FittedCurve]) -> bool:
-        """Compare Σ λ·(variance that the basis leaves out) with Σ λ·(posterior variance)."""
+        """Say whether the basis leaves out too much, beside the posterior variance.
+
+        With λ the precision of a row, this compares Σ λ·(variance that the basis leaves out) with Σ
+        λ·(posterior variance), which is the fit's degrees of freedom.
+        """
         if term.basis.kind == "exact":
             return False
         # Most of the error can lie in the few rows near a focus.

@@ -1,4 +1,4 @@
-"""What every term does, and the linear terms."""
+"""`Term`: what every kind of term in a formula must do, once it is bound to the data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -17,11 +17,20 @@ from bqr._terms.prior import Place, Prior
 
 @dataclass(frozen=True)
 class Extrapolation:
-    """New rows that a term's `local` features do not serve, and what stands in for them.
+    """The new rows that a term's basis does not cover, and how the term is extended to them.
 
-    `share` is the variance that its weights leave unexplained, as a multiple of its
-    `TermCovariance.variance`. `far` marks the rows of which the data say little. If the term has a
-    run of weights for each group, `features` are for the run of each row's entry in `groups`.
+    Attributes
+    ----------
+    rows
+        The positions of those rows.
+    features
+        The features that take the place of the `local` ones, or None if they are all zero.
+    share
+        The variance that the weights leave unexplained, as a multiple of `TermCovariance.variance`.
+    far
+        Whether the data say little about the row.
+    groups
+        For a term with a run of weights for each group, the group that each row's features read.
     """
 
     rows: np.ndarray
@@ -33,9 +42,14 @@ class Extrapolation:
 
 @dataclass(frozen=True)
 class Term(ABC):
-    """A term bound to its training data: features times weights.
+    """One term of a formula, bound to the training data: some features times Gaussian weights.
 
-    `kind` names its type in a saved fit. With `rates`, it is the slope of that term in a column.
+    A row has few features that are not zero, such as one indicator or four B-splines. `local` gives
+    those, and `mixing` maps the weights to their coefficients. A term for groups repeats the same
+    *run* of weights for each group, and any other term has a single run.
+
+    `kind` names the type in a saved fit, and `takes_new_levels` says whether it can predict for a
+    group that it has not seen. With `rates`, the term stands for its own slope in one column.
     """
 
     name: str
@@ -51,19 +65,19 @@ class Term(ABC):
     @property
     @abstractmethod
     def factors(self) -> tuple[Factor, ...]:
-        """The factors that it reads."""
+        """The inputs that the term reads."""
 
     @abstractmethod
     def local(self, frame: Frame, rows: int, *, training: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the columns and values of its features, each of shape (rows, width)."""
+        """Return the columns and the values of each row's features, both of shape (rows, width)."""
 
     @abstractmethod
     def add_prior(self, prior: Prior, place: Place, hyperpriors: Hyperpriors) -> None:
-        """Add the prior of its weights."""
+        """Add the prior of the term's weights, which lie at a `place` in the design's."""
 
     @abstractmethod
     def to_json(self, positions: Mapping[Factor, int]) -> dict[str, Any]:
-        """Describe all but its name and kind, giving each variable by its position."""
+        """Describe all but the name and the kind, for a saved fit. Inputs go by `positions`."""
 
     @classmethod
     @abstractmethod
@@ -72,16 +86,16 @@ class Term(ABC):
 
     @property
     def effect_name(self) -> str:
-        """The name of its effect, which the curves of a ``by=`` share."""
+        """The name under which the term is reported. The curves of a ``by=`` share one."""
         return self.name
 
     @property
     def is_shown(self) -> bool:
-        """Whether it has an effect to report."""
+        """Whether the term has an effect to report."""
         return True
 
     def dense(self, frame: Frame, rows: int, *, training: bool) -> np.ndarray:
-        """Return the features of all its weights, with shape (weights, rows)."""
+        """Return the features as a full matrix, with shape (weights, rows)."""
         columns, values = self.local(frame, rows, training=training)
         cells = columns.astype(np.intp) * rows + np.arange(rows)[:, None]
         found = np.bincount(cells.ravel(), values.ravel(), self.size * rows)
@@ -91,7 +105,7 @@ class Term(ABC):
 
     @property
     def smooth_inputs(self) -> tuple[Factor, ...]:
-        """The factors along which it is a curve. Any other factor then selects that curve."""
+        """The inputs along which the term is a curve. Other inputs select or multiply the curve."""
         return ()
 
     @property
@@ -101,43 +115,43 @@ class Term(ABC):
 
     @property
     def basis_description(self) -> str | None:
-        """Its basis in a few words, if it has one."""
+        """The term's basis in a few words, if it has one."""
         return None
 
     def differentiated(self, rates: Rates) -> "Term":
-        """Return its slope in a column, which has the same weights."""
+        """Return the term's slope in a column, as a term with the same weights."""
         return replace(self, rates=rates)
 
     @property
     def foci(self) -> list[tuple[float, float]]:
-        """The ranges of its smooth input in which it has learnt to be most flexible."""
+        """The ranges of its input in which the term has been given a shorter lengthscale."""
         return []
 
     @property
     def direction(self) -> int:
-        """1 if its `local` coefficients must rise, −1 if they must fall, and otherwise 0."""
+        """1 if the term must rise, −1 if it must fall, and otherwise 0."""
         return 0
 
     def grid_size(self, span: float) -> float:
-        """Say how many points a plot needs to show its shape over a span of an input."""
+        """Say how many points a plot needs, to show the term over a span of an input."""
         return 0
 
     def rows(self, frame: Frame) -> np.ndarray | slice:
-        """Select the rows that it applies to."""
+        """Select the rows to which the term applies."""
         return slice(None)
 
     @property
     def split_by(self) -> tuple[Factor, ...]:
-        """The categories whose cells part its weights into blocks, of which a row reads one."""
+        """The categories by whose cells the weights fall into blocks, of which a row reads one."""
         return ()
 
     @property
-    def owners(self) -> range:
-        """The cells of `split_by` in which it has weights. Each has a run of the same length."""
+    def block_range(self) -> range:
+        """The cells of `split_by` in which the term has a run of weights."""
         return range(1)
 
     def in_blocks(self) -> "Term":
-        """Return it with blocks that are independent under the prior."""
+        """Return the term in a form whose blocks are independent under the prior."""
         return self
 
     @property
@@ -153,23 +167,23 @@ class Term(ABC):
         """
         return None
 
-    def coarsened(
-        self, basis_size: Callable[[int, int], int]
-    ) -> "tuple[Term | None, np.ndarray | None]":
-        """Return what a smoother curve keeps of it, and the map from one run of those weights.
-
-        None stands for the identity.
-        """
-        return self, None
-
     def in_curve(
         self, curve: int, basis_size: Callable[[int, int], int]
     ) -> "tuple[Term | None, np.ndarray | None]":
-        """Do as `coarsened` does, for log s (the `curve` 1) or for the skew (2)."""
-        return self.coarsened(basis_size)
+        """Return the simpler version of the term that log s (`curve` 1) or the skew (2) has.
+
+        That is None if the term does not enter the curve. The second result maps one run of its
+        weights to this term's, with None for the identity. `basis_size` gives a GP's new size, from
+        its size and its number of inputs.
+        """
+        return self, None
 
     def covariance(self, curves: list[tuple[Prior, np.ndarray, float]]) -> TermCovariance:
-        """Return its covariance in a sum of curves, each a prior, its θ and a factor."""
+        """Return the term's fitted prior covariance, which extends it beyond its basis.
+
+        A quantile is a sum of `curves`, such as g and a multiple of log s. Each is given by its
+        prior, its hyperparameters θ, and its multiple.
+        """
         amplitudes = [
             factor * amplitude
             for prior, theta, factor in curves
@@ -178,14 +192,14 @@ class Term(ABC):
         return TermCovariance(np.array(amplitudes), np.empty((len(amplitudes), 0)))
 
     def interpolation(self, other: "Term") -> np.ndarray | None:
-        """Return the map to one run of its weights, from those of the same term on another basis.
+        """Return the map to one run of weights, from those of the same term on an `other` basis.
 
         None stands for the identity.
         """
         return None
 
     def mixed_covariance(self, parts: list[TermCovariance], shares: np.ndarray) -> TermCovariance:
-        """Return its covariance in a mixture of fits, of which the first has the largest share."""
+        """Combine the `covariance` of several averaged fits. The first has the largest share."""
         return parts[0]
 
     def outside(self, frame: Frame) -> np.ndarray | bool:
@@ -193,13 +207,13 @@ class Term(ABC):
         return False
 
     def beyond(self, frame: Frame, covariance: TermCovariance) -> Extrapolation | None:
-        """Describe the rows that `local` does not serve, if there are any."""
+        """Find the new rows that the basis does not cover, if there are any."""
         return None
 
     def draw_remainder(
         self, frame: Frame, covariance: TermCovariance, normals: Callable[[int], np.ndarray]
     ) -> np.ndarray:
-        """Draw, at unit variance, what the weights leave open at the rows that `beyond` found.
+        """Draw, at unit variance, what the weights leave unexplained at the rows of `beyond`.
 
         `normals(k)` gives standard normals of shape (..., k), and the result is (..., rows).
         """

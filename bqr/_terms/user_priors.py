@@ -9,6 +9,7 @@ from bqr._terms.prior import Hyperparameter
 from bqr.priors import _families
 
 VAGUE_SIGMA = InverseGamma(1e-6, 1e-6)
+"""The default prior on the σ of the paper's model."""
 
 
 def checked_priors(

@@ -13,7 +13,8 @@ from bqr._errors import unknown
 from bqr._fit import Fit
 from bqr._maths.distributions import InverseGamma
 from bqr._posterior.weights import GaussianWeights
-from bqr._reports.prediction import check_probability, predict, predict_draws
+from bqr._reports.arguments import check_probability
+from bqr._reports.prediction import predict, predict_draws
 from bqr._validation import comparison_checks as checks
 from bqr._validation.comparison_measures import Marginals, k_hat, measures
 
@@ -71,9 +72,9 @@ class PosteriorComparison(pd.DataFrame):
         -------
         matplotlib.axes.Axes, or an array of them from ArviZ
         """
-        from bqr._validation.comparison_pictures import Pictures
+        from bqr._validation.comparison_pictures import ComparisonPlots
 
-        pictures = Pictures(self._fits, self.reference, self._ci_prob, tau, x, at)
+        pictures = ComparisonPlots(self._fits, self.reference, self._ci_prob, tau, x, at)
         if kind in ("bands", "sd_ratio"):
             return getattr(pictures, kind)(ax)
         if kind not in ("forest", "density"):
@@ -168,8 +169,9 @@ def compare_posteriors(
 
 
 def _rows(fits: list[Fit], at: Any) -> pd.DataFrame:
+    """Read ``at=``, or else pick evenly spaced training rows."""
     if at is None:
-        held = [fit._record.rows or fit._record.sample for fit in fits]
+        held = [fit._rows_or_sample for fit in fits]
         tables = [rows.table for rows in held if rows]
         if not tables:
             raise ValueError("These fits do not hold their training rows. Pass the rows as at=.")

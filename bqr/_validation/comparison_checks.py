@@ -76,7 +76,7 @@ def check_comparable(fits: dict[str, Fit], reference: str) -> list[str]:
 
 
 def _first_stages(fits: dict[str, Fit]) -> list[str]:
-    """Say which stages the calibrated fits computed for themselves."""
+    """Say which calibrated fits sampled the distribution of y, and which took the default's."""
     calibrated = [name for name, fit in fits.items() if fit.calibrate]
     sampled = [n for n in calibrated if "first_r_hat" in fits[n]._record.estimates[0].stats]
     if not (shared := [name for name in calibrated if name not in sampled]):
@@ -118,7 +118,7 @@ def _model_differences(a: Fit, b: Fit) -> list[str]:
 
 
 def _same_hyperparameters(a: Fit, b: Fit) -> bool:
-    """Say whether both integrate over θ, or both stand at one value of it."""
+    """Say whether both fits integrate over θ, or both hold it at the same value."""
     pairs = zip(a._record.estimates, b._record.estimates, strict=True)
     return all(
         min(x.theta.ndim, y.theta.ndim) > 1 or np.array_equal(x.theta, y.theta) for x, y in pairs

@@ -14,13 +14,16 @@ from bqr._maths.gaussian import Gaussian
 _BATCHES = 20
 _GRID = (np.arange(40) + 0.5) / 40
 _RATIO_DRAWS = 4000
+_MEAN, _SD, _LOWER, _UPPER = range(4)
+_QUANTILES = slice(4, None)
+"""The positions of the summaries in `Marginals`."""
 
 
 class Marginals(NamedTuple):
     """Summaries of some quantities, with axes (summary, quantity).
 
     The summaries are the mean, the sd, the ends of the interval, and a grid of quantiles.
-    `errors` has a further first axis, of made-up Monte Carlo errors of the size of the real ones.
+    `errors` has a further first axis, of replicates that vary as the Monte Carlo error does.
     """
 
     values: np.ndarray
@@ -66,30 +69,30 @@ class Marginals(NamedTuple):
 
 def measures(fit: Marginals, reference: Marginals) -> dict[str, float]:
     """Compare a fit with the reference, over all the quantities that vary under the reference."""
-    varies = reference.values[1] > 0
+    varies = reference.values[_SD] > 0
     a, b = fit.values[:, varies], reference.values[:, varies]
     # Reversed, so that two fits made from one seed do not cancel each other's errors.
     a_errors, b_errors = fit.errors[..., varies], reference.errors[::-1, :, varies]
-    gap, noise = (a - b) / b[1], (a_errors - b_errors) / b[1]
-    shaken = a + a_errors, b + b_errors
+    gap, noise = (a - b) / b[_SD], (a_errors - b_errors) / b[_SD]
+    perturbed = a + a_errors, b + b_errors
     return {
-        "shift": np.sqrt(np.mean(gap[0] ** 2)),
-        "shift_mcse": np.sqrt(np.mean(noise[:, 0] ** 2)),
+        "shift": np.sqrt(np.mean(gap[_MEAN] ** 2)),
+        "shift_mcse": np.sqrt(np.mean(noise[:, _MEAN] ** 2)),
         "sd_ratio": _sd_ratio(a, b),
-        "sd_ratio_mcse": np.std(list(map(_sd_ratio, *shaken))),
+        "sd_ratio_mcse": np.std(list(map(_sd_ratio, *perturbed))),
         "overlap": _overlap(a, b),
-        "overlap_mcse": np.std(list(map(_overlap, *shaken))),
+        "overlap_mcse": np.std(list(map(_overlap, *perturbed))),
         # The Wasserstein-1 distance is ∫|F⁻¹ − G⁻¹|.
-        "distance": np.abs(gap[4:]).mean(),
-        "distance_mcse": np.abs(noise[:, 4:]).mean(),
+        "distance": np.abs(gap[_QUANTILES]).mean(),
+        "distance_mcse": np.abs(noise[:, _QUANTILES]).mean(),
     }
 
 
 def k_hat(problem: Problem | None, estimate: Estimate, rng: np.random.Generator) -> float:
     """Return the PSIS k̂ of an approximation, with w integrated out, or NaN if it has none.
 
-    For VB, which holds θ, q(u) ∝ p(u)·sites(u), so log p − log q needs only the likelihood, the
-    sites, and the two densities of σ.
+    VB holds θ fixed, and its q(u) is the prior times a Gaussian factor, the `sites`. So the prior
+    cancels in log p − log q, which leaves the likelihood, that factor, and the two densities of σ.
     """
     if "log_ratio" in estimate.stats:
         ratios = estimate.stats["log_ratio"]
@@ -112,10 +115,11 @@ def _levels(probability: float) -> np.ndarray:
 
 
 def _sd_ratio(a: np.ndarray, b: np.ndarray) -> float:
-    return np.median(a[1] / b[1])
+    return np.median(a[_SD] / b[_SD])
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> float:
     """Return the mean length that two intervals share ÷ the length that they span."""
-    shared = np.minimum(a[3], b[3]) - np.maximum(a[2], b[2])
-    return np.mean(np.maximum(shared, 0) / (np.maximum(a[3], b[3]) - np.minimum(a[2], b[2])))
+    shared = np.minimum(a[_UPPER], b[_UPPER]) - np.maximum(a[_LOWER], b[_LOWER])
+    spanned = np.maximum(a[_UPPER], b[_UPPER]) - np.minimum(a[_LOWER], b[_LOWER])
+    return np.mean(np.maximum(shared, 0) / spanned)

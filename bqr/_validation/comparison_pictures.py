@@ -11,18 +11,19 @@ from matplotlib.axes import Axes
 from bqr._data.variables import Variable
 from bqr._fit import Fit
 from bqr._maths.distributions import Known
-from bqr._posterior.digest import digest_of, inputs
 from bqr._posterior.weights import DrawnWeights
-from bqr._reports.inputs import describe_values, find_input
-from bqr._reports.prediction import Curves, level_to_plot, predict_draws
+from bqr._reports.arguments import level_to_plot
+from bqr._reports.inputs import as_columns, describe_values
+from bqr._reports.prediction import Curves, predict_draws
+from bqr._reports.ranking import axis_input
 from bqr._reports.slices import Slicer
 from bqr.plots import _comparison as plots
 
 _DRAWS = 4000
 
 
-class Pictures:
-    """Draws fits at one τ along one input. The reference comes first, and chooses the slice."""
+class ComparisonPlots:
+    """Draws fits at one τ along one input. The reference comes first, and sets the held inputs."""
 
     def __init__(
         self, fits: dict[str, Fit], reference: str, ci_prob: float, tau: Any, x: Any, at: Any
@@ -35,10 +36,11 @@ class Pictures:
         base = self.posteriors[reference]
         ranges: dict[Variable, np.ndarray] = {}
         for fit in self.fits.values():
-            design = fit._posterior.design
-            ends = digest_of(design, fit._record).input_ranges
-            ranges |= dict(zip(inputs(design), ends, strict=True))
-        self.slicer, self.along = Slicer(base, ranges), find_input(base.design, x)
+            ranges |= fit._ranges
+        self.slicer, self.along = (
+            Slicer(base, ranges),
+            axis_input(base, fits[reference]._rows_or_sample, x),
+        )
         self.held = self.slicer.held([self.along] if self.along else [], at)
         self.k = level_to_plot(base.taus, tau)
         self.response = base.design.response.factor.name
@@ -69,6 +71,7 @@ class Pictures:
         return plots.density(self._draws(), self.colours, self.response, self.title)
 
     def _along(self) -> tuple[Any, str, dict[str, Curves]]:
+        """Return the values along the x axis, its label, and each fit's curves there."""
         varied = {self.along: self.slicer.grid(self.along)} if self.along else {}
         bands = {
             name: replace(self.slicer, posterior=posterior).bands(varied | self.held, self.ci_prob)
@@ -80,15 +83,12 @@ class Pictures:
 
     def _draws(self) -> dict[str, xr.Dataset]:
         """Return, for each fit, as many draws of σ and of the curve at three places."""
-        labels, columns = ["f"], {v: np.array([value]) for v, value in self.held.items()}
+        labels, columns = ["f"], dict(self.held)
         if self.along:
             grid = self.slicer.examples(self.along, 3)
             labels = [f"f{i}: {describe_values({self.along: x})}" for i, x in enumerate(grid, 1)]
             columns[self.along] = grid
-        table = pd.DataFrame(
-            {v.factor.name: _restore(v, np.resize(x, len(labels))) for v, x in columns.items()},
-            index=range(len(labels)),
-        )
+        table = as_columns(columns) if columns else pd.DataFrame(index=[0])
         sigmas = {name: fit._record.estimates[self.k].sigma for name, fit in self.fits.items()}
         learnt, posteriors = not any(isinstance(s, Known) for s in sigmas.values()), {}
         for name, posterior in self.posteriors.items():
@@ -102,11 +102,3 @@ class Pictures:
                 values["σ"] = posterior.scale * sigma.ravel()
             posteriors[name] = values
         return plots.equal_datasets(posteriors)
-
-
-def _restore(variable: Variable, values: np.ndarray) -> Any:
-    """Return values as a user would give them. A code past the levels is a new group."""
-    if variable.kind != "category":
-        return variable.restore(values)
-    unseen = max(variable.levels, key=len) + " (new)"
-    return np.array([*variable.levels, unseen], dtype=object)[values.astype(int)]

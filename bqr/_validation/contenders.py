@@ -19,11 +19,12 @@ from bqr._validation.estimators import estimator_curves, levels_of
 
 
 class Contender(NamedTuple):
-    """`predict(train, test, seed)` gives an array (τ + 2, test rows).
+    """A model or an estimator that is to be scored, at its levels `taus`.
 
-    Those are the curves, and then the ends of the prediction interval between the outer levels.
-
-    `levels` has the codes of each category whose levels must be in the training rows.
+    `predict(train, test, seed)` fits it to some rows, and gives an array of shape (τ + 2, test
+    rows): the curves, and then the ends of the prediction interval between the outer levels.
+    `levels` has the codes of each category that cannot be predicted at a level which the training
+    rows lack.
     """
 
     taus: np.ndarray
@@ -31,12 +32,13 @@ class Contender(NamedTuple):
     levels: dict[str, np.ndarray]
 
 
-def line_up(
+def read_contenders(
     model: Any, options: dict[str, Any], ahead: int | None
 ) -> tuple[Rows, dict[str, Contender], dict[str, Sampling]]:
     """Read the first argument of `cross_validate`. `options` are those of `Model.fit`.
 
-    Also returns how each Model says that the rows were sampled.
+    Returns the rows that all can use, the contenders, and how each Model says that they were
+    sampled.
     """
     if isinstance(model, Model):
         model = {model.formula: model}
@@ -66,13 +68,13 @@ def line_up(
 
 def _shared_rows(by_model: Mapping[str, Rows]) -> np.ndarray:
     """Mark the rows that every model can use, and check that the models agree on them."""
-    lead, first = next(iter(by_model.items()))
+    first_name, first = next(iter(by_model.items()))
     alike = [rows.kept for rows in by_model.values() if len(rows.kept) == len(first.kept)]
     kept = np.all(alike, axis=0)
     for name, rows in by_model.items():
         if len(rows.kept) != len(kept) or not _alike(rows.among(kept), first.among(kept)):
             raise ValueError(
-                f"{name!r} and {lead!r} differ in their rows, response or weights, so their "
+                f"{name!r} and {first_name!r} differ in their rows, response or weights, so their "
                 f"losses cannot be compared. Build them on one table, with one response."
             )
     if lost := np.any(alike, axis=0).sum() - kept.sum():
@@ -125,6 +127,7 @@ def _model_curves(
     test: np.ndarray,
     seed: int,
 ) -> np.ndarray:
+    """Do `Contender.predict` for a Model, which `rebuild` makes again from other rows."""
     model = rebuild(table.iloc[train], **sampling.take(train).arguments(counts[train]))
     fit = model.fit(random_seed=seed, progressbar=False, **options)
     posterior, new = fit._posterior, table.iloc[test]
@@ -133,19 +136,22 @@ def _model_curves(
         seen = test if posterior.has_groups else np.append(train, test)
         given = Given(table.iloc[seen], sampling.take(np.append(test, seen)), ahead)
         with blas_threads(posterior.design.dense_size):
-            return _with_outer(Question.read(posterior, new, given).quantiles(posterior.taus))
+            return _with_outer_interval(
+                Question.read(posterior, new, given).quantiles(posterior.taus)
+            )
     curves = fit.predict(new)["mean"].to_numpy().reshape(-1, len(test))
     if len(curves) == 1:
-        return _with_outer(curves)
+        return _with_outer_interval(curves)
     return np.vstack([curves, fit.prediction_interval(new)[["lower", "upper"]].to_numpy().T])
 
 
-def _with_outer(curves: np.ndarray) -> np.ndarray:
+def _with_outer_interval(curves: np.ndarray) -> np.ndarray:
+    """Append the outer two curves, as the ends of a prediction interval."""
     return np.vstack([curves, curves[[0, -1]]])
 
 
 def _estimator_curves(*arguments: Any) -> np.ndarray:
-    return _with_outer(estimator_curves(*arguments))
+    return _with_outer_interval(estimator_curves(*arguments))
 
 
 def _from_estimators(name: str, item: Any, inputs: np.ndarray, rows: Rows) -> Contender:

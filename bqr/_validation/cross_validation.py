@@ -13,12 +13,12 @@ from bqr._data.sampling import Sampling
 from bqr._engines import registry
 from bqr._errors import unknown
 from bqr._model import Model
-from bqr._reports.prediction import check_count
+from bqr._reports.arguments import check_count
 from bqr._runtime import seed_from
-from bqr._validation.contenders import line_up
+from bqr._validation.contenders import read_contenders
 from bqr._validation.folds import Fold, dependence, split, without_new_levels
 from bqr._validation.scores import Scorer
-from bqr._validation.tasks import Outcome, failure_table, report, run_tasks
+from bqr._validation.tasks import Outcome, failure_table, report_problems, run_tasks
 
 # Levels are matched between models after rounding, since 0.15 and 3 × 0.05 differ as floats.
 _LEVEL_DIGITS = 12
@@ -56,9 +56,9 @@ class CrossValidation:
             }
         # A unit is what is taken as independent: a group, or else each time that a row was seen.
         found, self._unit = np.unique(held if groups is None else groups[held], return_inverse=True)
-        self._copies = (
-            rows.sampling.frequencies(rows.counts)[found] if groups is None else np.ones(len(found))
-        )
+        self._copies = np.ones(len(found))
+        if groups is None:
+            self._copies = rows.sampling.frequencies(rows.counts)[found]
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -113,20 +113,20 @@ class CrossValidation:
         """
         rows = []
         for name, (low, high) in self._intervals.items():
-            if (first := min(self._curves[name])) == (last := max(self._curves[name])):
+            first, last = min(self._curves[name]), max(self._curves[name])
+            if first == last:
                 continue
             # Censoring may hide each side in other rows, so each has its own share.
             below, above = self._scorer.share_below(low), self._scorer.share_above(high)
             misses = [self._mean(*side)[0] for side in (below, above)]
-            errors = np.zeros(len(low))
-            for miss, (seen, either) in zip(misses, (below, above), strict=True):
-                errors += (seen - miss * either) / (
-                    np.average(either, weights=self._counts) or np.nan
-                )
-            score = self._scorer.loss(low, first) / first + self._scorer.loss(high, last) / (
-                1 - last
-            )
-            figures = 1 - sum(misses), self._mean(errors)[1], self._mean(high - low)[0]
+            # Each share is a ratio, so its standard error is that of its influence function.
+            influence = np.zeros(len(low))
+            for miss, (missed, seen) in zip(misses, (below, above), strict=True):
+                share_seen = np.average(seen, weights=self._counts) or np.nan
+                influence += (missed - miss * seen) / share_seen
+            score = self._scorer.loss(low, first) / first
+            score += self._scorer.loss(high, last) / (1 - last)
+            figures = 1 - sum(misses), self._mean(influence)[1], self._mean(high - low)[0]
             rows.append((name, round(last - first, _LEVEL_DIGITS), *figures, *self._mean(score)))
         measures = ["coverage", "coverage_se", "width", "interval_score", "interval_score_se"]
         return pd.DataFrame(rows, columns=["model", "probability", *measures])
@@ -174,7 +174,11 @@ class CrossValidation:
         return self._scorer.loss(self._curves[name][tau], tau)
 
     def _mean(self, values: np.ndarray, seen: np.ndarray | float = 1.0) -> tuple[float, float]:
-        """Return m = Σwv/W, with W = Σw·seen, and se² = G/(G−1) · Σ_units (Σw(v − m·seen))²/W²."""
+        """Return a weighted mean over the held-out rows, and its cluster-robust standard error.
+
+        `seen` is the chance that censoring lets each row be seen. With W = Σw·seen, the mean is m =
+        Σwv/W. Over G independent units, se² = G/(G − 1) · Σ (Σw(v − m·seen))²/W².
+        """
         total, units = np.sum(self._counts * seen) or np.nan, self._copies.sum()
         mean = values @ self._counts / total
         sums = np.bincount(self._unit, self._counts * (values - mean * seen))
@@ -245,7 +249,7 @@ def cross_validate(
         If rows or folds are left out. All models are always scored on the same rows.
     """
     registry.load(method, {name: v for name, v in options.items() if name != "hyperparameters"})
-    rows, contenders, samplings = line_up(model, {"method": method, **options}, ahead)
+    rows, contenders, samplings = read_contenders(model, {"method": method, **options}, ahead)
     if ahead is not None:
         _check_ahead(ahead, samplings)
     rng = np.random.default_rng(seed_from(random_seed))
@@ -263,7 +267,7 @@ def cross_validate(
 
     failures = failure_table(outcomes, "fold")
     folds = {number: fold for number, fold in folds.items() if number not in set(failures["fold"])}
-    report(outcomes, failures, "No model is scored on those folds.", usable=bool(folds))
+    report_problems(outcomes, failures, "No model is scored on those folds.", usable=bool(folds))
     curves, intervals = {}, {}
     for name, contender in contenders.items():
         values = np.hstack([outcomes[number, name].value for number in folds])

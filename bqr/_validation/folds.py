@@ -16,7 +16,7 @@ from bqr._errors import listing, warn
 
 _STRATA = 4
 _FEWEST_SERIES = 5
-"""A panel of fewer series than this is parted by time, and not by series."""
+"""A panel of fewer series than this is split by time, and not by series."""
 
 
 class Fold(NamedTuple):
@@ -53,7 +53,7 @@ def dependence(groups: Any, rows: Rows, samplings: dict[str, Sampling], cv: Any)
 
 
 def _agreed(argument: str, by_model: dict[str, np.ndarray | None]) -> np.ndarray | None:
-    """Number the clusters, or rank the times, of the models that declare them."""
+    """Number the clusters, or rank the times, and check that the models agree on them."""
     codes = {
         name: pd.factorize(values, sort=argument == "serial")[0]
         for name, values in by_model.items()
@@ -61,7 +61,9 @@ def _agreed(argument: str, by_model: dict[str, np.ndarray | None]) -> np.ndarray
     }
     first = next(iter(codes.values()), None)
     if any(not np.array_equal(first, other) for other in codes.values()):  # type: ignore[arg-type]
-        remedy = ", or pass groups= to say which rows stay together" * (argument == "cluster")
+        remedy = (
+            ", or pass groups= to say which rows stay together" if argument == "cluster" else ""
+        )
         raise ValueError(
             f"{listing(codes)} differ in {argument}=, and all models need the same folds. Give "
             f"them the same{remedy}."
@@ -158,7 +160,7 @@ def _leaks(fold: Fold, dependence: Dependence) -> bool:
 
 
 def _forward(count: int, time: np.ndarray) -> list[Fold]:
-    """Cut the times into count + 1 stretches. Score each but the first, after those before it."""
+    """Cut the times into count + 1 stretches. Each fold tests one, and trains on all earlier."""
     times = time.max() + 1
     if not 2 <= count < times:
         raise ValueError(

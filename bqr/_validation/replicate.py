@@ -90,7 +90,7 @@ class Experiment:
 
 
 def digest(table: pd.DataFrame) -> str:
-    """Name a table by its contents, less the last digits, in which machines may differ."""
+    """Hash a table's contents, without the last digits, in which machines may differ."""
     rounded = table.astype(dict.fromkeys(table.select_dtypes("float64").columns, "float32"))
     rows = pd.util.hash_pandas_object(rounded, index=False).to_numpy()
     return hashlib.sha256(repr(list(table.columns)).encode() + rows.tobytes()).hexdigest()[:20]

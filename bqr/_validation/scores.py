@@ -18,36 +18,37 @@ _POINTS_IN_INTERVAL = 16
 
 
 class UpperLimits:
-    """G(t) = P(R > t), from each row's y or, where it is `reached`, its limit R."""
+    """The Kaplan–Meier estimate of G(t) = P(R > t), for the rows' upper limits R.
+
+    Each row gives its y or, if y `reached` its limit, that limit.
+    """
 
     def __init__(self, y: np.ndarray, reached: np.ndarray, counts: np.ndarray) -> None:
         self.values, place = np.unique(y, return_inverse=True)
-        stopped, ended = np.bincount(place, counts * reached), np.bincount(place, counts)
+        censored, total = np.bincount(place, counts * reached), np.bincount(place, counts)
         # At a tie, a y that was seen comes before the limit.
-        at_risk = np.append(np.cumsum(ended[:0:-1])[::-1], 0) + stopped
-        self.chance = np.cumprod(np.append(1, 1 - stopped / np.where(stopped > 0, at_risk, 1)))
-        self.area = np.cumsum(np.append(0, self.chance[1:-1] * np.diff(self.values)))
+        at_risk = np.append(np.cumsum(total[:0:-1])[::-1], 0) + censored
+        self.survival = np.cumprod(np.append(1, 1 - censored / np.where(censored > 0, at_risk, 1)))
+        self.area = np.cumsum(np.append(0, self.survival[1:-1] * np.diff(self.values)))
 
-    def passing(self, y: np.ndarray, curve: np.ndarray) -> np.ndarray:
+    def survival_to(self, y: np.ndarray, curve: np.ndarray) -> np.ndarray:
         """Return P(R > f | R ≥ y), and its integral from y to f. Both are 0 unless y < f."""
         at_y, at_curve = np.searchsorted(self.values, y), np.searchsorted(self.values, curve)
         area = self._integral(curve, at_curve) - self._integral(y, at_y)
-        # Where no limit lies between them, a far value cannot cost the difference its digits.
+        # With no limit between y and f the integral is a product, which avoids cancellation.
         area = np.where(
-            self.chance[at_curve] == self.chance[at_y], self.chance[at_y] * (curve - y), area
+            self.survival[at_curve] == self.survival[at_y], self.survival[at_y] * (curve - y), area
         )
-        passing, given = np.array([self.chance[at_curve], area]), self.chance[at_y]
-        return np.divide(
-            passing, given, out=np.zeros_like(passing), where=(y < curve) & (given > 0)
-        )
+        joint, given = np.array([self.survival[at_curve], area]), self.survival[at_y]
+        return np.divide(joint, given, out=np.zeros_like(joint), where=(y < curve) & (given > 0))
 
     def _integral(self, t: np.ndarray, place: np.ndarray) -> np.ndarray:
         before = np.maximum(place - 1, 0)
-        return self.area[before] + self.chance[place] * (t - self.values[before])
+        return self.area[before] + self.survival[place] * (t - self.values[before])
 
 
 class Scorer:
-    """Scores curves at the rows `held`. A y between two finite ends is spread evenly over them."""
+    """Scores curves at the `held`-out rows. A y between two finite ends is uniform between them."""
 
     def __init__(self, rows: Rows, held: np.ndarray) -> None:
         low, high = rows.intervals
@@ -73,13 +74,14 @@ class Scorer:
         return below[0], below[0] + above[0] + ((self.ends[0] == curve) & (self.width == 0))
 
     def share_above(self, curve: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Do as `share_below` does, for the other side."""
+        """Return the chance of seeing each y above the curve, and of seeing it on either side."""
         return self._sides(curve)[1, 0], self.share_below(curve)[1]
 
     def _sides(self, curve: np.ndarray) -> np.ndarray:
+        """Return `survival_to` for a y below the curve, and its mirror image for one above."""
         sides, points = np.zeros((2, 2, len(curve))), _POINTS_IN_INTERVAL if self.width.any() else 1
         for place in (np.arange(points) + 0.5) / points - 0.5:
             y = self.y + place * self.width
-            sides[0] += np.isfinite(self.ends[1]) * self.upper.passing(y, curve)
-            sides[1] += np.isfinite(self.ends[0]) * self.lower.passing(-y, -curve)
+            sides[0] += np.isfinite(self.ends[1]) * self.upper.survival_to(y, curve)
+            sides[1] += np.isfinite(self.ends[0]) * self.lower.survival_to(-y, -curve)
         return sides / points

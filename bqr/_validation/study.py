@@ -14,12 +14,12 @@ from bqr._data.tables import as_table
 from bqr._errors import unknown
 from bqr._lazy import refuse_lazy
 from bqr._maths.pinball import ascending_levels
-from bqr._reports.prediction import check_probability
+from bqr._reports.arguments import check_probability
 from bqr._runtime import seed_from
 from bqr._terms.parser import parse
 from bqr._validation.checkpoint import Checkpoint
 from bqr._validation.replicate import INTERVALS, Experiment, digest
-from bqr._validation.tasks import Key, Outcome, Outcomes, failure_table, report, run_tasks
+from bqr._validation.tasks import Key, Outcome, Outcomes, failure_table, report_problems, run_tasks
 from bqr._version import __version__
 
 if TYPE_CHECKING:
@@ -214,11 +214,14 @@ def simulation_study(
     run_tasks(tasks, executor, "study", progressbar, receive)
     outcomes = {key: done[key] for key in keys}
     failures = failure_table(outcomes, "replicate")
-    report(outcomes, failures, "The scores leave them out.", usable=len(failures) < len(keys))
+    report_problems(
+        outcomes, failures, "The scores leave them out.", usable=len(failures) < len(keys)
+    )
     return SimulationStudy(experiment, outcomes, failures)
 
 
 def _named(models: Any) -> dict[str, dict[str, Any]]:
+    """Read ``models`` as keywords by name."""
     if isinstance(models, Mapping) and "formula" not in models:
         pairs = [(str(name), _keywords(model)) for name, model in models.items()]
     else:
@@ -292,6 +295,7 @@ def _identity(experiment: Experiment, named: dict[str, dict[str, Any]]) -> dict[
 
 
 def _restored(store: Checkpoint, experiment: Experiment) -> Outcomes:
+    """Return the fits that a checkpoint holds, after checking that their samples are the same."""
     done = {
         tuple(entry["fit"]): Outcome(entry["value"], None, tuple(entry["warnings"]))
         for entry in store.entries

@@ -73,8 +73,13 @@ def failure_table(outcomes: Outcomes, unit: str) -> pd.DataFrame:
     return pd.DataFrame(failed, columns=[unit, "model", "error"])
 
 
-def report(outcomes: Outcomes, failures: pd.DataFrame, effect: str, *, usable: bool) -> None:
-    """Tell of all failures and warnings at once, since a worker's own never reach the user."""
+def report_problems(
+    outcomes: Outcomes, failures: pd.DataFrame, effect: str, *, usable: bool
+) -> None:
+    """Report all failures and warnings at once, since a worker's own never reach the user.
+
+    `effect` says what the failures mean for the result. If that is not `usable`, this raises.
+    """
     if len(failures):
         number, model, error = failures.iloc[0]
         count = f"{len(failures)} of {len(outcomes)} fits failed"
@@ -90,9 +95,10 @@ def report(outcomes: Outcomes, failures: pd.DataFrame, effect: str, *, usable: b
 
 
 def _attempt(task: Callable[[], Any]) -> Outcome:
-    with blas_threads(matrix_size=0), _WORKSPACE.listening() as heard:
+    """Run a task, and catch its error and its warnings."""
+    with blas_threads(matrix_size=0), _WARNINGS.collecting() as caught:
         try:
-            return Outcome(task(), None, tuple(dict.fromkeys(heard)))
+            return Outcome(task(), None, tuple(dict.fromkeys(caught)))
         except Exception as error:
             return _failure(error)
 
@@ -101,30 +107,31 @@ def _failure(error: Exception) -> Outcome:
     return Outcome(error=f"{type(error).__name__}: {error}")
 
 
-class _Workspace:
-    """Keeps each thread's warnings for its own task.
+class _WarningsByThread:
+    """Collects each thread's warnings for its own task, including those of other libraries.
 
-    Their handling belongs to the process, so the first thread in sets it and the last undoes it.
+    The handling of warnings belongs to the whole process, so the first thread to start changes it,
+    and the last to end restores it.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._settings = ExitStack()
-        self._heard: dict[int, list[str]] = {}
+        self._caught: dict[int, list[str]] = {}
 
     @contextmanager
-    def listening(self) -> Iterator[list[str]]:
+    def collecting(self) -> Iterator[list[str]]:
         thread = threading.get_ident()
         with self._lock:
-            if not self._heard:
+            if not self._caught:
                 self._set_up()
-            self._heard[thread] = []
+            self._caught[thread] = []
         try:
-            yield self._heard[thread]
+            yield self._caught[thread]
         finally:
             with self._lock:
-                del self._heard[thread]
-                if not self._heard:
+                del self._caught[thread]
+                if not self._caught:
                     self._settings.close()
 
     def _set_up(self) -> None:
@@ -133,13 +140,13 @@ class _Workspace:
         show = warnings.showwarning
 
         def route(message: Warning | str, *details: Any, **more: Any) -> None:
-            heard = self._heard.get(threading.get_ident())
-            if heard is None:
+            caught = self._caught.get(threading.get_ident())
+            if caught is None:
                 show(message, *details, **more)
             else:
-                heard.append(str(message))
+                caught.append(str(message))
 
         warnings.showwarning = route
 
 
-_WORKSPACE = _Workspace()
+_WARNINGS = _WarningsByThread()

@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 
 from bqr.plots._marks import Scale, require
 from bqr.plots._panels import Panels, are_several
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
+from bqr.plots._style import COLOURS, GREY, MARKERS, axes, dodge, finish, highlighted
 
 
 def calibration(
@@ -62,12 +62,13 @@ def calibration(
             _shares(panel, scale(block["at"]), block, 0)
             label = scale.label(panel.xaxis, xlabel)
         return grid.finish([f"τ = {tau:g}" for tau in taus], label, ylabel, title, key)
-    ax, chosen, positions = axes(ax), taus[highlighted(len(taus))], np.unique(scale(table["at"]))
+    ax, chosen = axes(ax), taus[highlighted(len(taus))]
+    positions = np.unique(scale(table["at"]))
     room = np.median(np.diff(positions)) if len(positions) > 1 else 1.0
     legend: dict[str, Any] = {}
     for k, tau in reversed(list(enumerate(chosen))):
         block = table[table["tau"] == tau]
-        at = scale(block["at"]) + 0.4 * room * ((k + 0.5) / len(chosen) - 0.5)
+        at = scale(block["at"]) + 0.4 * room * dodge(k, len(chosen))
         legend[f"τ = {tau:g}"] = _shares(ax, at, block, k)
     _stretch_tails(ax, chosen)
     return finish(ax, scale.label(ax.xaxis, xlabel), ylabel, title, legend | key, full=True)

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from bqr import _arviz
 from bqr._engines.registry import ENGINES
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, plain
+from bqr.plots._style import COLOURS, GREY, MARKERS, axes, dodge, finish, plain
 
 
 def colours_of(methods: Mapping[str, str]) -> list[str]:
@@ -44,7 +44,7 @@ def bands(
     ):
         colour = colours[k]
         if _is_categorical(x):
-            places = np.arange(len(x)) + 0.6 * ((k + 0.5) / len(curves) - 0.5)
+            places = np.arange(len(x)) + 0.6 * dodge(k, len(curves))
             ax.vlines(places, lower, upper, color=colour)
             (legend[label],) = ax.plot(places, mean, MARKERS[k % len(MARKERS)], color=colour)
             ax.set_xticks(range(len(x)), map(plain, x))
@@ -79,19 +79,14 @@ def sd_ratio(
 def equal_datasets(posteriors: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str, xr.Dataset]:
     """Make one chain of each fit's draws, all of one length, which ArviZ needs to align them."""
     count = min(len(draws) for values in posteriors.values() for draws in values.values())
-    return {
-        name: xr.Dataset(
-            {
-                plain(label): (
-                    ("chain", "draw"),
-                    draws[None, np.arange(count) * len(draws) // count],
-                )
-                for label, draws in values.items()
-            },
-            {"chain": [0], "draw": np.arange(count)},
-        )
-        for name, values in posteriors.items()
-    }
+    numbers, datasets = np.arange(count), {}
+    for name, values in posteriors.items():
+        thinned = {
+            plain(label): (("chain", "draw"), draws[None, numbers * len(draws) // count])
+            for label, draws in values.items()
+        }
+        datasets[name] = xr.Dataset(thinned, {"chain": [0], "draw": numbers})
+    return datasets
 
 
 def forest(

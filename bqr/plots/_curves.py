@@ -9,11 +9,12 @@ from matplotlib.lines import Line2D
 
 from bqr.plots._frame import framed_scatter
 from bqr.plots._labels import MOST_LABELS, End, label_ends
-from bqr.plots._marks import Scale, band, band_entry, line, require, rug_marks, unsupported_entry
+from bqr.plots._marks import Scale, band, band_entry, beyond_entry, line, require, rug_marks
 from bqr.plots._panels import Panels, are_several, check_panels
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, highlighted
+from bqr.plots._style import COLOURS, GREY, MARKERS, axes, dodge, finish, highlighted
 
 _DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)), (0, (1, 4)))
+"""The first is for the middle quantile."""
 
 
 def curves(
@@ -63,10 +64,10 @@ def curves(
         Of more than 7 quantiles, five get a band and the rest are thin grey lines. Of panels, the
         first is returned.
     """
-    require(
-        table, [x, "tau", "mean", *(["lower", "upper"] if ci_prob else []), *([by] if by else [])]
-    )
-    scale, groups = Scale(table[x]), table[by].to_numpy() if by else np.zeros(len(table))
+    limits = ["lower", "upper"] if ci_prob else []
+    require(table, [x, "tau", "mean", *limits, *([by] if by else [])])
+    scale = Scale(table[x])
+    groups = table[by].to_numpy() if by else np.zeros(len(table))
     levels = pd.Index(groups).dropna().unique()
     codes = levels.get_indexer(groups)
     check_levels_of_by(len(levels), panels or are_several(ax))
@@ -79,7 +80,8 @@ def curves(
         return finish(ax, scale.label(ax.xaxis, xlabel or x), ylabel, title, legend)
     if not by:
         raise ValueError("Panels need a category to split the curves. Name one with by=.")
-    grid, legend = Panels(ax, len(levels), (4.6, 4.2) if len(levels) < 3 else (3.4, 3.0)), {}
+    grid = Panels(ax, len(levels), (4.6, 4.2) if len(levels) < 3 else (3.4, 3.0))
+    legend = {}
     for k, panel in enumerate(grid.axes):
         own, block = points, table[codes == k]
         if points is not None and points[2:]:
@@ -116,15 +118,17 @@ def _draw(
     ci_prob: float | None,
 ) -> dict[str, Any]:
     """Draw on one axes, and return its legend. `codes` gives each row's place in `levels`."""
-    taus, by, count = np.unique(table["tau"]), levels is not None, codes.max() + 1
-    is_named = not scale.is_category and count * len(taus) <= MOST_LABELS
-    is_chart = is_named and ci_prob is None
-    chosen = (taus if is_chart else taus[highlighted(len(taus))]).tolist()
+    taus = np.unique(table["tau"])
+    by, count = levels is not None, codes.max() + 1
+    has_end_labels = not scale.is_category and count * len(taus) <= MOST_LABELS
+    is_centile_chart = has_end_labels and ci_prob is None
+    chosen = (taus if is_centile_chart else taus[highlighted(len(taus))]).tolist()
     # Bands that lie on whole numbers are those of a count, whose quantiles move in steps.
     edges = table.filter(["lower", "upper"]).dropna().to_numpy(dtype=float)
     step = "mid" if edges.size and (edges == edges.round()).all() else None
     legend: dict[str, Any] = {}
-    ends, is_flagged = [], "extrapolated" in table and table["extrapolated"].any()
+    ends: list[End] = []
+    is_flagged = "extrapolated" in table and table["extrapolated"].any()
     for (level, tau), block in table[codes >= 0].groupby([codes[codes >= 0], "tau"]):
         block = block.iloc[np.argsort(scale(block[x]))]
         at, mean = scale(block[x]), block["mean"].to_numpy(dtype=float)
@@ -132,13 +136,13 @@ def _draw(
         if tau not in chosen:
             if not by:
                 ax.plot(at, mean, "_" if scale.is_category else "-", color=GREY, linewidth=0.3)
-                ends += [End(at[i], mean[i], tau, GREY) for i in last if is_named]
+                ends += [End(at[i], mean[i], tau, GREY) for i in last if has_end_labels]
             continue
         k = chosen.index(tau)
-        style: dict[str, Any] = {"color": COLOURS[level if by or is_chart else k]}
+        style: dict[str, Any] = {"color": COLOURS[level if by or is_centile_chart else k]}
         limits = block[["lower", "upper"]].to_numpy(dtype=float).T if ci_prob else None
         if scale.is_category:
-            at = at + 0.6 * ((level * len(chosen) + k + 0.5) / (count * len(chosen)) - 0.5)
+            at = at + 0.6 * dodge(level * len(chosen) + k, count * len(chosen))
             few = len(scale.levels) < 50
             if limits is not None:
                 ax.vlines(at, *limits, linewidth=1.5 if few else 0.3, **style)
@@ -148,14 +152,14 @@ def _draw(
                 band(ax, at, limits[0], limits[1], style["color"], step)
             if step:
                 style["drawstyle"] = "steps-mid"
-            if is_chart:
+            if is_centile_chart:
                 style["linewidth"] = 2.2 if tau == 0.5 else 1.1
             elif by:
-                style["linestyle"] = _DASHES[_dash(k, len(chosen))]
+                style["linestyle"] = _DASHES[(k - len(chosen) // 2) % len(chosen)]
             ends += [End(at[i], mean[i], tau, style["color"]) for i in last]
         flags = block["extrapolated"].to_numpy(dtype=bool) if is_flagged else False
         line(ax, at, mean, flags, **style)
-        if not is_chart:
+        if not is_centile_chart:
             legend[f"τ = {tau:g}"] = Line2D([], [], **(style | {"color": "black"} if by else style))
     # From the top down, as the curves lie.
     legend = dict(reversed(legend.items()))
@@ -163,17 +167,17 @@ def _draw(
         legend |= {str(v): Line2D([], [], color=c) for v, c in zip(levels, COLOURS, strict=False)}
     elif len(chosen) < len(taus):
         legend["the other quantiles"] = Line2D([], [], color=GREY, linewidth=0.5)
-    elif is_chart:
+    elif is_centile_chart:
         legend["centiles"] = Line2D([], [], color=COLOURS[0], linewidth=1.1)
     if is_flagged:
-        legend |= unsupported_entry("beyond the data", is_point=scale.is_category)
+        legend |= beyond_entry(is_point=scale.is_category)
     if ci_prob and scale.is_category:
         bar = Line2D([], [], color=GREY, marker="|", markersize=12, linestyle="")
         legend[f"{100 * ci_prob:g}% credible interval"] = bar
     elif ci_prob:
         legend |= band_entry(ci_prob, "a curve")
     if points is not None:
-        colours: Any = "#AAAAAA" if is_chart else GREY
+        colours: Any = "#AAAAAA" if is_centile_chart else GREY
         if levels is not None and points[2:]:
             colours = _colours(levels, points[2])
         legend |= framed_scatter(ax, scale, points[0], points[1], colours)
@@ -185,8 +189,3 @@ def _draw(
 def _colours(levels: pd.Index, of_rows: Any) -> np.ndarray:
     """Give each row the colour of its level, or grey if that is not drawn."""
     return np.array([*COLOURS, GREY])[levels.get_indexer(of_rows)]
-
-
-def _dash(k: int, count: int) -> int:
-    """Give the middle quantile the solid line."""
-    return (k - count // 2) % count

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from bqr.plots._marks import Scale, band, band_entry, line, scatter, unsupported_entry
+from bqr.plots._marks import Scale, band, band_entry, beyond_entry, line, scatter
 from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish, zero_line
 
 
@@ -21,7 +21,7 @@ class ReturnLevels(NamedTuple):
 
 
 class Worm(NamedTuple):
-    """Normal `scores`, how far the z-scores' quantiles are from them, and the limit of chance."""
+    """At some normal `scores`, the z-scores' `deviations` from them, and the `limits` of chance."""
 
     scores: np.ndarray
     deviations: np.ndarray
@@ -50,7 +50,7 @@ def return_levels(
         reach = means.min() - 2 * height, means.max() + 2 * height
         ax.dataLim.intervaly = np.clip(ax.dataLim.intervaly, *reach)
     if any(curve.beyond.any() for curve in curves.values()):
-        legend |= unsupported_entry("beyond the data")
+        legend |= beyond_entry()
     legend |= band_entry(ci_prob, "a level")
     if points is not None:
         legend |= scatter(ax, Scale(periods), *points)

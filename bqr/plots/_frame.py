@@ -11,16 +11,17 @@ from bqr.plots._marks import Scale, scatter, shown_rows
 
 _BULK = (0.05, 0.95)
 _REACH = 0.5
-"""How far the frame reaches past the curves and the bulk of the points, in their heights."""
+"""How far past the curves and the bulk of the points the axis may go, as a share of that span."""
 _LEAST_GAIN = 1.3
 """Points are left out only if they would make the frame this many times as high."""
 _MARK: dict[str, Any] = {"color": "#333333", "linestyle": "", "markersize": 4, "markeredgewidth": 0}
 
 
 def framed_scatter(ax: Axes, scale: Scale, x: Any, y: Any, colours: Any) -> dict[str, Any]:
-    """Do as `scatter` does, but frame the curves drawn so far and the points near them.
+    """Draw the data, and limit the y axis to the curves drawn so far and the points near them.
 
-    Every point is drawn, so wider limits show the rest.
+    Points outside those limits are marked at the edge. They are drawn too, so wider limits show
+    them. The arguments and the result are those of `scatter`.
     """
     curves = ax.dataLim.intervaly.copy()
     legend = scatter(ax, scale, x, y, colours)

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from bqr.plots._marks import require
-from bqr.plots._style import COLOURS, MARKERS, axes, finish, highlighted, plain
+from bqr.plots._style import COLOURS, MARKERS, axes, dodge, finish, highlighted, plain
 
 
 def importance(
@@ -19,7 +19,7 @@ def importance(
     taus = taus[highlighted(len(taus))]
     for k, tau in enumerate(taus):
         rows = table[table["tau"] == tau].set_index("term").loc[names]
-        heights = np.arange(len(names)) + 0.7 * ((k + 0.5) / len(taus) - 0.5)
+        heights = np.arange(len(names)) + 0.7 * dodge(k, len(taus))
         ax.hlines(heights, rows["lower"], rows["upper"], color=COLOURS[k], linewidth=1.2)
         (legend[f"τ = {tau:g}"],) = ax.plot(
             rows["mean"], heights, MARKERS[k], color=COLOURS[k], markersize=3.5

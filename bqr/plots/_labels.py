@@ -39,7 +39,7 @@ def label_ends(ax: Axes, ends: list[End]) -> None:
 
 
 class _Label(Annotation):
-    """Keeps clear of its neighbours at whatever size and scale the axes are drawn."""
+    """A curve's label, which keeps clear of its neighbours however the axes are resized."""
 
     def __init__(self, ends: list[End], rank: int) -> None:
         x, y, tau, colour = ends[rank]

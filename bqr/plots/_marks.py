@@ -1,5 +1,6 @@
 """What several plots draw: an axis of any kind of input, the data's points, and a credible band."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +22,9 @@ _MOST_TICKS = 25
 _SLANTED: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
 _BAND_OPACITY = 0.2
 _RUG_HEIGHT = 0.025
-_UNSUPPORTED: dict[str, Any] = {"alpha": 0.5, "linestyle": (0, (2, 1.5))}
+_FAINT: dict[str, Any] = {"alpha": 0.5, "linestyle": (0, (2, 1.5))}
 _SEED = 5_407_919
-"""Not a seed that people use, or the jitter would echo the inputs of their simulated data."""
+"""An unusual seed, so that the jitter is not correlated with a user's simulated inputs."""
 
 
 class Scale:
@@ -56,7 +57,7 @@ class Scale:
             axis.set_major_locator(locator)
             axis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=self._zone))
         elif self.is_category:
-            ticks = np.arange(0, len(self.levels), -(-len(self.levels) // _MOST_TICKS))
+            ticks = np.arange(0, len(self.levels), math.ceil(len(self.levels) / _MOST_TICKS))
             labels = [plain(level) for level in self.levels[ticks]]
             axis.set_ticks(ticks, labels, **_SLANTED if sum(map(len, labels)) > 50 else {})
         return f"{name} (days)" if self.is_duration else name
@@ -124,7 +125,7 @@ def rug_marks(ax: Axes, scale: Scale, x: Any, colours: Any) -> dict[str, Any]:
 
 
 def _colour(colours: np.ndarray) -> Any:
-    """Give one colour where that will do, since many are slow to draw."""
+    """Return one colour if all rows have the same, since an array of colours is slow to draw."""
     return colours if len(set(colours)) > 1 else next(iter(colours), GREY)
 
 
@@ -132,7 +133,8 @@ def _censored(
     ax: Axes, at: np.ndarray, low: np.ndarray, high: np.ndarray, colours: np.ndarray
 ) -> dict[str, Any]:
     """Draw a hollow triangle that points to where y lies, or a line between two ends."""
-    legend, (size, opacity) = {}, (18, 0.7) if len(at) < 1000 else (7, 0.35)
+    legend = {}
+    size, opacity = (18, 0.7) if len(at) < 1000 else (7, 0.35)
     for side, marker, end, other in (("above", "^", low, high), ("below", "v", high, low)):
         if (rows := np.isinf(other) & np.isfinite(end)).any():
             style: dict[str, Any] = {"marker": marker, "facecolors": "none", "linewidths": 0.6}
@@ -148,24 +150,24 @@ def _censored(
     return legend
 
 
-def line(ax: Axes, x: Any, y: np.ndarray, unsupported: Any, **style: Any) -> Line2D:
-    """Draw a curve, faint and hollow at the points that are `unsupported`."""
-    if not np.any(unsupported):
+def line(ax: Axes, x: Any, y: np.ndarray, is_beyond: Any, **style: Any) -> Line2D:
+    """Draw a curve, faint or hollow at the points where it is beyond the data."""
+    if not np.any(is_beyond):
         return ax.plot(x, y, **style)[0]
-    (drawn,) = ax.plot(x, np.where(unsupported, np.nan, y), **style)
+    (drawn,) = ax.plot(x, np.where(is_beyond, np.nan, y), **style)
     # With the neighbours, so that the two parts meet.
-    joined = unsupported | np.r_[unsupported[1:], False] | np.r_[False, unsupported[:-1]]
+    joined = is_beyond | np.r_[is_beyond[1:], False] | np.r_[False, is_beyond[:-1]]
     if style.get("linestyle") == "":
-        ax.plot(x, np.where(unsupported, y, np.nan), **style, markerfacecolor="none")
+        ax.plot(x, np.where(is_beyond, y, np.nan), **style, markerfacecolor="none")
     else:
-        ax.plot(x, np.where(joined, y, np.nan), **style | _UNSUPPORTED, markerfacecolor="none")
+        ax.plot(x, np.where(joined, y, np.nan), **style | _FAINT, markerfacecolor="none")
     return drawn
 
 
-def unsupported_entry(label: str, *, is_point: bool = False) -> dict[str, Any]:
+def beyond_entry(*, is_point: bool = False) -> dict[str, Any]:
     """Make the legend entry for the faint part of a `line`."""
     hollow: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": ""}
-    return {label: Line2D([], [], color="black", **(hollow if is_point else _UNSUPPORTED))}
+    return {"beyond the data": Line2D([], [], color="black", **(hollow if is_point else _FAINT))}
 
 
 def band(ax: Axes, x: Any, lower: Any, upper: Any, colour: str, step: Any = None) -> None:

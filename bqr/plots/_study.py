@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from bqr._errors import unknown
-from bqr.plots._style import COLOURS, GREY, MARKERS, axes, finish
+from bqr.plots._style import GREY, axes, colour_and_marker, finish
 
 _MEASURES = {
     "coverage": "coverage of the truth",
@@ -28,12 +28,13 @@ def plot_study(table: pd.DataFrame, measure: str, ci_prob: float, ax: Axes | Non
     # The levels are evenly spaced, since 0.01 and 0.05 would otherwise overlap.
     offsets = np.linspace(-0.25, 0.25, len(models) + 2)[1:-1]
     for k, (name, rows) in enumerate(models):
+        colour, marker = colour_and_marker(k)
         legend[str(name)] = ax.errorbar(
             np.arange(len(rows)) + offsets[k],
             rows[measure].to_numpy(),
             2 * rows[f"{measure}_se"].to_numpy(),
-            color=COLOURS[k % len(COLOURS)],
-            marker=MARKERS[(k + k // len(COLOURS)) % len(MARKERS)],
+            color=colour,
+            marker=marker,
             linestyle="none",
             capsize=3,
         )

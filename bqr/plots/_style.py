@@ -54,6 +54,16 @@ def highlighted(count: int) -> np.ndarray:
     return np.round(np.linspace(0, count - 1, 5)).astype(int)
 
 
+def dodge(k: int, count: int) -> float:
+    """Return the offset of the k-th of some marks that stand side by side, between −½ and ½."""
+    return (k + 0.5) / count - 0.5
+
+
+def colour_and_marker(k: int) -> tuple[str, str]:
+    """Style the k-th of many series. Each time that the colours run out, the markers shift."""
+    return COLOURS[k % len(COLOURS)], MARKERS[(k + k // len(COLOURS)) % len(MARKERS)]
+
+
 def finish(
     ax: Axes, xlabel: str, ylabel: str, title: str, legend: Mapping[str, Any], *, full: bool = False
 ) -> Axes:

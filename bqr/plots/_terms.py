@@ -14,17 +14,17 @@ from bqr.plots._panels import Panels, are_several
 from bqr.plots._style import (
     COLOURS,
     GREY,
-    MARKERS,
     add_legend,
     axes,
+    colour_and_marker,
     finish,
     plain,
     swatch,
     zero_line,
 )
 
-_MEAN: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2}
-_MEAN_LIMITS: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0}
+_LEAST_SQUARES: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2}
+_LEAST_SQUARES_LIMITS: dict[str, Any] = {"linestyle": ":", "linewidth": 1.0}
 
 
 def coefficients(
@@ -58,29 +58,29 @@ def coefficients(
     """
     require(table, ["term", "tau", "mean", "lower", "upper"])
     blocks = {str(term): rows for term, rows in table.groupby("term", sort=False, observed=True)}
-    has_mean = table["tau"].isna().any()
+    has_least_squares = table["tau"].isna().any()
     if panels is None:
-        panels = ax is None and len(blocks) > (1 if has_mean else len(COLOURS))
+        panels = ax is None and len(blocks) > (1 if has_least_squares else len(COLOURS))
     is_split = panels or are_several(ax)
-    mean_colour = COLOURS[1] if is_split or len(blocks) == 1 else GREY
+    least_squares_colour = COLOURS[1] if is_split or len(blocks) == 1 else GREY
     shared = band_entry(ci_prob, "a coefficient")
-    if has_mean:
-        shared["least squares"] = Line2D([], [], color=mean_colour, **_MEAN)
-        limits = Line2D([], [], color=mean_colour, **_MEAN_LIMITS)
+    if has_least_squares:
+        shared["least squares"] = Line2D([], [], color=least_squares_colour, **_LEAST_SQUARES)
+        limits = Line2D([], [], color=least_squares_colour, **_LEAST_SQUARES_LIMITS)
         shared[f"its {100 * ci_prob:g}% confidence interval"] = limits
     if is_split:
         grid = Panels(ax, len(blocks), (2.5, 2.0))
         for panel, rows in zip(grid.axes, blocks.values(), strict=True):
-            drawn = _coefficient(panel, rows, 0, mean_colour)
-            _frame(panel, rows)
+            drawn = _coefficient(panel, rows, 0, least_squares_colour)
+            _set_limits(panel, rows)
         legend = {"quantile regression": drawn} | shared
         return grid.finish(list(blocks), "quantile level τ", "coefficient", title, legend)
     ax = axes(ax)
     legend = {
-        term: _coefficient(ax, rows, k, mean_colour if len(blocks) == 1 else None)
+        term: _coefficient(ax, rows, k, least_squares_colour if len(blocks) == 1 else None)
         for k, (term, rows) in enumerate(blocks.items())
     }
-    _frame(ax, table)
+    _set_limits(ax, table)
     return finish(ax, "quantile level τ", "coefficient", title, legend | shared)
 
 
@@ -92,25 +92,27 @@ def against_levels(table: pd.DataFrame, ci_prob: float, title: str, ax: Axes | N
     return finish(ax, "quantile level τ", "", title, legend)
 
 
-def _coefficient(ax: Axes, rows: pd.DataFrame, k: int, mean_colour: str | None) -> Line2D:
-    """Draw the k-th coefficient. Each time that the colours run out, the markers shift by one."""
-    colour, marker = COLOURS[k % len(COLOURS)], MARKERS[(k + k // len(COLOURS)) % len(MARKERS)]
+def _coefficient(ax: Axes, rows: pd.DataFrame, k: int, least_squares_colour: str | None) -> Line2D:
+    """Draw the k-th coefficient against τ, and any least-squares estimate as level lines."""
+    colour, marker = colour_and_marker(k)
     figures = rows.sort_values("tau")[["tau", "mean", "lower", "upper"]].to_numpy(dtype=float)
-    is_mean = np.isnan(figures[:, 0])
-    taus, mean, lower, upper = figures[~is_mean].T
+    is_least_squares = np.isnan(figures[:, 0])
+    taus, mean, lower, upper = figures[~is_least_squares].T
     if len(taus) > 1:
         band(ax, taus, lower, upper, colour)
     else:
         ax.vlines(taus, lower, upper, color=colour, linewidth=8, alpha=0.25)
     every = 1 + len(taus) // 26
     (drawn,) = ax.plot(taus, mean, color=colour, marker=marker, markersize=3.5, markevery=every)
-    for row in figures[is_mean, 1:]:
-        for height, style in zip(row, (_MEAN, _MEAN_LIMITS, _MEAN_LIMITS), strict=True):
-            ax.plot([0, 1], [height, height], color=mean_colour or colour, **style)
+    for row in figures[is_least_squares, 1:]:
+        for height, style in zip(
+            row, (_LEAST_SQUARES, _LEAST_SQUARES_LIMITS, _LEAST_SQUARES_LIMITS), strict=True
+        ):
+            ax.plot([0, 1], [height, height], color=least_squares_colour or colour, **style)
     return drawn
 
 
-def _frame(ax: Axes, rows: pd.DataFrame) -> None:
+def _set_limits(ax: Axes, rows: pd.DataFrame) -> None:
     if rows["lower"].min() < 0 < rows["upper"].max():
         zero_line(ax)
     ax.set_xlim(0, 1)

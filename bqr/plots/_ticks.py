@@ -9,7 +9,7 @@ from bqr._data.expressions import Expression
 from bqr._data.transform import Transform
 
 _LEAST_GAP = 0.08
-"""Between two ticks, as a share of the axis."""
+"""The least distance between two ticks, as a share of the axis."""
 _POWERS = 10.0 ** np.arange(15, -16, -1)
 
 
@@ -21,7 +21,7 @@ def tick_in_data_units(axis: Any, drawn: Expression, prefix: str = "") -> None:
 
 
 class _RoundValues(Locator):
-    """Takes even steps if they look about even, or else the roundest values that have room."""
+    """Ticks at equal steps of the data if those look about even, or else at the roundest values."""
 
     def __init__(self, drawn: Expression) -> None:
         self._drawn = drawn
@@ -62,6 +62,8 @@ class _RoundValues(Locator):
 
 
 class _Values(Formatter):
+    """Labels each tick with the value of the data there."""
+
     def __init__(self, drawn: Expression, prefix: str) -> None:
         self._drawn, self._prefix = drawn, prefix
 

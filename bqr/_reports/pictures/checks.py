@@ -10,10 +10,10 @@ from scipy.special import ndtr, ndtri
 from bqr import plots
 from bqr._likelihoods.noise import normal_score
 from bqr._posterior.response_forecast import logits_between
+from bqr._reports.arguments import check_probability, require_law
+from bqr._reports.binomial_tests import Indicators
+from bqr._reports.calibration import BinnedRows, describe_bins
 from bqr._reports.forecasts import of_y, part_way
-from bqr._reports.prediction import check_probability, require_law
-from bqr._reports.shares import Marks
-from bqr._reports.tallies import Binned, describe_bins
 from bqr.plots._distribution import Worm, worm
 from bqr.plots._style import COLOURS
 
@@ -39,7 +39,7 @@ def draw_bounds(taus: np.ndarray, bounds: list[np.ndarray], title: str, ax: Any)
     return plots.trace(traces, ylabel="lower bound − final value", title=title, ax=ax)
 
 
-def draw_worms(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
+def draw_worms(binned: BinnedRows, ci_prob: float, title: str, ax: Any) -> Axes:
     """Draw, for each bin, the quantiles of the z-scores less those of a standard normal.
 
     A worm goes as far out as two of its rows are expected to lie beyond.
@@ -56,7 +56,7 @@ def draw_worms(binned: Binned, ci_prob: float, title: str, ax: Any) -> Axes:
     shares = np.random.default_rng([posterior.seed, 3]).uniform(1e-12, 1, len(counts))
     z = normal_score(part_way(logits_between(of_y(posterior, frame), frame, bounds), shares))
     p, below = ndtr(_SCORES), z < _SCORES[:, None]
-    tally = Marks(p, below, np.zeros_like(below), counts, sampling).tally(codes)
+    tally = Indicators(p, below, np.zeros_like(below), counts, sampling).tally(codes)
     density = np.exp(-0.5 * _SCORES**2) / np.sqrt(2 * np.pi)
     worms: dict[str, Worm] = {}
     for code, (rows, trials) in enumerate(zip(tally.rows, tally.trials.T, strict=True)):

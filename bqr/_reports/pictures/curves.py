@@ -10,11 +10,12 @@ from matplotlib.axes import Axes
 from bqr import plots
 from bqr._data.variables import Variable
 from bqr._errors import unknown
+from bqr._reports.arguments import level_to_plot
 from bqr._reports.pictures.context import PlotContext, beyond_note, mesh
 from bqr._reports.pictures.data_points import DataPoints
 from bqr._reports.pictures.held import Held, hold, is_nested
 from bqr._reports.pictures.units import LOG_LINK, log_axis
-from bqr._reports.prediction import Curves, level_to_plot
+from bqr._reports.prediction import Curves
 from bqr._reports.ranking import axis_input
 from bqr._reports.slopes import Slopes
 from bqr.plots._curves import check_levels_of_by

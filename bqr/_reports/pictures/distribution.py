@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from bqr import plots
 from bqr._data.variables import Variable
 from bqr._errors import listing, unknown
+from bqr._reports.arguments import require_law
 from bqr._reports.inputs import Values, describe_values
 from bqr._reports.pictures.context import PlotContext, beyond_note
 from bqr._reports.pictures.data_points import DataPoints
 from bqr._reports.pictures.held import hold
-from bqr._reports.prediction import require_law
 from bqr._reports.ranking import axis_input
 from bqr.plots._distribution import ReturnLevels, return_levels
 from bqr.plots._style import COLOURS

@@ -9,12 +9,12 @@ from scipy.spatial import KDTree
 from bqr import plots
 from bqr._data.variables import Variable
 from bqr._errors import listing
+from bqr._reports.arguments import level_to_plot
 from bqr._reports.inputs import Values, find_input
 from bqr._reports.pictures.context import PlotContext, beyond_note, mesh
 from bqr._reports.pictures.data_points import DataPoints
 from bqr._reports.pictures.held import hold
 from bqr._reports.pictures.units import log_axis
-from bqr._reports.prediction import level_to_plot
 from bqr._reports.ranking import curved_inputs, ranked_terms
 from bqr._reports.slices import Slicer
 

@@ -12,7 +12,7 @@ from bqr._data.expressions import Expression
 from bqr._data.link import Link
 from bqr._data.rows import Rows
 from bqr._data.transform import Transform
-from bqr._reports.prediction import transform_for
+from bqr._reports.arguments import transform_for
 from bqr._terms.design import Design
 from bqr.plots._style import plain
 from bqr.plots._ticks import tick_in_data_units
@@ -22,7 +22,10 @@ _LOGS = ("log", "log2", "log10")
 
 
 class Units(NamedTuple):
-    """An axis whose coordinate is `drawn`. With `is_ratio`, it is a difference of logarithms."""
+    """The units of an axis whose coordinate is `drawn`, a function of one column.
+
+    With `is_ratio` the coordinate is a difference of logarithms, and is ticked as a factor.
+    """
 
     drawn: Expression
     is_ratio: bool = False
@@ -38,7 +41,7 @@ class Units(NamedTuple):
         return self.drawn.operation in _LOGS and self.drawn.operands == (Expression(self.name),)
 
     def of_differences(self) -> "Units | None":
-        """Return the units of a difference of two coordinates. Only logarithms have any."""
+        """Return the units of a difference of two coordinates, which exist only for logarithms."""
         return Units(self.drawn, is_ratio=True) if self.is_log else None
 
     def mark(self, axis: Any) -> None:

@@ -39,24 +39,24 @@ def gross_outliers(residuals: np.ndarray, tau: float, rows: Rows) -> list[str]:
     """Find residuals that inflate the paper's σ, which is their mean pinball loss."""
     sizes = np.abs(residuals)
     # Rows on the curve say nothing of the noise's size, and ties can put most rows there.
-    off = sizes[sizes > 0.05 * rows.scale]
-    bulk = sizes if len(off) < 10 or 2 * len(off) > len(sizes) else off
+    off_curve = sizes[sizes > 0.05 * rows.scale]
+    bulk = sizes if len(off_curve) < 10 or 2 * len(off_curve) > len(sizes) else off_curve
     rank = int(0.9 * (len(bulk) - 1))
-    # A curve that threads most rows leaves ordinary noise looking huge, so y's own sd is a floor.
-    fence = max(_GROSS * np.partition(bulk, rank)[rank], rows.scale)
+    # If a curve passes through most rows, ordinary noise looks huge. So y's own sd is a floor.
+    limit = max(_GROSS * np.partition(bulk, rank)[rank], rows.scale)
     worst = int(sizes.argmax())
-    if sizes[worst] <= fence:
+    if sizes[worst] <= limit:
         return []
-    whole, tamed = (
-        rows.counts @ pinball(r, tau) for r in (residuals, np.clip(residuals, -fence, fence))
+    loss, winsorised = (
+        rows.counts @ pinball(r, tau) for r in (residuals, np.clip(residuals, -limit, limit))
     )
-    if whole < _MOST_INFLATION * tamed:
+    if loss < _MOST_INFLATION * winsorised:
         return []
-    count = np.count_nonzero(sizes > fence)
-    who = "A gross outlier inflates" if count == 1 else f"{count:,} gross outliers inflate"
+    count = np.count_nonzero(sizes > limit)
+    subject = "A gross outlier inflates" if count == 1 else f"{count:,} gross outliers inflate"
     return [
-        f"{who} σ about {whole / tamed:,.1f} times at τ = {tau:g}, which flattens the curves and "
-        f"widens the bands. The worst is {rows.y[worst]:g}, in the row with index "
+        f"{subject} σ about {loss / winsorised:,.1f} times at τ = {tau:g}, which flattens the "
+        f"curves and widens the bands. The worst is {rows.y[worst]:g}, in the row with index "
         f"{rows.table.index[worst]}. Correct it if it is a mistake, or use calibrate=True, "
         f"which resists outliers."
     ]

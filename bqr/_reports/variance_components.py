@@ -8,7 +8,10 @@ from bqr._terms.group_variances import describe_population
 
 
 def variance_components(posterior: Posterior) -> pd.DataFrame:
-    """Tabulate those of the median and of log s or, with no law, those of each quantile."""
+    """Tabulate the groups' sds and correlations, in the median and in log s.
+
+    The paper's model has neither curve, and gives those of each quantile.
+    """
     if not any(term.takes_new_levels for term in posterior.design.terms):
         raise ValueError("The formula has no group term, such as (1 | g) or (x | g). Add one.")
     if law := posterior.law:
