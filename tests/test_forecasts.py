@@ -126,6 +126,23 @@ def test_a_heavy_tail_is_not_exponentiated(response, link):
     assert 0.7 < fit.simulate(draws=1000, random_seed=0, scale="response").mean() / y.mean() < 1.6
 
 
+@pytest.mark.parametrize("law", [stats.gamma(1), stats.lognorm(1)], ids=["gamma", "lognormal"])
+def test_far_levels_under_a_log_link_follow_the_tail_of_y(law):
+    y, levels = law.ppf((np.arange(1000) + 0.5) / 1000), [0.999, 0.99999]
+    fit = bqr.Model("y ~ 1", {"y": y}, [0.5], link="log").fit(random_seed=0)
+    ends = fit.predict({"y": [0]}, quantiles=levels)["mean"].to_numpy()
+    np.testing.assert_allclose(ends, law.ppf(levels), rtol=0.25)
+    np.testing.assert_allclose(fit.centile({"y": ends})["z"], stats.norm.ppf(levels), atol=1e-6)
+
+
+def test_a_slow_drift_does_not_make_the_tail_under_a_log_link_heavy():
+    z = 0.2 * autoregression(1, 3000, 0.995) + 0.98 * np.random.default_rng(0).normal(size=3000)
+    table = {"t": np.arange(3000), "y": stats.expon.ppf(stats.norm.cdf(z))}
+    fit = bqr.Model("y ~ 1", table, [0.5], serial="t", link="log").fit(random_seed=0)
+    far = fit.predict({"t": [0]}, quantiles=0.9999)["mean"].item()
+    assert 1 / 2 < far / stats.expon.ppf(0.9999) < 2
+
+
 @pytest.mark.parametrize("memory", [MEMORY, -0.6])
 def test_a_total_over_a_series_has_the_variance_of_its_autoregression(memory):
     table, t = {"t": np.arange(1500), "y": autoregression(5, 1500, memory)}, np.arange(14)

@@ -275,3 +275,18 @@ def test_a_description_that_lacks_a_part_is_refused(file):
         root["bqr"].attrs["description_crc32"] = zlib.crc32(text)
     with pytest.raises(ValueError, match=r"damaged.*scale"):
         bqr.load(file)
+
+
+def test_the_ladder_of_many_groups_is_stored_without_its_negligible_covariances(tmp_path):
+    rng, g = np.random.default_rng(0), np.arange(1500) // 3
+    x = rng.uniform(size=len(g))
+    table = {"x": x, "g": g, "y": x + rng.normal(size=500)[g] + rng.normal(size=len(g))}
+    fit = bqr.Model("y ~ gp(x) + (1 | g)", table, [0.5]).fit(random_seed=0)
+    fit.save(tmp_path / "fit.nc", include_data=False)
+    with h5py.File(tmp_path / "fit.nc") as file:
+        assert file["bqr/curves.ladder.weights.own"].shape[1] == 500
+        cross = file.get("bqr/curves.ladder.weights.cross")
+        assert cross is None or cross.shape[-1] < file["bqr/curves.weights.root"].shape[1] / 2
+    new = {"x": 0.5, "g": [0, 499]}
+    ends = [own.prediction_interval(new, 0.1, 0.9) for own in (fit, bqr.load(tmp_path / "fit.nc"))]
+    pd.testing.assert_frame_equal(*ends)

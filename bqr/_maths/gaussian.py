@@ -153,13 +153,13 @@ class Gaussian:
         cross, own = np.dstack([self.cross, other.cross]), np.dstack([self.own, other.own])
         return Gaussian(self.mean + other.mean, root, cross, own)
 
-    def compressed(self) -> "Gaussian":
+    def compressed(self, from_size: int | None = None) -> "Gaussian":
         """Turn the shared normals so that few of them move the groups, and drop the rest's `cross`.
 
         Of G groups, each owes about 1/G of its variance to any one shared normal. So this keeps the
         memory in proportion to G alone, and changes no group's sd by more than about 0.5%.
         """
-        if self.cross.size < _FEW_VALUES:
+        if self.cross.size < (from_size or _FEW_VALUES):
             return self
         white = flatten(self.cross / np.sqrt(row_norms(self.own))[..., None])
         shares, axes = np.linalg.eigh(white.T @ white / len(white))

@@ -18,7 +18,7 @@ from bqr._likelihoods.noise import normal_score
 from bqr._likelihoods.observations import Observations
 from bqr._posterior.correlation import NoiseCorrelation, learn_correlation, runs_of
 from bqr._posterior.forecast import Forecast
-from bqr._posterior.ladder import Ladder, Rungs, fit_rungs
+from bqr._posterior.ladder import Ladder, LadderLevels, fit_ladder
 from bqr._posterior.lazy import Lazy
 from bqr._posterior.population_scale import learn_population_scale
 from bqr._posterior.posterior import Posterior
@@ -37,7 +37,7 @@ def completed(posterior: Posterior, prepared: Preparation, rows: Rows, at_once: 
     if prepared.second is None:
         return posterior
     posterior = replace(
-        posterior, ladder=Ladder(partial(fit_rungs, prepared.second, posterior.taus))
+        posterior, ladder=Ladder(partial(fit_ladder, prepared.second, posterior.taus))
     )
     if dependence := prepared.first.dependence:
         learn = partial(_correlation, posterior, rows, dependence.fitter.factors)
@@ -64,7 +64,9 @@ def completed_from_file(
     if rows is None or posterior.law is None:
         return posterior
     if not posterior.has_groups:
-        posterior = replace(posterior, ladder=Ladder(partial(_saved_rungs, posterior, rows, theta)))
+        posterior = replace(
+            posterior, ladder=Ladder(partial(_saved_ladder, posterior, rows, theta))
+        )
     if not rows.sampling.is_dependent:
         return replace(posterior, dependent_on={})
     return replace(posterior, correlation=Lazy(partial(_saved_correlation, posterior, rows)))
@@ -101,7 +103,7 @@ def _saved_stage(posterior: Posterior, rows: Rows) -> tuple[DistributionModel, O
     return model, Observations(design, response, source)
 
 
-def _saved_rungs(posterior: Posterior, rows: Rows, theta: dict[str, float]) -> Rungs:
+def _saved_ladder(posterior: Posterior, rows: Rows, theta: dict[str, float]) -> LadderLevels:
     (model, data), law = _saved_stage(posterior, rows), posterior.law
     assert law is not None
     logs = {
@@ -110,7 +112,7 @@ def _saved_rungs(posterior: Posterior, rows: Rows, theta: dict[str, float]) -> R
     dependence = (
         measure(correlation_fitter(model, data), law) if rows.sampling.is_dependent else None
     )
-    return fit_rungs(SecondStage(law, model, logs, data, dependence), posterior.taus)
+    return fit_ladder(SecondStage(law, model, logs, data, dependence), posterior.taus)
 
 
 def _saved_correlation(posterior: Posterior, rows: Rows) -> NoiseCorrelation:

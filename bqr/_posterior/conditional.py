@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bqr._likelihoods.noise import Noise, normal_score, unwarp
-from bqr._posterior.tails import Tails
+from bqr._posterior.tails import Tails, WeibullTail
 
 _LEAST_GAP = 1e-100
 _MOST_STRETCH = 4.0
@@ -24,7 +24,7 @@ class Conditional(NamedTuple):
     """`s` and `k` have the shape (rows, draws), and `fitted` ascends along (τ, rows, draws).
 
     Past the outer quantiles, y has the slope in e that it has in the outer half of that side, or
-    goes on straight as `tails` says. A fit with no ladder has no `tails`, and the slope s.
+    a Weibull tail, as `tails` says. A fit with no ladder has no `tails`, and the slope s.
     """
 
     fitted_logits: np.ndarray
@@ -36,33 +36,33 @@ class Conditional(NamedTuple):
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Return (levels, rows, draws), for levels of that shape or of (levels, rows or 1)."""
-        if logits.ndim == 2 and logits.shape[1] == 1 and self.s.shape[1] > 1:
-            values, logits = self._shared_quantiles(logits[:, 0]), logits[..., None]
-        else:
-            logits = logits[..., None] if logits.ndim == 2 else logits
-            passed = self.fitted_logits.searchsorted(logits, "right")
-            e_start, y_start, slope = self._segments(passed)
-            values = y_start + slope * (unwarp(self.noises.invert(logits), self.k) - e_start)
-        for end in self._straight_ends():
-            past = logits - self.fitted_logits[end]
-            if (is_past := past > 0 if end else past < 0).any():
-                values = np.where(is_past, self.fitted[end] + self._straight(end) * past, values)
+        values = self._warped_quantiles(logits)
+        logits = logits[..., None] if logits.ndim == 2 else logits
+        for end, side in self._weibull_sides():
+            if (is_past := side * (logits - self.fitted_logits[end]) > 0).any():
+                values = np.where(is_past, self._weibull_tail(end, side).quantiles(logits), values)
         return values
 
     def logits(self, y: np.ndarray) -> np.ndarray:
         """Return logit P(Y ≤ y) as (rows, draws), for a finite y in each row."""
-        passed = (self.fitted <= y[:, None]).sum(axis=0)
-        e_start, y_start, slope = self._segments(passed)
-        logits = self.noises.logits(e_start + (y[:, None] - y_start) / slope, self.k)
-        for end in self._straight_ends():
-            past = y[:, None] - self.fitted[end]
-            if (is_past := past > 0 if end else past < 0).any():
-                straight = self.fitted_logits[end] + past / self._straight(end)
-                logits = np.where(is_past, straight, logits)
+        y = y[:, None]
+        e_start, y_start, slope = self._segments((self.fitted <= y).sum(axis=0))
+        logits = self.noises.logits(e_start + (y - y_start) / slope, self.k)
+        for end, side in self._weibull_sides():
+            if (is_past := side * (y - self.fitted[end]) > 0).any():
+                logits = np.where(is_past, self._weibull_tail(end, side).logits(y), logits)
         return logits
 
+    def _warped_quantiles(self, logits: np.ndarray) -> np.ndarray:
+        """Do as `quantiles` does, with stage 1's tails."""
+        if logits.ndim == 2 and logits.shape[1] == 1 and self.s.shape[1] > 1:
+            return self._shared_quantiles(logits[:, 0])
+        logits = logits[..., None] if logits.ndim == 2 else logits
+        e_start, y_start, slope = self._segments(self.fitted_logits.searchsorted(logits, "right"))
+        return y_start + slope * (unwarp(self.noises.invert(logits), self.k) - e_start)
+
     def _shared_quantiles(self, logits: np.ndarray) -> np.ndarray:
-        """Do as `quantiles` does, several times faster, for levels that all rows share."""
+        """Do as `_warped_quantiles` does, several times faster, for levels that all rows share."""
         e, outer_slope = cache(self._noise), cache(self._outer_slope)
         values, knots = np.empty((len(logits), *self.s.shape)), self.fitted_logits
         for value, logit, passed in zip(
@@ -105,15 +105,20 @@ class Conditional(NamedTuple):
         chord = np.abs(self.fitted[end] - self.fitted[inner]) / gap
         return np.clip(chord, self.s / _MOST_STRETCH, self.s * _MOST_STRETCH)
 
-    def _straight_ends(self) -> list[int]:
-        return [end for end in _ENDS if self.tails and self.tails[end] is not None]
+    def _weibull_sides(self) -> list[tuple[int, int]]:
+        """List the end and the sign of each side that has a Weibull tail."""
+        sides = zip(_ENDS, (-1, 1), strict=True)
+        return [(end, side) for end, side in sides if self.tails and self.tails[end] is not None]
 
-    def _straight(self, end: int) -> np.ndarray:
-        """Return a straight tail's slope in the logit, which is that of the last unit before it."""
-        assert self.tails is not None
-        outer = self.fitted_logits[end]
-        rise = np.abs(self._noise(outer) - self._noise(outer - (1 if end else -1)))
-        return np.clip(self._outer_slope(end) * rise, _LEAST_GAP, self.tails[end])
+    def _weibull_tail(self, end: int, side: int) -> WeibullTail:
+        steepest = self.tails[end] if self.tails else None
+        assert steepest is not None
+        return WeibullTail.continuing(
+            lambda logits: self._warped_quantiles(logits[:, None]),
+            self.fitted_logits[end],
+            side,
+            steepest,
+        )
 
 
 def ascending(values: np.ndarray) -> np.ndarray:

@@ -236,11 +236,10 @@ class Forecast:
         logits, noises = logit(self.posterior.taus), law.noises(normals)
         posterior, s = self.posterior, np.exp(curves[0])
         if posterior.is_fitted is None:
-            fitted = ascending(fitted)
-        else:
-            # A gap that went as s would undo ``monotone=``.
-            gap = 0.0 if posterior.design.is_monotone else s
-            fitted = around_fitted(fitted, logits, posterior.is_fitted, gap)
+            return Conditional(logits, ascending(fitted), s, curves[1], noises)
+        # A gap that went as s would undo ``monotone=``.
+        gap = 0.0 if posterior.design.is_monotone else s
+        fitted = around_fitted(fitted, logits, posterior.is_fitted, gap)
         return Conditional(logits, fitted, s, curves[1], noises, posterior.tails)
 
     def _standardised(self, y: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from bqr._data.variables import Frame
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.law import Law
 from bqr._maths.gaussian import Gaussian
+from bqr._maths.linalg import with_eigenvalues
 from bqr._maths.precision import flatten
 from bqr._terms.design import Design
 from bqr._terms.kriging import TermCovariance
@@ -107,10 +108,13 @@ class GroupEffects:
 
     @cached_property
     def normal_root(self) -> np.ndarray:
-        """A root of the covariance of a group's weights about √(1 − h²) times its deviation."""
+        """A root of the covariance of a group's weights about √(1 − h²) times its deviation.
+
+        It is the symmetric root, so that draws do not depend on the signs of eigenvectors.
+        """
         between = self.deviations.T @ self.deviations / len(self.deviations)
         variances, axes = np.linalg.eigh(self.within + self.smoothing * between)
-        return axes * np.sqrt(np.maximum(variances, 0))
+        return with_eigenvalues(axes, np.sqrt(np.maximum(variances, 0)))
 
     @cached_property
     def scales(self) -> tuple[np.ndarray, float]:

@@ -25,17 +25,17 @@ from bqr._terms.gap_variances import with_gap_variances
 from bqr._terms.kriging import TermCovariance
 from bqr._terms.prior import Prior
 
-_ROWS_BEYOND, _LEAST_REACH = 10, 0.05
+_ROWS_BEYOND, _WIDEST_TAIL = 10, 0.05
 _SPACING, _MOST_STEPS = 0.5, 6
 """In normal scores, and on each side of the median."""
 _NEAR = 0.4
 """A level within this share of a step from a fitted one is left out."""
-_MOST_VALUES = 2**22
+_MOST_VALUES, _COMPRESSED_FROM = 2**22, 10_000
 _MOST_ITERATIONS = 100
 _LEAST_SEEN, _HELD_VARIANCE = 0.5, 1e-12
 
 
-class Rungs(NamedTuple):
+class LadderLevels(NamedTuple):
     """The posterior at the ladder's levels, as in `GaussianWeights` and `Posterior`."""
 
     taus: np.ndarray
@@ -44,15 +44,15 @@ class Rungs(NamedTuple):
     covariances: list[list[TermCovariance]]
 
 
-class Ladder(Lazy[Rungs]):
-    """The rungs, which are fitted on first use."""
+class Ladder(Lazy[LadderLevels]):
+    """The ladder's levels, which are fitted on first use."""
 
-    def __init__(self, make: Callable[[], Rungs] | None, value: Any = None) -> None:
+    def __init__(self, make: Callable[[], LadderLevels] | None, value: Any = None) -> None:
         super().__init__(make, value)
         self._joined: list[tuple[Weights, Weights]] = []
 
     def joined_to(self, posterior: Posterior, order: np.ndarray) -> Weights:
-        """Return the weights of the fitted levels and of the rungs, in some order."""
+        """Return the weights of the fitted levels and of the ladder's, in some order."""
         for fitted, joined in self._joined:
             if fitted is posterior.weights:
                 return joined
@@ -62,10 +62,10 @@ class Ladder(Lazy[Rungs]):
         return joined
 
 
-def fit_rungs(second: SecondStage, fitted: np.ndarray) -> Rungs:
+def fit_ladder(second: SecondStage, fitted: np.ndarray) -> LadderLevels:
     """Fit the ladder by the default engine. A level that does not converge is left to stage 1."""
     if not len(taus := _levels(second, fitted)):
-        return Rungs(taus, [], [], [])
+        return LadderLevels(taus, [], [], [])
     with blas_threads(second.design.dense_size):
         problems, posed = second.pose(taus)
         posed = [_held_if_hidden(second, own) for own in posed]
@@ -74,26 +74,28 @@ def fit_rungs(second: SecondStage, fitted: np.ndarray) -> Rungs:
         kept = [k for k, guide in enumerate(guides) if guide.converged]
         posed, guides = [posed[k] for k in kept], [guides[k] for k in kept]
         joins = second.joins(posed, guides) if kept else []
-    own = [
-        replace(join.bracket, mean=join.bracket.mean + one.level.prior_mean)
-        for one, join in zip(posed, joins, strict=True)
-    ]
+    own = _compressed(
+        [
+            replace(join.bracket, mean=join.bracket.mean + one.level.prior_mean)
+            for one, join in zip(posed, joins, strict=True)
+        ]
+    )
     covariances = [
         second.covariances(one.problem, g.theta) for one, g in zip(posed, guides, strict=True)
     ]
     if kept:
         means, rows = np.array([q.mean for q in own]), second.rows.data.source.rows
         covariances = with_gap_variances(second.design, rows, means, covariances)
-    return Rungs(taus[kept], own, [join.error for join in joins], covariances)
+    return LadderLevels(taus[kept], own, [join.error for join in joins], covariances)
 
 
 def with_ladder(posterior: Posterior) -> Posterior:
     """Return the posterior at the fitted levels and at the ladder's, if it has one."""
     if posterior.ladder is None or posterior.law is None:
         return posterior
-    rungs, design = posterior.ladder.get(), posterior.design
-    taus = np.append(posterior.taus, rungs.taus)
-    order, covariances = np.argsort(taus), posterior.covariances + rungs.covariances
+    further, design = posterior.ladder.get(), posterior.design
+    taus = np.append(posterior.taus, further.taus)
+    order, covariances = np.argsort(taus), posterior.covariances + further.covariances
     return replace(
         posterior,
         taus=taus[order],
@@ -103,7 +105,7 @@ def with_ladder(posterior: Posterior) -> Posterior:
         law=with_even_skew(posterior.law, design) if design.is_monotone else posterior.law,
         ladder=None,
         is_fitted=order < len(posterior.taus),
-        tails=tails_of(posterior),
+        tails=posterior.tails or tails_of(posterior),
     )
 
 
@@ -114,14 +116,28 @@ def for_levels(posterior: Posterior, levels: np.ndarray) -> Posterior:
 
 
 def _levels(second: SecondStage, fitted: np.ndarray) -> np.ndarray:
-    """Step evenly in the normal score, out to where few rows are left. A large model has fewer."""
-    reach = -ndtri(min(_ROWS_BEYOND / second.rows.data.total, _LEAST_REACH))
+    """Step evenly in the normal score, out to where few rows are left. A large model has fewer.
+
+    Dependent rows count for less, as they do in stage 2, which could not check a level further out.
+    """
+    tail = min(_ROWS_BEYOND / second.rows.data.total, _WIDEST_TAIL)
+    reach = -ndtri(min(tail / min(second.power(tail), 1), _WIDEST_TAIL))
     location, design = second.law.curves[LOCATION], second.design
     values = location.root.size + location.cross.size + design.size * design.dense_size
     steps = max(min(int(np.ceil(reach / _SPACING)), _MOST_STEPS, _MOST_VALUES // (2 * values)), 1)
     scores = reach * np.arange(-steps, steps + 1) / steps
     gaps = np.abs(scores[:, None] - ndtri(fitted)).min(axis=1)
     return ndtr(scores[gaps > _NEAR * reach / steps])
+
+
+def _compressed(levels: list[Gaussian]) -> list[Gaussian]:
+    """Drop the groups' negligible slopes in the shared normals. All levels keep one shape."""
+    levels = [q.compressed(_COMPRESSED_FROM) for q in levels]
+    width = max((q.cross.shape[2] for q in levels), default=0)
+    return [
+        replace(q, cross=np.pad(q.cross, [(0, 0), (0, 0), (0, width - q.cross.shape[2])]))
+        for q in levels
+    ]
 
 
 def _held_if_hidden(second: SecondStage, posed: Posed) -> Posed:
@@ -133,25 +149,25 @@ def _held_if_hidden(second: SecondStage, posed: Posed) -> Posed:
     return posed._replace(problem=replace(posed.problem, prior=prior, theta=prior.start))
 
 
-def _joined(posterior: Posterior, rungs: Rungs, order: np.ndarray) -> Weights:
+def _joined(posterior: Posterior, further: LadderLevels, order: np.ndarray) -> Weights:
     fitted = posterior.weights
-    if not len(rungs.taus):
+    if not len(further.taus):
         return fitted
     if isinstance(fitted, GaussianWeights):
         assert fitted.inherited is not None
-        own, inherited = fitted.own + rungs.own, fitted.inherited + rungs.inherited
-        taus = np.append(fitted.taus, rungs.taus)[order]
+        own, inherited = fitted.own + further.own, fitted.inherited + further.inherited
+        taus = np.append(fitted.taus, further.taus)[order]
         return GaussianWeights(
             taus, [own[k] for k in order], [inherited[k] for k in order], fitted.bridged
         )
-    # Each of the fit's draws gets rungs that share its error in stage 1.
+    # Each of the fit's draws gets further levels that share its error in stage 1.
     assert fitted.normals is not None
     design, shape = posterior.design, fitted.draws.shape[:2]
     rng, normals = np.random.default_rng([posterior.seed, 5]), np.concatenate(fitted.normals)
-    drawn = GaussianWeights(rungs.taus, rungs.own, None).draw(rng, len(normals))
+    drawn = GaussianWeights(further.taus, further.own, None).draw(rng, len(normals))
     draws = drawn.with_groups(np.arange(design.shape[1])).copy()
-    in_groups = rng.standard_normal((len(normals), *rungs.inherited[0].own.shape[::2]))
-    for k, (own_part, error) in enumerate(zip(rungs.own, rungs.inherited, strict=True)):
+    in_groups = rng.standard_normal((len(normals), *further.inherited[0].own.shape[::2]))
+    for k, (own_part, error) in enumerate(zip(further.own, further.inherited, strict=True)):
         draws[:, k] += error.at(normals, in_groups)
         draws[:, k] += own_part.mean - draws[:, k].mean(axis=0)
         if design.is_monotone:

@@ -20,7 +20,7 @@ from bqr._posterior.group_effects import GroupEffects, GroupRows
 from bqr._posterior.lazy import Lazy
 from bqr._posterior.row_map import NewRows, RowMap
 from bqr._posterior.support import Support
-from bqr._posterior.tails import Tails
+from bqr._posterior.tails import Tails, tails_of
 from bqr._posterior.weights import DrawnWeights, GaussianWeights, Weights, bridge_normals
 from bqr._terms.design import Design
 from bqr._terms.kriging import TermCovariance
@@ -135,7 +135,9 @@ class Posterior:
 
     @cached_property
     def _latent(self) -> "Posterior":
-        return replace(self, domain=Domain(), masses=(None, None))
+        # The tails of u depend on the link, which the new domain does not have.
+        tails = self.tails or tails_of(self)
+        return replace(self, domain=Domain(), masses=(None, None), tails=tails)
 
     def mass(self, side: int) -> "Posterior | None":
         """Return the curve behind one side's mass, for the same groups as these curves."""

@@ -25,7 +25,7 @@ from bqr._posterior.quantile_table import QuantileTable
 from bqr._posterior.response_forecast import ResponseForecast, chance_above, inner_logits
 
 _CELLS, _CELLS_PER_ROW = 2**20, 300
-_MOST_SCALE_ERROR, _MOST_IN_A_STRAIGHT_TAIL = 0.5, 0.15
+_MOST_SCALE_ERROR, _MOST_IN_A_WEIBULL_TAIL = 0.5, 0.15
 """Past the ladder the error of s is taken as normal, which can hold only for a small one."""
 _NORMALS = np.random.default_rng(0).permuted(
     np.tile(ndtri((np.arange(400) + 0.5) / 400), (3, 1)), axis=1
@@ -189,8 +189,8 @@ class Predictive:
             [own.variance(posterior.marginal(k)) for k, own in enumerate(self.latent.maps)]
         )
         shares = np.array([np.interp(table.scores, knots, one) for one in np.eye(len(knots))])
-        is_straight = any(side is not None for side in posterior.tails or ())
-        most = _MOST_IN_A_STRAIGHT_TAIL if is_straight else _MOST_SCALE_ERROR
+        is_weibull = any(side is not None for side in posterior.tails or ())
+        most = _MOST_IN_A_WEIBULL_TAIL if is_weibull else _MOST_SCALE_ERROR
         of_scale = np.minimum(
             self.latent.law_maps[LOG_SCALE].variance(law.curves[LOG_SCALE]), most**2
         )

@@ -90,6 +90,11 @@ class SecondStage:
         ]
         return self.design.covariances([(problem.prior, theta, 1.0), *parts])
 
+    def power(self, tau: float) -> float:
+        """Return the power of a quantile's likelihood: what a row is worth, if rows are related."""
+        # Lines have no amplitude to learn, and a tempered loss would only bias their mean outwards.
+        return 1.0 if self.design.is_linear else 1 / self._score.design_effect(tau)
+
     def _posed(self, tau: float) -> Posed:
         sample, total, projected = self.rows.sample, self.rows.data.total, self._projection.at(tau)
         level, counts, c = self._level(tau, projected), sample.block.counts, tau * (1 - tau)
@@ -117,9 +122,7 @@ class SecondStage:
     def _level(self, tau: float, projected: Projected) -> CalibratedLevel:
         """Set σ = c/p."""
         c, counts, noise = tau * (1 - tau), self.rows.sample.block.counts, self.law.noise
-        # Lines have no amplitude to learn, and a tempered loss would only bias their mean outwards.
-        power = 1.0 if self.design.is_linear else 1 / self._score.design_effect(tau)
-        shared = tau, projected.mean, noise, power
+        shared = tau, projected.mean, noise, self.power(tau)
         if self.design.has_line:
             return CalibratedLevel(*shared, c * counts.sum() / (counts @ projected.density))
         nodes = self._projection.skews

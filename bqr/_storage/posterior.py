@@ -12,7 +12,7 @@ from bqr._likelihoods.law import Law
 from bqr._maths.distributions import HalfGIG, InverseGamma, Known, LogDensity
 from bqr._maths.gaussian import Gaussian
 from bqr._posterior.correlation import NoiseCorrelation
-from bqr._posterior.ladder import Ladder, Rungs
+from bqr._posterior.ladder import Ladder, LadderLevels
 from bqr._posterior.lazy import Lazy
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.record import Additive, Digest, Record
@@ -66,26 +66,28 @@ def write_posterior(posterior: Posterior) -> Node:
         "support": posterior.support._asdict(),
         "domain": posterior.domain.to_json(positions),
         "masses": [mass and _write_with_design(mass) for mass in posterior.masses],
-        "ladder": posterior.ladder and _write_rungs(posterior.ladder.get()),
+        "ladder": posterior.ladder and _write_ladder(posterior.ladder.get()),
         "correlation": posterior.correlation and posterior.correlation.get()._asdict(),
         "population_scale": posterior.population_scale and posterior.population_scale.get(),
     }
 
 
-def _write_rungs(rungs: Rungs) -> Node:
+def _write_ladder(further: LadderLevels) -> Node:
     return {
-        "quantiles": rungs.taus.tolist(),
-        "weights": rungs.own and _write_each(rungs.own),
-        "inherited": rungs.inherited and _write_each(rungs.inherited),
-        "reach": _write_covariances(rungs.covariances),
+        "quantiles": further.taus.tolist(),
+        "weights": further.own and _write_each(further.own),
+        "inherited": further.inherited and _write_each(further.inherited),
+        "reach": _write_covariances(further.covariances),
     }
 
 
-def _read_rungs(node: Node) -> Rungs:
+def _read_ladder(node: Node) -> LadderLevels:
     own, inherited = (
         _read_each(node[key]) if node[key] else [] for key in ("weights", "inherited")
     )
-    return Rungs(np.array(node["quantiles"]), own, inherited, _read_covariances(node["reach"]))
+    return LadderLevels(
+        np.array(node["quantiles"]), own, inherited, _read_covariances(node["reach"])
+    )
 
 
 def _write_with_design(posterior: Posterior) -> Node:
@@ -110,7 +112,7 @@ def read_posterior(node: Node, design: Design) -> Posterior:
         domain=Domain.from_json(node["domain"], list(design.variables)),
         masses=(lower, upper),
         population_scale=None if (scale := node["population_scale"]) is None else Lazy(None, scale),
-        ladder=node["ladder"] and Ladder(None, _read_rungs(node["ladder"])),
+        ladder=node["ladder"] and Ladder(None, _read_ladder(node["ladder"])),
         correlation=node["correlation"] and Lazy(None, NoiseCorrelation(**node["correlation"])),
         **{name: node[name] for name in _POSTERIOR},
     )
