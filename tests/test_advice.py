@@ -11,13 +11,17 @@ import bqr
 TAUS = [0.1, 0.5, 0.9]
 
 
-def said(formula, data, quantiles=TAUS):
-    """All the warnings and findings, as one text."""
+def fit_and_warnings(formula, data, quantiles=TAUS):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit = bqr.Model(formula, data, quantiles).fit(random_seed=0)
-    own = [str(w.message) for w in caught if issubclass(w.category, bqr.BqrWarning)]
-    return " ".join([*own, *fit.diagnose()])
+    return fit, [str(w.message) for w in caught if issubclass(w.category, bqr.BqrWarning)]
+
+
+def said(formula, data, quantiles=TAUS):
+    """All the warnings and findings, as one text."""
+    fit, messages = fit_and_warnings(formula, data, quantiles)
+    return " ".join([*messages, *fit.diagnose()])
 
 
 def small_groups(size, seed):
@@ -39,7 +43,7 @@ def rising(curve, seed, rows=20_000, sign=1):
     rng = np.random.default_rng(seed)
     x, direction = rng.uniform(size=rows), "increasing" if sign > 0 else "decreasing"
     data = {"x": x, "y": sign * (curve(x) + 0.3 * rng.normal(size=rows))}
-    return said(f'y ~ gp(x, monotone="{direction}")', data)
+    return " ".join(fit_and_warnings(f'y ~ gp(x, monotone="{direction}")', data)[1])
 
 
 @pytest.mark.parametrize(("seed", "sign"), [(1, 1), (2, 1), (1, -1)])

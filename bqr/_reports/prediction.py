@@ -113,6 +113,32 @@ def curves(
         for own, block in conditioning.blocks(400 * len(levels) * any(posterior.domain.masses)):
             stacked[..., own] = block.bands(levels, each)
         figures = list(stacked)
+    return _on_asked_scale(posterior, levels, figures, flags, transform)
+
+
+def estimates(
+    posterior: Posterior, frame: Frame, rows: int, quantiles: Any, transform: Transform
+) -> Curves:
+    """Return the means of `curves` without their bands, whose draws take most of the time."""
+    if posterior.domain.discrete:
+        # A count's mean is itself an average over its band.
+        return curves(posterior, frame, rows, 0.95, False, quantiles, transform)
+    levels = find_levels(posterior, quantiles, transform)
+    mean = any_levels.means(posterior, frame, rows, levels)
+    figures = [mean, *np.full((3, *mean.shape), np.nan)]
+    return _on_asked_scale(
+        posterior, levels, figures, posterior.extrapolated(frame, rows), transform
+    )
+
+
+def _on_asked_scale(
+    posterior: Posterior,
+    levels: np.ndarray,
+    figures: list[np.ndarray],
+    flags: np.ndarray,
+    transform: Transform,
+) -> Curves:
+    """Flag the quantiles that are beyond the data, and undo any transform of the `figures`."""
     mean, sd, lower, upper = figures
     beyond = posterior.support.excludes(levels, mean)
     if transform.steps:

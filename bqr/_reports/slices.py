@@ -18,7 +18,7 @@ from bqr._reports.inputs import (
     Values,
     find_input,
 )
-from bqr._reports.prediction import Curves, averaged, curves
+from bqr._reports.prediction import Curves, averaged, curves, estimates
 from bqr._reports.slopes import Slopes
 
 
@@ -105,10 +105,11 @@ class Slicer:
         }
         return typical | {variable: values[0] for variable, values in given.items()}
 
-    def bands(self, values: Values, ci_prob: float = 0.95, simultaneous: bool = False) -> Curves:
+    def bands(self, values: Values, ci_prob: float | None, simultaneous: bool = False) -> Curves:
         """Summarise the curves at some rows. A row at which a transform is undefined gives NaN.
 
-        A category that `values` leaves out is averaged over, as in `prediction.read`.
+        A category that `values` leaves out is averaged over, as in `prediction.read`. With no
+        `ci_prob`, only the means are sure to be computed.
         """
         rows = max(map(np.size, values.values()), default=1)
         columns = {v: np.broadcast_to(value, rows) for v, value in values.items()}
@@ -128,7 +129,11 @@ class Slicer:
         count = int(defined.sum())
         posterior, frame = averaged(self.posterior, take(frame, defined), absent_groupings, count)
 
-        options = ci_prob, simultaneous, self.quantiles, self.transform
+        if ci_prob is None and not self.slopes:
+            return estimates(posterior, frame, count, self.quantiles, self.transform).restored(
+                defined
+            )
+        options = 0.95 if ci_prob is None else ci_prob, simultaneous, self.quantiles, self.transform
         if self.slopes:
             numbers = {name: x[defined] for name, x in numbers.items()}
             slopes = self.slopes.averaged_as(posterior)

@@ -27,18 +27,18 @@ def as_python(text: str) -> tuple[list[str], dict[str, str]]:
     Each name becomes a placeholder, so that keywords and odd names are plain columns. Returns the
     sides, and the name that each placeholder stands for.
     """
-    sides = [""]
+    sides: list[list[str]] = [[]]
     names: dict[str, str] = {}
     for token in _TOKEN.finditer(text):
         if name := _name(token):
             placeholder = f"n{len(names)}"
             names[placeholder] = name
-            sides[-1] += f" {placeholder} "
+            sides[-1].append(f" {placeholder} ")
         elif token[0] == "~":
-            sides.append("")
+            sides.append([])
         else:
-            sides[-1] += _IN_PYTHON.get(token[0], token[0])
-    return [side.strip() for side in sides], names
+            sides[-1].append(_IN_PYTHON.get(token[0], token[0]))
+    return ["".join(side).strip() for side in sides], names
 
 
 def find_dot(text: str) -> Dot | None:

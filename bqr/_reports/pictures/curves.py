@@ -51,7 +51,7 @@ def draw_curves(
     if category:
         check_levels_of_by(len(category.levels), in_panels)
     varied, held = _grid(context, [v for v in (along, category) if v], at)
-    bands = slicer.bands(held.joined_to(varied), 0.95 if ci_prob is None else ci_prob, simultaneous)
+    bands = slicer.bands(held.joined_to(varied), ci_prob, simultaneous)
 
     table = pd.DataFrame({n: getattr(bands, n).ravel() for n in ("mean", "lower", "upper")})
     table["tau"] = np.repeat(bands.taus, bands.mean.shape[1])
@@ -105,7 +105,7 @@ def draw_fan(context: PlotContext, x: Any, at: Any, regions: Any, ax: Any) -> Ax
     """Draw the regions between the curves along one input."""
     slicer, along = context.slicer, axis_input(context.posterior, context.rows, x)
     varied, held = _grid(context, [along] if along else [], at)
-    bands = slicer.bands(held.joined_to(varied))
+    bands = slicer.bands(held.joined_to(varied), ci_prob=None)
     data = DataPoints.matching(context, held)
     ax = plots.fan_chart(
         along.restore(varied[along]) if along else ["all rows"],

@@ -19,7 +19,7 @@ from bqr._reports.ranking import curved_inputs, ranked_terms
 from bqr._reports.slices import Slicer
 
 _GRID_SIZE, _COARSE_GRID_SIZE = 80, 32
-"""The coarse grid is for a y with a mass, where each point needs draws."""
+"""The coarse grid is for a y with a mass, at which each point costs far more."""
 _FARTHEST = 0.15
 """A place is hatched if the nearest row is further away than this share of the map's side."""
 
@@ -35,7 +35,7 @@ def draw_surface(context: PlotContext, x: Any, y: Any, tau: Any, at: Any, ax: An
     size = _COARSE_GRID_SIZE if any(context.posterior.domain.masses) else _GRID_SIZE
     grids = {variable: slicer.grid(variable, size) for variable in (up, across)}
     varied = mesh(grids)
-    bands = slicer.bands(held.joined_to(varied))
+    bands = slicer.bands(held.joined_to(varied), ci_prob=None)
 
     is_far = np.isnan(bands.mean[k])
     # A new group, or a held input beyond its range, flags every place and so tells none apart.
