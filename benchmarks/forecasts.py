@@ -2,9 +2,9 @@
 
     python benchmarks/forecasts.py
 
-Both models are fitted once, to the days before July 2015, on the same inputs. Each day of the last
-year is then forecast from the days before it. statsmodels gets splines and harmonics where bqr has
-GPs, and is shown at several orders. A lower interval score is better.
+For each of three years, both models are fitted to the days before its July, on the same inputs.
+Each day of the next year is then forecast from the days before it. statsmodels gets splines and
+harmonics where bqr has GPs, and is shown at several orders. A lower interval score is better.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ PEER_FORMULA = f"{SHARED} + years + cr(temp, df=5, constraints='center') + " + "
     f"np.{wave}({2 * k} * np.pi * year_pos)" for k in range(1, 5) for wave in ("sin", "cos")
 )
 PROBABILITIES, ORDERS, RECENT_DAYS = (0.8, 0.95), (1, 2, 7, 14), 60
+YEARS = 2013, 2014, 2015
 Intervals = dict[float, np.ndarray]
 
 
@@ -75,12 +76,16 @@ def main() -> None:
         christmas=~load["date"].dt.strftime("%m-%d").between("01-03", "12-22"),
         years=(load["date"] - load["date"].min()) / pd.Timedelta(days=365.25),
     )
-    first = int((load["date"] < "2015-07-01").sum())
-    found = {"bqr": by_bqr(load, first)}
-    found |= {f"statsmodels AR({order})": by_statsmodels(load, first, order) for order in ORDERS}
-    y = load["demand"].to_numpy()[first:]
-    table = pd.DataFrame([row for name in found for row in scores(name, found[name], y)])
-    print(table.sort_values("probability", kind="stable").round(3).to_string(index=False))
+    rows = []
+    for year in YEARS:
+        days = load[load["date"] < f"{year + 1}-07-01"]
+        first = int((days["date"] < f"{year}-07-01").sum())
+        found = {"bqr": by_bqr(days, first)}
+        found |= {f"statsmodels AR({p})": by_statsmodels(days, first, p) for p in ORDERS}
+        y = days["demand"].to_numpy()[first:]
+        rows += [{"year": year} | row for name in found for row in scores(name, found[name], y)]
+    table = pd.DataFrame(rows).sort_values(["year", "probability"], kind="stable")
+    print(table.round(3).to_string(index=False))
 
 
 if __name__ == "__main__":

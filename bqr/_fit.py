@@ -300,7 +300,7 @@ class Fit:
             refuse_lazy("wide=", new, remedy="Leave it out, or pass the few rows to print.")
         options = _band_options(new, ci_prob, simultaneous, quantiles, self._transform(scale))
         answer = partial(prediction.predict, self._posterior, **options)
-        if seen := Given.checked(self._posterior, given):
+        if seen := Given.checked(self._posterior, given, new):
             answer = partial(forecasts.predict_given, self._posterior, given=seen, **options)
         return as_wide(self._row_by_row(answer, new), wide)
 
@@ -375,7 +375,7 @@ class Fit:
             lower=lower,
             upper=upper,
             transform=self._transform(scale),
-            given=Given.checked(self._posterior, given),
+            given=Given.checked(self._posterior, given, new),
         )
         return self._row_by_row(answer, new)
 
@@ -404,7 +404,7 @@ class Fit:
             ``beyond``, which flags a y outside the outer fitted curves; ``extrapolated``; and
             ``z``. A ``censored`` row gets the middle of the centiles that it may have.
         """
-        seen = Given.checked(self._posterior, given)
+        seen = Given.checked(self._posterior, given, rows)
         answer = partial(forecasts.centile, self._posterior, ci_prob=ci_prob, given=seen)
         return self._row_by_row(answer, rows)
 
@@ -447,7 +447,7 @@ class Fit:
             self._posterior,
             ci_prob=ci_prob,
             transform=self._transform(scale),
-            given=Given.checked(self._posterior, given),
+            given=Given.checked(self._posterior, given, new),
         )
         return self._row_by_row(answer, new, threshold=threshold)
 
@@ -485,7 +485,7 @@ class Fit:
         """
         refuse_lazy("simulate", new)
         table, seed = self._table(new), self._seed(random_seed)
-        transform, seen = self._transform(scale), Given.checked(self._posterior, given)
+        transform, seen = self._transform(scale), Given.checked(self._posterior, given, new)
         sampling = self._record.rows.sampling if new is None and self._record.rows else None
         with blas_threads(self._posterior.design.dense_size):
             return forecasts.simulate(

@@ -3,6 +3,7 @@
 import gzip
 import io
 import pickle
+import warnings
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -166,6 +167,28 @@ def test_a_cluster_shares_its_noise_and_learns_it_from_given_rows():
     np.testing.assert_allclose(ends[ENDS], true, atol=0.25)
 
 
+def test_a_far_subject_of_skewed_clusters_is_forecast_as_closely_as_a_typical_one():
+    rng, g = np.random.default_rng(12), np.repeat(np.arange(150), 5)
+    table = {"g": g, "y": rng.exponential(size=150)[g] + 0.3 * rng.normal(size=len(g))}
+    fit = bqr.Model("y ~ 1", table, TAUS, cluster="g").fit(random_seed=0)
+    new, heights = {"g": ["typical", "far"]}, np.array([1.0, 4.0])
+    given = {"g": np.repeat(new["g"], 4), "y": np.add.outer(heights, [-0.3, 0, 0, 0.3]).ravel()}
+    true = stats.norm.interval(0.8, heights, 0.3 * 1.25**0.5)
+    np.testing.assert_allclose(fit.prediction_interval(new, given=given)[ENDS].T, true, atol=0.2)
+    assert_paths_agree_with_intervals(fit, new, given=given)
+
+
+def test_clusters_that_start_together_are_forecast_along_their_own_lines():
+    rng, g, t = np.random.default_rng(13), np.repeat(np.arange(100), 6), np.tile(np.arange(6), 100)
+    y = (1 + t) * rng.normal(size=100)[g] + 0.5 * rng.normal(size=len(g))
+    table = pd.DataFrame({"g": g, "t": t, "y": y})
+    fit = bqr.Model("y ~ t", table, TAUS, cluster="g").fit(random_seed=0)
+    ends = fit.prediction_interval(table.query("t == 5"), given=table.query("t < 5"))
+    # The slope on 1 + t is known to 0.5/√55.
+    true = 2 * 1.2816 * 0.5 * (1 + 36 / 55) ** 0.5
+    assert (ends["upper"] - ends["lower"]).mean() == pytest.approx(true, rel=0.2)
+
+
 def test_tomorrow_given_today_is_the_autoregressions_forecast(series, days):
     steps, today = (
         np.array([1, 3, 500]),
@@ -290,6 +313,22 @@ def test_mistakes_with_given_are_named(fan, series, subjects, days, visits):
         series.simulate(days[["y"]][:3])
 
 
+def test_a_given_table_that_bears_on_no_row_is_reported(subjects, series, days, visits):
+    new, given = pd.DataFrame({"t": 4.0, "g": [160, 999]}), visits.query("g in (160, 161)")
+    with pytest.warns(bqr.BqrWarning, match="have '160', '999', and given= has '0160', '0161'"):
+        ends = subjects.prediction_interval(new, given=given.assign(g="0" + given["g"].astype(str)))
+    pd.testing.assert_frame_equal(ends, subjects.prediction_interval(new))
+    with pytest.warns(bqr.BqrWarning, match="lacks its response"):
+        series.predict(days[5:6], given=days[:5].assign(y=np.nan))
+    with warnings.catch_warnings(action="error"):
+        expected = subjects.prediction_interval(new, given=given)
+        as_text = subjects.prediction_interval(new, given=given.astype({"g": str}))
+        lazy = subjects.prediction_interval(dd.from_pandas(new, 2), given=given).compute()
+        subjects.prediction_interval(new, given=given[:0])
+    for found in (as_text, lazy):
+        np.testing.assert_allclose(found[ENDS], expected[ENDS])
+
+
 def test_given_works_on_dask_and_at_the_command_line_with_no_rows(series, days, tmp_path, capsys):
     given, new = days[1500:1520], days[1520:1524][["t"]]
     expected = series.prediction_interval(new, 0.05, 0.95, given=given)
@@ -317,7 +356,7 @@ def test_a_released_file_learns_its_correlation_if_it_has_rows(tmp_path):
 
 
 def test_cross_validation_scores_intervals_and_forecasts_some_steps_ahead(days):
-    model = bqr.Model("y ~ 1", days[:600], TAUS, serial="t")
+    model = bqr.Model("y ~ 1", days[:390], TAUS, serial="t")
     for ahead in (None, 1, 2):
         (found,) = bqr.cross_validate(model, 2, ahead=ahead).intervals().itertuples()
         sd = np.sqrt(1 - MEMORY ** (2 * ahead)) if ahead else 1

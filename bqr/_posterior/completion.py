@@ -16,9 +16,10 @@ from bqr._dependence.measurement import correlation_fitter, measure
 from bqr._likelihoods.distribution import LOCATION, DistributionModel
 from bqr._likelihoods.noise import normal_score
 from bqr._likelihoods.observations import Observations
-from bqr._posterior.correlation import NoiseCorrelation, learn_correlation, runs_of
+from bqr._posterior.correlation import NoiseCorrelation
+from bqr._posterior.correlation_fit import learn_correlation, runs_of
 from bqr._posterior.forecast import Forecast
-from bqr._posterior.ladder import Ladder, LadderLevels, fit_ladder
+from bqr._posterior.ladder import Ladder, LadderLevels, fit_ladder, with_ladder
 from bqr._posterior.lazy import Lazy
 from bqr._posterior.population_scale import learn_population_scale
 from bqr._posterior.posterior import Posterior
@@ -85,14 +86,19 @@ def _correlation(posterior: Posterior, rows: Rows, factors: np.ndarray) -> Noise
         return NoiseCorrelation(factors[:, :0], np.empty((0, 3)), 1.0)
     with blas_threads(posterior.design.dense_size):
         ends = normal_score(logits_between(posterior, rows.frame, np.array(rows.intervals)))
-        block = Forecast(posterior.latent, rows.frame, len(rows.y))
+        block = Forecast(with_ladder(posterior).latent, rows.frame, len(rows.y))
         row_map, rng = block.law_maps[LOCATION], np.random.default_rng(0)
         errors = row_map.apply(
             posterior.law.curves[LOCATION].centred().draw(rng, (_ERROR_DRAWS,)).T
         )
-        errors /= _ERROR_DRAWS**0.5 * QuantileTable.of(block.central).spread[:, None]
-        values = factor_values(row_map.features, factors)
-        return learn_correlation(ends, errors, values, factors, rows.sampling)
+        table, values = QuantileTable.of(block.central), factor_values(row_map.features, factors)
+        errors /= _ERROR_DRAWS**0.5 * table.spread[:, None]
+        # The likelihoods of different scales can be compared only if every row has a density.
+        has_density = not posterior.domain.has_ties and np.array_equal(*ends)
+        learns_scale = has_density and rows.sampling.cluster is not None
+        return learn_correlation(
+            ends, errors, values, factors, rows.sampling, table if learns_scale else None
+        )
 
 
 def _saved_stage(posterior: Posterior, rows: Rows) -> tuple[DistributionModel, Observations]:

@@ -20,17 +20,12 @@ from bqr._data.sampling import Sampling
 from bqr._data.variables import Frame, take
 from bqr._dependence.correlation import factor_values
 from bqr._likelihoods.distribution import LOG_SCALE
+from bqr._posterior import breaks
+from bqr._posterior.correlation import MOST_SCORE
 from bqr._posterior.forecast import Forecast
-from bqr._posterior.gaussian_update import (
-    BREAK_IN_SCALE,
-    CurveError,
-    Solution,
-    break_size,
-    moved_scores,
-    solve,
-)
+from bqr._posterior.gaussian_update import CurveError, Solution, Update, moved_scores, solve
 from bqr._posterior.posterior import Posterior
-from bqr._posterior.predictive import Predictive, Update, predictives
+from bqr._posterior.predictive import Predictive, blocks_of
 from bqr._posterior.quantile_table import SCORES, QuantileTable
 from bqr._posterior.response_forecast import mass_table
 
@@ -41,7 +36,7 @@ _ROWS_A_BATCH, _NEW_ROWS_A_BATCH = 100, 400
 _OPEN = np.array([[-np.inf], [np.inf]])
 
 
-class Evidence(NamedTuple):
+class JoinedRows(NamedTuple):
     """The `frame` and `sampling` of so many `new` rows, and then of given ones with y in `ends`.
 
     With `ahead`, a new row sees only the given rows that are at least so many times before it.
@@ -71,42 +66,50 @@ class Batch(NamedTuple):
 class Conditioning:
     """The update under a posterior `for_forecasts`. It reaches the `touched` new rows."""
 
-    def __init__(self, posterior: Posterior, evidence: Evidence) -> None:
-        self.posterior, self.new = posterior, evidence.new
-        total = evidence.new + evidence.ends.shape[1]
-        units = _units(posterior, evidence, total)
-        pairs = list(_pairs(evidence, units, has_groups=posterior.has_groups))
+    def __init__(self, posterior: Posterior, joined: JoinedRows) -> None:
+        self.posterior, self.new = posterior, joined.new
+        total = joined.new + joined.ends.shape[1]
+        units = _units(posterior, joined, total)
+        pairs = list(_pairs(joined, units, has_groups=posterior.has_groups))
         kept = np.unique(np.concatenate([np.arange(self.new), *(given for _, given in pairs)]))
         self._pairs = [(new, kept.searchsorted(given)) for new, given in pairs]
         self.touched = np.sort(np.concatenate([kept[:0], *(new for new, _ in pairs)]))
-        self.frame, self.sampling = take(evidence.frame, kept), evidence.sampling.take(kept)
+        self.frame, self.sampling = take(joined.frame, kept), joined.sampling.take(kept)
         self.rows, self.units = len(kept), np.unique(units[kept], return_inverse=True)[1]
-        self._ends = np.hstack([np.zeros((2, self.new)), evidence.ends])[:, kept]
-
-    @cached_property
-    def update(self) -> Update:
-        """The update of the `touched` rows."""
-        update = Update.none(self.new)
-        for new, _, latent, noise, masses, level_sd in self.batches():
-            for whole, part in zip(update, (*latent[:4], *noise[4:6]), strict=False):
-                whole[new] = part[: len(new)]
-            update.variance_change[new] += level_sd[: len(new)] ** 2
-            for side, mass in masses.items():
-                update.mass_shifts[side, new] = mass.shift[: len(new)]
-                update.mass_changes[side, new] = mass.variance_change
-        if not self.posterior.has_groups:
-            # The errors that differ by level are then the shared curves', which a few rows leave.
-            update.share[:] = 1
-        return update.take(self.touched)
+        self._ends = np.hstack([np.zeros((2, self.new)), joined.ends])[:, kept]
 
     def blocks(self, width: int = 0) -> Iterator[tuple[np.ndarray, Predictive]]:
         """Yield the `touched` rows, a block at a time."""
-        frame, rows = take(self.frame, self.touched), len(self.touched)
-        for part, block in predictives(self.posterior, frame, rows, self.update, width):
-            yield self.touched[part], block
+        latent, masses = self._updates()
+        for part in blocks_of(self.posterior, len(self.touched), width):
+            rows = self.touched[part]
+            updates = latent.take(rows), {side: own.take(rows) for side, own in masses.items()}
+            yield rows, Predictive(self.posterior, take(self.frame, rows), len(rows), *updates)
+
+    def _updates(self) -> tuple[Update, dict[int, Update]]:
+        """Return the update of u and that of each side's mass, at all the new rows."""
+        latent, masses = Update.none(self.new), {}
+        for batch in self.batches():
+            own, noise = batch.latent.update, batch.noise.update
+            own = own._replace(
+                variance_change=own.variance_change + batch.level_sd[: len(batch.new)] ** 2,
+                score_mean=noise.score_mean,
+                score_sd=noise.score_sd,
+            )
+            latent.put(batch.new, own)
+            for side, mass in batch.masses.items():
+                if side not in masses:
+                    masses[side] = Update.none(self.new)
+                masses[side].put(batch.new, mass.update)
+        if not self.posterior.has_groups:
+            # The errors that differ by level are then the shared curves', which a few rows leave.
+            latent.share[:] = 1
+        return latent, masses
 
     def batches(self) -> Iterator[Batch]:
         """Solve the units, several small ones at a time."""
+        learnt = self.posterior.correlation
+        most_score = learnt.get().most_score if learnt else MOST_SCORE
         for new, given in self._pairs:
             (table, location, log_scale), rows = self._latent, np.append(new, given)
             same, level_sd = self.units[rows, None] == self.units[rows], np.zeros(len(rows))
@@ -119,11 +122,11 @@ class Conditioning:
                 noise, masses = self._with_masses(latent, rows, given, same, correlation)
             else:
                 if (time := self.sampling.time) is not None:
-                    size = break_size(table, ends, covariance, correlation, time[rows], same)
-                    level_sd, of_scale = size * table.spread, size * BREAK_IN_SCALE
+                    size = breaks.break_size(table, ends, covariance, correlation, time[rows], same)
+                    level_sd, of_scale = size * table.spread, size * breaks.LOG_SCALE_SD
                     covariance += np.outer(level_sd, level_sd) * same
                     scales = (log_scale.covariance(rows) + np.outer(of_scale, of_scale)) * same
-                latent = noise = solve(table, ends, covariance, scales, correlation)
+                latent = noise = solve(table, ends, covariance, scales, correlation, most_score)
                 masses = {}
             yield Batch(new, given, latent, noise, masses, level_sd)
 
@@ -136,14 +139,14 @@ class Conditioning:
         correlation: np.ndarray,
     ) -> tuple[Solution, dict[int, Solution]]:
         """Update each mass's groups, and then the noise by the given rows' levels of y."""
-        old, alone = slice(-len(given), None), np.eye(len(rows))
+        alone = np.eye(len(rows))
         masses, above = {}, [np.ones(len(given)), np.zeros(len(given))]
         for side, (table, error, ends) in self._masses.items():
             covariance = error.covariance(rows) * same * self.posterior.has_groups
             masses[side] = solve(table.take(rows), ends[:, given], covariance, None, alone)
-            above[side] = ndtr(-table.take(given).scores_of(-masses[side].shift[None, old])[0])
+            above[side] = ndtr(-table.take(given).scores_of(-masses[side].given_shift[None])[0])
         table, ends = self._latent[0].take(given), self._latent_ends[:, given]
-        inner = ndtr(moved_scores(table, ends, latent.shift[old], latent.log_scale[old]))
+        inner = ndtr(moved_scores(table, ends, latent.given_shift, latent.given_log_scale))
         lower, upper = 1 - above[LOWER], above[LOWER] * above[UPPER]
         levels = lower + (1 - lower - upper) * inner
         levels = np.where(self._in_mass[LOWER][given], [0 * lower, lower], levels)
@@ -170,11 +173,12 @@ class Conditioning:
 
     @cached_property
     def _latent(self) -> tuple[QuantileTable, CurveError, CurveError]:
-        """The distribution of u, and the errors of its median and of log s."""
+        """The distribution of u by working score, and the errors of its median and of log s."""
         posterior, forecast, k = self.posterior, self._forecast, self.posterior.middle
         assert posterior.law is not None
+        table = QuantileTable.of(forecast.central)
         return (
-            QuantileTable.of(forecast.central),
+            posterior.correlation.get().working_table(table) if posterior.correlation else table,
             CurveError(forecast.maps[k], self.frame, posterior.marginal(k)),
             CurveError(forecast.law_maps[LOG_SCALE], self.frame, posterior.law.curves[LOG_SCALE]),
         )
@@ -210,11 +214,11 @@ class Conditioning:
         return found
 
 
-def _units(posterior: Posterior, evidence: Evidence, rows: int) -> np.ndarray:
+def _units(posterior: Posterior, joined: JoinedRows, rows: int) -> np.ndarray:
     """Number the sets of rows that are linked."""
-    labels = [groups.codes(evidence.frame) for groups in posterior.group_effects]
+    labels = [groups.codes(joined.frame) for groups in posterior.group_effects]
     if posterior.correlation is not None:
-        cluster = evidence.sampling.cluster
+        cluster = joined.sampling.cluster
         labels.append(np.zeros(rows, dtype=int) if cluster is None else cluster)
     firsts = []
     for own in labels:
@@ -226,25 +230,25 @@ def _units(posterior: Posterior, evidence: Evidence, rows: int) -> np.ndarray:
 
 
 def _pairs(
-    evidence: Evidence, units: np.ndarray, *, has_groups: bool
+    joined: JoinedRows, units: np.ndarray, *, has_groups: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield batches of new rows, each with the given rows that bear on them."""
-    time, small = evidence.sampling.time, []
+    time, small = joined.sampling.time, []
     order = np.lexsort((np.zeros(len(units)) if time is None else time, units))
     for rows in np.split(order, np.flatnonzero(np.diff(units[order])) + 1):
-        new, given = rows[rows < evidence.new], rows[rows >= evidence.new]
+        new, given = rows[rows < joined.new], rows[rows >= joined.new]
         if not (new.size and given.size):
             continue
-        if evidence.ahead and time is not None:
+        if joined.ahead and time is not None:
             times = np.unique(time[rows])
             for rank in np.unique(times.searchsorted(time[new])):
-                seen = given[time[given] < times[max(rank - evidence.ahead + 1, 0)]]
+                seen = given[time[given] < times[max(rank - joined.ahead + 1, 0)]]
                 if seen.size:
                     yield new[time[new] == times[rank]], seen[-_NEAREST_AHEAD:]
         elif len(rows) <= _ROWS_A_BATCH:
             small.append((new, given))
             if sum(len(a) + len(b) for a, b in small) >= _ROWS_A_BATCH:
-                yield _joined(small)
+                yield _concatenated(small)
                 small = []
         elif len(given) > _NEAREST and time is not None and not has_groups:
             # The new rows among each stretch of the given ones share the rows around that stretch.
@@ -260,10 +264,10 @@ def _pairs(
         else:
             yield from _in_batches(new, given)
     if small:
-        yield _joined(small)
+        yield _concatenated(small)
 
 
-def _joined(pairs: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+def _concatenated(pairs: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     new, given = map(np.concatenate, zip(*pairs, strict=True))
     return new, given
 

@@ -9,23 +9,21 @@ row's spread and z the normal score of its noise, the working response
 is normal too. Since z depends on δ and ζ unless the noise is normal, the update is iterated.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from bqr._data.censoring import stand_in
 from bqr._data.variables import Frame, take
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.precision import flatten
-from bqr._posterior.correlation import normal_sites
+from bqr._posterior.correlation import MOST_SCORE, normal_sites
 from bqr._posterior.quantile_table import QuantileTable
 from bqr._posterior.row_map import RowMap
 
 _STEPS = 0.8 / (1 + np.arange(16) / 8)
 """They shorten, so that the iteration also settles at a sharp edge of the noise's density."""
 _FARTHEST_START = 4.0
-_BREAKS_A_ROW, BREAK_IN_SCALE = 1e-3, 0.35
 
 
 class CurveError:
@@ -65,12 +63,12 @@ class CurveError:
         return term.draw_remainder(frame, self._map.covariances[j], lambda _: next(units))
 
 
-class Solution(NamedTuple):
-    """The update of some new rows by some given ones, which follow them in `shift` and `log_scale`.
+class Update(NamedTuple):
+    """What some given rows say of one latent variable, at each new row.
 
-    The first six fields are as in `Update`. With η = σz at the given rows, a new row's score is
-    `by_noise`·η plus an innovation. `gain` is the regression of δ + σ·`by_noise`·η on w. `sd` is σ,
-    and `extra` is the variance that a given row's interval adds to its z.
+    Its distribution moves by `shift`, and widens about its median by exp(`log_scale`). The variance
+    of its median changes by `variance_change`, and that of its spread keeps a `share`. The noise's
+    score has `score_mean` and `score_sd`.
     """
 
     shift: np.ndarray
@@ -79,6 +77,33 @@ class Solution(NamedTuple):
     share: np.ndarray
     score_mean: np.ndarray
     score_sd: np.ndarray
+
+    @classmethod
+    def none(cls, rows: int) -> "Update":
+        """Return the update that changes nothing."""
+        return cls(*np.outer([0.0, 0, 0, 1, 0, 1], np.ones(rows)))
+
+    def take(self, rows: Any) -> "Update":
+        """Select rows."""
+        return Update(*(field[rows] for field in self))
+
+    def put(self, rows: np.ndarray, update: "Update") -> None:
+        """Replace the values of some rows."""
+        for field, values in zip(self, update, strict=True):
+            field[rows] = values
+
+
+class Solution(NamedTuple):
+    """The `update` of the new rows, the given rows' own δ and ζ, and what draws need.
+
+    With η = σz at the given rows, a new row's score is `by_noise`·η plus an innovation. `gain` is
+    the regression of δ + σ·`by_noise`·η on w. `sd` is σ at all the rows, and `extra` is the
+    variance that a given row's interval adds to its z.
+    """
+
+    update: Update
+    given_shift: np.ndarray
+    given_log_scale: np.ndarray
     by_noise: np.ndarray
     gain: np.ndarray
     sd: np.ndarray
@@ -95,7 +120,7 @@ class Solution(NamedTuple):
         noise = self.sd[new:, None] * (scores[new:] + np.sqrt(self.extra)[:, None] * spare[new:])
         carried = self.by_noise @ noise
         left = errors[:new] + self.sd[:new, None] * carried - self.gain @ (errors[new:] + noise)
-        return left, (scores[:new] - carried) / self.score_sd[:, None]
+        return left, (scores[:new] - carried) / self.update.score_sd[:, None]
 
 
 def moved_scores(
@@ -108,48 +133,13 @@ def moved_scores(
     return np.where(np.isinf(values), values, table.scores_of(own))
 
 
-def break_size(
-    table: QuantileTable,
-    ends: np.ndarray,
-    location: np.ndarray,
-    correlation: np.ndarray,
-    time: np.ndarray,
-    same: np.ndarray,
-) -> np.ndarray:
-    """Return each row's share of a break in its series, which the fit could not foresee.
-
-    A break moves the level by N(0, σ²) and log s by N(0, `BREAK_IN_SCALE`²). Its prior odds go as
-    the number of given rows. Both sds are multiplied by this share: the root of the posterior
-    probability, fading over as long a time as the given rows span. `same` pairs a series' rows.
-    """
-    old, sd = slice(len(location) - ends.shape[1], None), table.spread
-    given = table.take(np.arange(len(location))[old])
-    scores, extra = normal_sites(moved_scores(given, ends, *np.zeros((2, 1))))
-    total = location[old, old] / sd[old] / sd[old, None] + correlation[old, old] + np.diag(extra)
-    (by_level, solved), same = (
-        np.linalg.solve(total, np.array([1 + 0 * scores, scores]).T).T,
-        same[:, old],
-    )
-    slope, information = same @ (by_level * scores), np.maximum(same @ by_level, 0)
-    explained, count = slope**2 / (1 + information), same.sum(axis=1)
-    # Laplace's log Bayes factor for the scale, from the mean square that the level leaves.
-    ratio = np.maximum((same @ (solved * scores) - explained + 1) / (count + 1), 1e-6)
-    of_scale = 2 * count * BREAK_IN_SCALE**2
-    gain = explained + count * (ratio - 1 - np.log(ratio)) * of_scale / (1 + of_scale)
-    log_odds = (
-        np.log(_BREAKS_A_ROW * count) + (gain - np.log1p(information) - np.log1p(of_scale)) / 2
-    )
-    gaps = np.where(same, time[:, None] - time[old], np.nan)
-    span = np.nanmax(gaps, axis=1) - np.nanmin(gaps, axis=1)
-    return np.sqrt(expit(log_odds)) * np.exp(-np.nanmin(np.abs(gaps), axis=1) / (span + 1e-100))
-
-
 def solve(
     table: QuantileTable,
     ends: np.ndarray,
     location: np.ndarray,
     log_scale: np.ndarray | None,
     correlation: np.ndarray,
+    most_score: float = MOST_SCORE,
 ) -> Solution:
     """Update by the last rows of the table, which lie in the intervals `ends`.
 
@@ -172,7 +162,7 @@ def solve(
     is_fixed = log_scale is None and is_closed.all() and (ends[0] == ends[1]).all()
     for step in [*_STEPS, 0.0]:
         shift, sd = covariance @ alpha, given.spread * np.exp(zeta)
-        scores, extra = normal_sites(moved_scores(given, ends, shift, zeta))
+        scores, extra = normal_sites(moved_scores(given, ends, shift, zeta), most_score)
         if not is_fixed:
             noise = noise_of(sd, extra)
             inverse = np.linalg.inv(covariance + noise)
@@ -200,15 +190,13 @@ def solve(
     carried = (by_noise * with_noise).sum(axis=1)
     with_working = location[new, old] + sds[new, None] * with_noise
     gain = with_working @ inverse
-    return Solution(
-        location[:, old] @ alpha,
-        sds[new] ** 2 * carried - (gain * with_working).sum(axis=1),
-        log_scales,
-        np.maximum(share, 0),
-        by_noise @ (sd * scores),
-        np.sqrt(np.maximum(1 - carried, 1e-12)),
-        by_noise,
-        gain,
-        sds,
-        extra,
+    shifts = location[:, old] @ alpha
+    update = Update(
+        shift=shifts[new],
+        variance_change=sds[new] ** 2 * carried - (gain * with_working).sum(axis=1),
+        log_scale=log_scales[new],
+        share=np.maximum(share, 0),
+        score_mean=by_noise @ (sd * scores),
+        score_sd=np.sqrt(np.maximum(1 - carried, 1e-12)),
     )
+    return Solution(update, shifts[old], log_scales[old], by_noise, gain, sds, extra)

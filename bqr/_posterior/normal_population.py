@@ -10,11 +10,10 @@ from scipy.special import ndtr, ndtri
 
 from bqr._likelihoods.noise import logit_of_score, normal_score
 from bqr._posterior.conditional import Conditional
+from bqr._posterior.quantile_table import SCORES, interpolate
 
-_SCORES = 2 * np.sinh(np.linspace(-2.1, 2.1, 49))
-"""The normal scores of y₀ between which its distribution function is taken as straight."""
-_MASSES = np.abs(np.diff(ndtr(-np.abs(_SCORES))))
-_TABULATED = _SCORES[1:-1]
+_MASSES = np.abs(np.diff(ndtr(-np.abs(SCORES))))
+_TABULATED = SCORES[1:-1]
 _LOG_SCALES, _LOG_SCALE_MASSES = np.polynomial.hermite_e.hermegauss(5)
 
 
@@ -31,8 +30,8 @@ class NormalPopulation:
         self.central, self.sd, self.groups = central, sd, groups
         self.values = widened(central, _TABULATED[:, None], sd[:, None])[..., 0]
         # The slight ramp parts fitted quantiles that coincide.
-        nodes = central.quantiles(logit_of_score(_SCORES)[:, None])[..., 0] / sd
-        nodes += 1e-6 * _SCORES[:, None]
+        nodes = central.quantiles(logit_of_score(SCORES)[:, None])[..., 0] / sd
+        nodes += 1e-6 * SCORES[:, None]
         median, side = nodes[len(nodes) // 2], np.where(_TABULATED > 0, 1, -1)[:, None]
         tails = np.zeros(self.values.shape)
         for c, mass in zip(_LOG_SCALES, _LOG_SCALE_MASSES / _LOG_SCALE_MASSES.sum(), strict=True):
@@ -46,11 +45,11 @@ class NormalPopulation:
 
     def quantiles(self, logits: np.ndarray) -> np.ndarray:
         """Return (levels, rows), for levels of shape (levels, rows or 1)."""
-        return _interpolate(normal_score(logits), self.scores, self.values)
+        return interpolate(normal_score(logits) + np.zeros(len(self.sd)), self.scores, self.values)
 
     def logits(self, y: np.ndarray) -> np.ndarray:
         """Return logit P(Y ≤ y), for y of shape (values, rows)."""
-        return logit_of_score(_interpolate(y, self.values, self.scores))
+        return logit_of_score(interpolate(y, self.values, self.scores))
 
     def quantile_draws(
         self, logits: np.ndarray, drawn: Conditional, normals: np.ndarray, spare: np.ndarray
@@ -59,7 +58,8 @@ class NormalPopulation:
         # The log of an sd from G groups has the variance 1/2(G − 1).
         sd_ratios = np.exp(spare / np.sqrt(2 * max(self.groups - 1, 1)))
         nodes = np.broadcast_to(_TABULATED[:, None], self.scores.shape)
-        z, sd = _interpolate(normal_score(logits), self.scores, nodes), self.sd[:, None]
+        z = interpolate(normal_score(logits) + np.zeros(len(self.sd)), self.scores, nodes)
+        sd = self.sd[:, None]
         moves = widened(drawn, z, sd * sd_ratios) - widened(self.central, z, sd)
         return self.quantiles(logits)[..., None] + moves
 
@@ -69,12 +69,3 @@ def widened(conditional: Conditional, z: np.ndarray, sd: np.ndarray) -> np.ndarr
     median = conditional.quantiles(np.zeros((1, 1)))
     own = conditional.quantiles(logit_of_score(z)) - median
     return median + np.sign(z)[..., None] * np.hypot(own, z[..., None] * sd)
-
-
-def _interpolate(x: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Interpolate within each column, and go on straight past its ends."""
-    start = sum((knot <= x for knot in knots[1:-1]), np.zeros((1, 1), dtype=int))
-    x0, x1, y0, y1 = (
-        np.take_along_axis(table, start + step, 0) for table in (knots, values) for step in (0, 1)
-    )
-    return y0 + (y1 - y0) * (x - x0) / (x1 - x0)

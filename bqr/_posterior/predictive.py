@@ -7,7 +7,7 @@ and a row alone is as in a batch.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import logit, ndtr, ndtri
@@ -18,6 +18,7 @@ from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.noise import logit_of_score, normal_score
 from bqr._maths.linalg import chunks, row_norms
 from bqr._posterior import population
+from bqr._posterior.gaussian_update import Update
 from bqr._posterior.ladder import with_ladder
 from bqr._posterior.levels import mapped
 from bqr._posterior.posterior import Bands, Posterior
@@ -31,33 +32,6 @@ _NORMALS = np.random.default_rng(0).permuted(
     np.tile(ndtri((np.arange(400) + 0.5) / 400), (3, 1)), axis=1
 )
 """Draws for the bands: of the latent quantile, and of each side's mass."""
-
-
-class Update(NamedTuple):
-    """What some given rows say of each new row. Rows run along the last axis.
-
-    The latent distribution moves by `shift`, and widens about its median by exp(`log_scale`). The
-    variance of its median changes by `variance_change`, and that of its spread keeps a `share`. The
-    noise's normal score has `score_mean` and `score_sd`. Each side's mass has a shift and a change.
-    """
-
-    shift: np.ndarray
-    variance_change: np.ndarray
-    log_scale: np.ndarray
-    share: np.ndarray
-    score_mean: np.ndarray
-    score_sd: np.ndarray
-    mass_shifts: np.ndarray
-    mass_changes: np.ndarray
-
-    @classmethod
-    def none(cls, rows: int) -> "Update":
-        """Return the update that changes nothing."""
-        return cls(*np.outer([0.0, 0, 0, 1, 0, 1], np.ones(rows)), *np.zeros((2, 2, rows)))
-
-    def take(self, rows: Any) -> "Update":
-        """Select rows."""
-        return Update(*(part[..., rows] for part in self))
 
 
 def for_forecasts(posterior: Posterior) -> Posterior:
@@ -74,18 +48,24 @@ def for_forecasts(posterior: Posterior) -> Posterior:
     return with_ladder(replace(posterior, weights=moments) if is_apart else posterior)  # type: ignore[arg-type]
 
 
-def predictives(
-    posterior: Posterior, frame: Frame, rows: int, update: Update | None = None, width: int = 0
-) -> Iterator[tuple[slice, "Predictive"]]:
-    """Yield blocks of rows, small enough for `width` more values in each row."""
+def blocks_of(posterior: Posterior, rows: int, width: int) -> Iterator[slice]:
+    """Split rows into blocks, small enough for a `Predictive` and `width` more values a row."""
     width += _CELLS_PER_ROW + posterior.design.dense_size
-    for part in chunks(rows, width + population.CELLS_PER_ROW * bool(posterior.averaged), _CELLS):
-        own = update and update.take(part)
-        yield part, Predictive(posterior, take(frame, part), part.stop - part.start, own)
+    return chunks(rows, width + population.CELLS_PER_ROW * bool(posterior.averaged), _CELLS)
+
+
+def predictives(
+    posterior: Posterior, frame: Frame, rows: int, width: int = 0
+) -> Iterator[tuple[slice, "Predictive"]]:
+    """Yield the predictive distribution, given no rows, in `blocks_of` some rows."""
+    for part in blocks_of(posterior, rows, width):
+        yield part, Predictive(posterior, take(frame, part), part.stop - part.start)
 
 
 class Predictive:
     """A block of rows, under a posterior `for_forecasts`, and perhaps given other rows.
+
+    Given rows come as the `update` of the latent value, and the `mass_updates` by side.
 
     `table` is the fitted distribution of the standardised latent u, in the central group of any
     population. Its quantiles have the posterior `variance`. Of that, `unshared` is the part which
@@ -93,9 +73,14 @@ class Predictive:
     """
 
     def __init__(
-        self, posterior: Posterior, frame: Frame, rows: int, update: Update | None
+        self,
+        posterior: Posterior,
+        frame: Frame,
+        rows: int,
+        update: Update | None = None,
+        mass_updates: dict[int, Update] | None = None,
     ) -> None:
-        self.posterior, self.update = posterior, update
+        self.posterior, self.update, self._mass_updates = posterior, update, mass_updates or {}
         self.response = ResponseForecast(posterior, frame, rows)
         self.latent = self.response.latent
         self.table = QuantileTable.of(self.latent.central)
@@ -203,30 +188,36 @@ class Predictive:
         table, scale, z = self.table, np.exp(update.log_scale), self.table.scores[:, None]
         values = table.median + update.shift + scale * (table.values - table.median)
         self.unshared = np.maximum(self.variance - middle, 0) * update.share * scale**2
-        if (correlation := self.posterior.correlation) is not None:
-            # A level of y given the rows is the level Φ(mean + sd·z) of y alone.
-            mean, sd, scores = update.score_mean, update.score_sd, z
+        if self.posterior.correlation is not None:
+            correlation = self.posterior.correlation.get()
+            mean, sd = update.score_mean, update.score_sd
             if self._masses:
+                # A level of y given the rows is the level Φ(mean + sd·z) of y alone.
                 lower, upper = self._chances
-                scores = ndtri(np.clip(lower + (1 - lower - upper) * ndtr(z), 1e-300, 1 - 1e-16))
-            scores = self.inner_scores(mean + sd * scores, *self.chances(None, conditioned=False))
-            values, spreads = table.at(scores, values), table.at(scores, self.unshared)
+                of_y = ndtri(np.clip(lower + (1 - lower - upper) * ndtr(z), 1e-300, 1 - 1e-16))
+                scores = self.inner_scores(mean + sd * of_y, *self.chances(None, conditioned=False))
+            else:
+                scores = correlation.conditional_scores(table, mean, sd)
+            # The error of a far quantile also moves the given rows' scores, and so far cancels.
+            of_curves = sd**2 * np.maximum(table.at(scores, self.unshared), 0)
             # The correlation was estimated, with errors like those of a regression's slope and sd.
             explained = np.maximum(1 - sd**2, 0)
-            errors = sd**2 * (2 * mean**2 + explained * z**2) / correlation.get().units
-            self.unshared = np.maximum(spreads, 0) + (scale * table.spread) ** 2 * errors
+            errors = sd**2 * (2 * mean**2 + explained * z**2) / correlation.units
+            self.unshared = of_curves + (scale * table.spread) ** 2 * errors
+            values = table.at(scores, values)
         self.table = QuantileTable.rising(table.scores, values)
         self.variance = self.unshared + np.maximum(middle + update.variance_change, 0)
 
     @cached_property
     def _masses(self) -> dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """The mean and variance of each mass's curve, and the variance between its groups."""
-        found, update = {}, self.update or Update.none(self.latent.rows)
+        found = {}
         for side in (LOWER, UPPER):
             if mass := self.posterior.mass(side):
                 row_map = next(mass.row_maps(self.latent.frame, self.latent.rows))
-                mean = row_map.apply(mass.weights.means[0]) + update.mass_shifts[side]
-                variance = row_map.variance(mass.marginal(0)) + update.mass_changes[side]
+                update = self._mass_updates.get(side) or Update.none(self.latent.rows)
+                mean = row_map.apply(mass.weights.means[0]) + update.shift
+                variance = row_map.variance(mass.marginal(0)) + update.variance_change
                 found[side] = mean, np.maximum(variance, 0), row_map.between_groups()
         return found
 

@@ -61,6 +61,18 @@ class QuantileTable:
         low = values[start, rows]
         return low + share * (values[start + 1, rows] - low)
 
+    def slopes_at(self, z: np.ndarray) -> np.ndarray:
+        """Return the slopes of the quantiles in the normal score."""
+        return self._slopes[self.scores[1:-1].searchsorted(z), np.arange(self.values.shape[1])]
+
+    def straightened(self, share: float) -> "QuantileTable":
+        """Move the log of each slope a share of the way to that of `spread`, about the median."""
+        if not share:
+            return self
+        rises = self._slopes ** (1 - share) * self.spread**share * np.diff(self.scores)[:, None]
+        values = np.cumsum(np.vstack([0 * self.spread, rises]), axis=0)
+        return QuantileTable(self.scores, values - self.at(np.zeros((1, 1)), values) + self.median)
+
     def scores_of(self, y: np.ndarray) -> np.ndarray:
         """Undo `at`."""
         return interpolate(y, self.values, np.broadcast_to(self.scores[:, None], self.values.shape))
@@ -101,6 +113,10 @@ class QuantileTable:
         scores = np.maximum.accumulate(scores) + 1e-9 * self.scores[:, None]
         wanted = np.broadcast_to(self.scores[:, None], self.values.shape)
         return self.rising(self.scores, interpolate(wanted, scores, y))
+
+    @cached_property
+    def _slopes(self) -> np.ndarray:
+        return np.maximum(np.diff(self.values, axis=0), 1e-200) / np.diff(self.scores)[:, None]
 
     def _solve(self, z: np.ndarray, sd: np.ndarray) -> np.ndarray:
         """Find each row's t at which `widened` has the score z, by a bracketed secant method."""

@@ -25,7 +25,7 @@ from bqr._posterior.posterior import DEFAULT_DRAWS, Posterior
 from bqr._posterior.response_forecast import ResponseForecast, forecasts, logits_between
 from bqr._reports.arguments import AS_FITTED, check_count, check_probability, find_pair, require_law
 from bqr._reports.differences import centre_on
-from bqr._reports.given import Given, Question, sampling_of
+from bqr._reports.given import ForecastRows, Given, sampling_of
 from bqr._reports.prediction import (
     INTERVAL,
     beside_inputs,
@@ -55,7 +55,7 @@ def predict_given(
 ) -> pd.DataFrame:
     """Tabulate the curves, given some rows."""
     table = as_table(new)
-    posterior, frame, complete, conditioning = Question.read(posterior, table, given)
+    posterior, frame, complete, conditioning = ForecastRows.read(posterior, table, given)
     asked = ci_prob, simultaneous, quantiles, transform, conditioning
     found = curves(posterior, frame, int(complete.sum()), *asked)
     return tabulate(posterior, table, found.restored(complete))
@@ -72,12 +72,12 @@ def prediction_interval(
     """Tabulate two predictive quantiles. A fit with no law has only its fitted curves."""
     pair = find_pair(posterior, lower, upper, transform, "A prediction interval")
     table = as_table(new)
-    question = Question.read(posterior, table, given)
-    (posterior, frame, complete, _), rows = question, question.rows
+    new_rows = ForecastRows.read(posterior, table, given)
+    (posterior, frame, complete, _), rows = new_rows, new_rows.rows
     if posterior.law is None:
         ends = np.sort(levels.means(of_y(posterior, frame), frame, rows, pair), axis=0)
     else:
-        ends = question.quantiles(pair)
+        ends = new_rows.quantiles(pair)
     flags = posterior.extrapolated(frame, rows) | posterior.support.excludes(pair, ends).any(axis=0)
     ends = restore_rows(transform.quantiles(ends), complete)
     results = {
@@ -153,7 +153,7 @@ def simulate(
     check_count(draws, "draws")
     table = as_table(new)
     check_drawn_values(draws * len(table))
-    posterior, frame, complete, conditioning = Question.read(posterior, table, given)
+    posterior, frame, complete, conditioning = ForecastRows.read(posterior, table, given)
     check_drawn_values(draws * (conditioning.rows if conditioning else 0))
     sampling = (sampling or sampling_of(posterior, table)).take(complete)
     # A stream of its own, or y would echo data that were simulated under the same seed.
@@ -217,15 +217,15 @@ def _probabilities(
     probability, sign = check_probability(ci_prob), -1 if above else 1
     if posterior.law is None:
         find_pair(posterior, None, None, AS_FITTED, "A centile or an exceedance")
-    question = Question.read(posterior, table, given)
-    posterior, frame, found, _ = question
+    new_rows = ForecastRows.read(posterior, table, given)
+    posterior, frame, found, _ = new_rows
     complete = found & ~np.isnan(bounds).any(axis=0)
     known, every = complete[found], np.where(complete, bounds, 0)[:, found]
     frame, bounds = take(frame, known), bounds[:, complete]
     if given is None:
         figures, ends, beyond = _fitted_levels(posterior, frame, bounds, probability, sign)
     else:
-        parts = _predictive_levels(question, every, probability, sign)
+        parts = _predictive_levels(new_rows, every, probability, sign)
         figures, ends, beyond = (part[..., known] for part in parts)
     if posterior.law is None:
         z = ndtri(np.clip(figures[0], np.finfo(float).tiny, 1 - np.finfo(float).epsneg))
@@ -262,16 +262,16 @@ def _fitted_levels(
 
 
 def _predictive_levels(
-    question: Question, bounds: np.ndarray, probability: float, sign: int
+    new_rows: ForecastRows, bounds: np.ndarray, probability: float, sign: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Do as `_fitted_levels` does, with the logits of the posterior predictive distribution."""
     posterior, figures, ends = (
-        question.posterior,
-        np.empty((4, question.rows)),
+        new_rows.posterior,
+        np.empty((4, new_rows.rows)),
         np.empty(bounds.shape),
     )
     cells, outer = posterior.domain.cells(bounds), logit(posterior.taus[[0, -1]])
-    for rows, block in question.blocks(1000):
+    for rows, block in new_rows.blocks(1000):
         figures[:, rows] = _summarised(
             lambda y, block=block: expit(sign * block.logit_draws(y)).T,
             bounds[:, rows],

@@ -12,8 +12,8 @@ from bqr._data.sampling import Sampling
 from bqr._data.tables import as_table, column
 from bqr._data.variables import Frame, Variable, is_missing, level_label, take
 from bqr._errors import listing, warn
-from bqr._lazy import refuse_lazy
-from bqr._posterior.conditioning import Conditioning, Evidence
+from bqr._lazy import is_lazy, refuse_lazy
+from bqr._posterior.conditioning import Conditioning, JoinedRows
 from bqr._posterior.posterior import Posterior
 from bqr._posterior.predictive import Predictive, for_forecasts, predictives
 from bqr._reports.arguments import require_law
@@ -26,17 +26,19 @@ _NO_CORRELATION = (
 
 
 class Given(NamedTuple):
-    """The `table` of ``given=``. `ahead` is as in `Evidence`.
+    """The `table` of ``given=``. `ahead` is as in `JoinedRows`.
 
-    `sampling` may stand in for the columns of clusters and times: the new rows', then these.
+    `sampling` may stand in for the columns of clusters and times: the new rows', then these. With
+    `warns`, the user is told if the table bears on none of the new rows.
     """
 
     table: pd.DataFrame
     sampling: Sampling | None = None
     ahead: int | None = None
+    warns: bool = False
 
     @classmethod
-    def checked(cls, posterior: Posterior, given: Any) -> "Given | None":
+    def checked(cls, posterior: Posterior, given: Any, new: Any) -> "Given | None":
         """Read the argument, and refuse it for a fit that has nothing to learn from it."""
         if given is None:
             return None
@@ -49,10 +51,11 @@ class Given(NamedTuple):
                 "given= needs a model in which rows are related, and this one has no group term, "
                 "cluster= or serial=. Add one, such as (1 | subject), or leave given= out."
             )
-        return cls(as_table(given))
+        # One partition of the new rows may well have no given row.
+        return cls(as_table(given), warns=not is_lazy(new))
 
 
-class Question(NamedTuple):
+class ForecastRows(NamedTuple):
     """New rows as `prediction.read` gives them, and their `conditioning` on any given rows."""
 
     posterior: Posterior
@@ -61,13 +64,17 @@ class Question(NamedTuple):
     conditioning: Conditioning | None
 
     @classmethod
-    def read(cls, posterior: Posterior, table: pd.DataFrame, given: Given | None) -> "Question":
+    def read(cls, posterior: Posterior, table: pd.DataFrame, given: Given | None) -> "ForecastRows":
         """Read the new rows, and the given ones."""
         asked, frame, complete = read(posterior, table)
         if given is None:
             return cls(asked, frame, complete, None)
-        evidence = _evidence(posterior, table, frame, complete, given)
-        return cls(asked, frame, complete, Conditioning(for_forecasts(asked), evidence))
+        joined = _joined_rows(posterior, table, frame, complete, given)
+        conditioning = Conditioning(for_forecasts(asked), joined)
+        if given.warns and len(given.table) and joined.new and not conditioning.touched.size:
+            cause = _why_unused(posterior, table, given.table, joined)
+            warn(f"given= bears on none of these rows, so they are answered without it. {cause}")
+        return cls(asked, frame, complete, conditioning)
 
     @property
     def rows(self) -> int:
@@ -109,9 +116,9 @@ def sampling_of(posterior: Posterior, table: pd.DataFrame) -> Sampling:
     return Sampling()
 
 
-def _evidence(
+def _joined_rows(
     posterior: Posterior, table: pd.DataFrame, frame: Frame, complete: np.ndarray, given: Given
-) -> Evidence:
+) -> JoinedRows:
     design, tables = posterior.design, [table, given.table]
     needed = [] if given.sampling else list(posterior.dependent_on.values())
     labels = sorted(factor.name for factor in design.groupings)
@@ -149,9 +156,26 @@ def _evidence(
         else:
             both[factor] = len(variable.levels) + np.arange(kept.sum())
     sampling = given.sampling or _sampling(posterior.dependent_on, tables)
-    return Evidence(
+    return JoinedRows(
         both, sampling.take(kept), int(complete.sum()), ends[:, usable & known], given.ahead
     )
+
+
+def _why_unused(
+    posterior: Posterior, new: pd.DataFrame, given: pd.DataFrame, joined: JoinedRows
+) -> str:
+    """Say why no given row is related to a new one."""
+    if not joined.ends.size:
+        return "Each given row lacks its response or an input."
+    labels = {factor.name for factor in posterior.design.groupings}
+    labels |= {name for kind, name in posterior.dependent_on.items() if kind == "cluster"}
+    found = []
+    for name in sorted(name for name in labels if has_column(new, name)):
+        asked, seen = (listing(map(level_label, column(t, name).unique())) for t in (new, given))
+        found.append(f"In {name!r} the new rows have {asked}, and given= has {seen}.")
+    if not found:
+        return f"A given row needs a time in {posterior.dependent_on.get('serial')!r}."
+    return f"{' '.join(found)} Spell the labels alike in both tables, or leave given= out."
 
 
 def _codes(variable: Variable, tables: list[pd.DataFrame]) -> np.ndarray:

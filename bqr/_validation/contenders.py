@@ -12,7 +12,7 @@ from bqr._data.sampling import Sampling
 from bqr._errors import warn
 from bqr._maths.pinball import ascending_levels
 from bqr._model import Model
-from bqr._reports.given import Given, Question
+from bqr._reports.given import ForecastRows, Given
 from bqr._runtime import blas_threads
 from bqr._terms.design import MOST_FEATURE_ENTRIES, Design
 from bqr._validation.estimators import estimator_curves, levels_of
@@ -137,7 +137,7 @@ def _model_curves(
         given = Given(table.iloc[seen], sampling.take(np.append(test, seen)), ahead)
         with blas_threads(posterior.design.dense_size):
             return _with_outer_interval(
-                Question.read(posterior, new, given).quantiles(posterior.taus)
+                ForecastRows.read(posterior, new, given).quantiles(posterior.taus)
             )
     curves = fit.predict(new)["mean"].to_numpy().reshape(-1, len(test))
     if len(curves) == 1:
