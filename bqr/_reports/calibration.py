@@ -71,11 +71,15 @@ class ObservedRows(NamedTuple):
         return binomial_tests.Indicators(posterior.taus, below, tied, self.counts, self.sampling)
 
 
-class BinnedRows(NamedTuple):
-    """Rows in bins of a `variable`.
+class Bins(NamedTuple):
+    """Each row's bin in `codes`, and each bin's lowest, middle and highest value in `ends`."""
 
-    `codes` has each row's bin, and `ends` each bin's lowest, middle and highest value.
-    """
+    codes: np.ndarray
+    ends: np.ndarray
+
+
+class BinnedRows(NamedTuple):
+    """Some `rows`, with the fields of their `Bins` along a `variable`."""
 
     rows: ObservedRows
     variable: Variable | None
@@ -162,12 +166,10 @@ def _sampling_of(table: pd.DataFrame, names: dict[str, str]) -> tuple[np.ndarray
     return counts if sampling.weights is None else counts * sampling.weights, sampling
 
 
-def bin_rows(
-    variable: Variable | None, values: np.ndarray, counts: np.ndarray, bins: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's bin, and each bin's lowest, middle and highest value."""
+def bin_rows(variable: Variable | None, values: np.ndarray, counts: np.ndarray, bins: int) -> Bins:
+    """Cut a number into bins of about equal weight. A category has a bin for each level."""
     if variable is None or variable.kind == "category":
         levels, codes = np.unique(values, return_inverse=True)
-        return codes, np.repeat(levels[:, None], 3, axis=1)
+        return Bins(codes, np.repeat(levels[:, None], 3, axis=1))
     codes = binomial_tests.equal_bins(values, counts, min(bins, len(values)))
-    return codes, pd.Series(values).groupby(codes).agg(["min", "median", "max"]).to_numpy()
+    return Bins(codes, pd.Series(values).groupby(codes).agg(["min", "median", "max"]).to_numpy())

@@ -11,7 +11,7 @@ from bqr._posterior import levels
 from bqr._posterior.digest import inputs
 from bqr._posterior.posterior import Posterior
 from bqr._reports.binomial_tests import Indicators, worst_miss
-from bqr._reports.calibration import ObservedRows, bin_rows, describe_bins
+from bqr._reports.calibration import Bins, ObservedRows, bin_rows, describe_bins
 from bqr._terms.gp_binding import MOST_CURVES
 
 _FINEST_BINS, _MERGES = 24, (8, 4, 2, 1)
@@ -35,7 +35,7 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
     found = []
     checked = [v for v in inputs(posterior.design) if len(v.levels) <= _MOST_CHECKED_LEVELS]
     rate = _FALSE_ALARM_RATE / (1 + len(checked))
-    passed: dict[Variable, list[tuple[np.ndarray, np.ndarray]]] = {}
+    to_pair: dict[Variable, list[Bins]] = {}
     overall = indicators.tally(np.zeros(len(rows.y), dtype=int))
     if miss := worst_miss(taus, [overall], rate):
         found.append(
@@ -46,7 +46,7 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
     for variable in checked:
         values = variable.read(rows.table)
         if (gaps := is_missing(values)).any():
-            # Spread evenly over the bins, the rows that lack the input favour none.
+            # The rows that lack the input are spread over the bins at random, so they favour none.
             values = values.copy()
             values[gaps] = np.random.default_rng(0).choice(values[~gaps], gaps.sum())
         codes, ends = bin_rows(variable, values, rows.counts, _FINEST_BINS)
@@ -60,9 +60,9 @@ def misses(posterior: Posterior, rows: Rows) -> list[str]:
                 f"fit.plot_calibration(), and make the formula more flexible there: "
                 f"{_remedies(variable, values)}."
             )
-        elif len(variable.levels) <= _MOST_PAIRED_LEVELS and len(passed) < _MOST_PAIRED_INPUTS:
-            passed[variable] = [bin_rows(variable, values, rows.counts, count) for count in (2, 3)]
-    return found or _missing_interactions(indicators, passed, rows)
+        elif len(variable.levels) <= _MOST_PAIRED_LEVELS and len(to_pair) < _MOST_PAIRED_INPUTS:
+            to_pair[variable] = [bin_rows(variable, values, rows.counts, count) for count in (2, 3)]
+    return found or _missing_interactions(indicators, to_pair, rows)
 
 
 def _can_curve(variable: Variable, values: np.ndarray) -> bool:
@@ -82,19 +82,21 @@ def _remedies(variable: Variable, values: np.ndarray) -> str:
 
 def _missing_interactions(
     indicators: Indicators,
-    binnings: dict[Variable, list[tuple[np.ndarray, np.ndarray]]],
+    binnings: dict[Variable, list[Bins]],
     rows: Rows,
 ) -> list[str]:
     """Test the cells of each pair of inputs, and the two colours of their 2 × 2 checkerboard.
 
-    `binnings` has each input's halves and thirds, as from `bin_rows`.
+    `binnings` has each input's halves and its thirds.
     """
     pairs, found = list(combinations(binnings, 2)), []
     for a, b in pairs:
-        (half_a, (third_a, ends_a)), (half_b, (third_b, ends_b)) = binnings[a], binnings[b]
-        cells, codes = np.unique(third_a * len(ends_b) + third_b, return_inverse=True)
+        (halves_a, thirds_a), (halves_b, thirds_b) = binnings[a], binnings[b]
+        width = len(thirds_b.ends)
+        cells, codes = np.unique(thirds_a.codes * width + thirds_b.codes, return_inverse=True)
         tallies = [indicators.tally(codes)]
-        if len(half_a[1]) == len(half_b[1]) == 2 and np.ptp(colours := half_a[0] ^ half_b[0]):
+        colours = halves_a.codes ^ halves_b.codes
+        if len(halves_a.ends) == len(halves_b.ends) == 2 and np.ptp(colours):
             tallies.append(indicators.tally(colours))
         if not (miss := worst_miss(indicators.taus, tallies, _FALSE_ALARM_RATE / len(pairs))):
             continue
@@ -102,8 +104,9 @@ def _missing_interactions(
         first, second = sorted((a, b), key=lambda v: (v not in curved, bool(v.levels)))
         x, z = quote(first.factor.name), quote(second.factor.name)
         if miss.position < len(cells):
-            i, j = divmod(cells[miss.position], len(ends_b))
-            where = f"{describe_bins(a, ends_a[[i]])} and {describe_bins(b, ends_b[[j]])}"
+            i, j = divmod(cells[miss.position], width)
+            cell = describe_bins(a, thirds_a.ends[[i]]), describe_bins(b, thirds_b.ends[[j]])
+            where = " and ".join(cell)
         else:
             sides = "the same side" if miss.position == len(cells) else "opposite sides"
             where = f"{x} and {z} are on {sides} of their middles"

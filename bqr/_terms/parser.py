@@ -24,8 +24,6 @@ from bqr._terms.formula import (
 from bqr._terms.kernels import KERNELS
 from bqr._terms.tokens import as_python, find_dot
 
-# ":" must bind tighter than "*", as "**" does, so a real power is spelt "^" or "**" and a colon
-# is told from it by the plus sign that follows.
 _GP_OPTIONS = [
     "kernel",
     "lengthscale",
@@ -152,6 +150,7 @@ class _TermParser(ExpressionParser):
                 first, second = self.terms(left), self.terms(right)
                 return first + second + self.products(first, second)
             case ast.BinOp(left, ast.Pow(), ast.UnaryOp(ast.UAdd(), right)):
+                # This is a:b, which `as_python` writes as a**+b.
                 return self.products(self.terms(left), self.terms(right))
             case ast.BinOp(left, ast.BitOr(), right):
                 return [*(self.group(left, grouping) for grouping in self.groupings(right))]

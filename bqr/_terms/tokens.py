@@ -10,8 +10,8 @@ _TOKEN = re.compile(
     rf"|`(?P<quoted>(?:[^`]|``)+)`|(?P<name>{PLAIN_NAME})|(?P<other>.)",
     re.DOTALL,
 )
-# ":" must bind tighter than "*", as "**" does, so a real power is spelt "^" or "**" and a colon
-# is told from it by the plus sign that follows.
+# ":" must bind tighter than "*", and among Python's operators only "**" does. So a colon becomes
+# "**+", whose plus sign tells it from a real power.
 _IN_PYTHON = {":": "**+", "^": "**", "\n": " ", "\r": " ", "#": "?", "\0": "?"}
 
 

@@ -117,15 +117,17 @@ def _draw(
     points: tuple[Any, ...] | None,
     ci_prob: float | None,
 ) -> dict[str, Any]:
-    """Draw on one axes, and return its legend. `codes` gives each row's place in `levels`."""
+    """Draw on one axes, and return its legend. `codes` gives each row's place in `levels`.
+
+    With `levels`, colour shows the level and dashes show τ. Without, colour shows τ, except on a
+    centile chart, whose curves are told apart by the labels at their ends.
+    """
     taus = np.unique(table["tau"])
     by, count = levels is not None, codes.max() + 1
     has_end_labels = not scale.is_category and count * len(taus) <= MOST_LABELS
     is_centile_chart = has_end_labels and ci_prob is None
     chosen = (taus if is_centile_chart else taus[highlighted(len(taus))]).tolist()
-    # Bands that lie on whole numbers are those of a count, whose quantiles move in steps.
-    edges = table.filter(["lower", "upper"]).dropna().to_numpy(dtype=float)
-    step = "mid" if edges.size and (edges == edges.round()).all() else None
+    step = "mid" if _is_count(table) else None
     legend: dict[str, Any] = {}
     ends: list[End] = []
     is_flagged = "extrapolated" in table and table["extrapolated"].any()
@@ -143,10 +145,10 @@ def _draw(
         limits = block[["lower", "upper"]].to_numpy(dtype=float).T if ci_prob else None
         if scale.is_category:
             at = at + 0.6 * dodge(level * len(chosen) + k, count * len(chosen))
-            few = len(scale.levels) < 50
+            is_crowded = len(scale.levels) >= 50
             if limits is not None:
-                ax.vlines(at, *limits, linewidth=1.5 if few else 0.3, **style)
-            style |= {"marker": MARKERS[k], "linestyle": "", "markersize": 6 if few else 2}
+                ax.vlines(at, *limits, linewidth=0.3 if is_crowded else 1.5, **style)
+            style |= {"marker": MARKERS[k], "linestyle": "", "markersize": 2 if is_crowded else 6}
         else:
             if limits is not None:
                 band(ax, at, limits[0], limits[1], style["color"], step)
@@ -169,13 +171,7 @@ def _draw(
         legend["the other quantiles"] = Line2D([], [], color=GREY, linewidth=0.5)
     elif is_centile_chart:
         legend["centiles"] = Line2D([], [], color=COLOURS[0], linewidth=1.1)
-    if is_flagged:
-        legend |= beyond_entry(is_point=scale.is_category)
-    if ci_prob and scale.is_category:
-        bar = Line2D([], [], color=GREY, marker="|", markersize=12, linestyle="")
-        legend[f"{100 * ci_prob:g}% credible interval"] = bar
-    elif ci_prob:
-        legend |= band_entry(ci_prob, "a curve")
+    legend |= _uncertainty_entries(scale, ci_prob, is_flagged)
     if points is not None:
         colours: Any = "#AAAAAA" if is_centile_chart else GREY
         if levels is not None and points[2:]:
@@ -184,6 +180,23 @@ def _draw(
     if 0 < len(ends) <= MOST_LABELS:
         label_ends(ax, ends)
     return legend
+
+
+def _is_count(table: pd.DataFrame) -> bool:
+    """Say whether all the bands end on whole numbers, as those of a count's stepped curves do."""
+    edges = table.filter(["lower", "upper"]).dropna().to_numpy(dtype=float)
+    return bool(edges.size and (edges == edges.round()).all())
+
+
+def _uncertainty_entries(scale: Scale, ci_prob: float | None, is_flagged: bool) -> dict[str, Any]:
+    """Make the legend's entries for the parts beyond the data, and for the bands or bars."""
+    entries = beyond_entry(is_point=scale.is_category) if is_flagged else {}
+    if not ci_prob:
+        return entries
+    if not scale.is_category:
+        return entries | band_entry(ci_prob, "a curve")
+    bar = Line2D([], [], color=GREY, marker="|", markersize=12, linestyle="")
+    return entries | {f"{100 * ci_prob:g}% credible interval": bar}
 
 
 def _colours(levels: pd.Index, of_rows: Any) -> np.ndarray:
