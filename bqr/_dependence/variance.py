@@ -16,10 +16,12 @@ from scipy import sparse
 from bqr._dependence.correlation import Correlation, CorrelationFitter, Shape, factor_values
 from bqr._dependence.pairs import Cells
 from bqr._likelihoods.observations import Block
-from bqr._maths.features import Features, Matrix
+from bqr._maths.features import Features, Matrix, weighted_gram
 
 Directions = Sequence[tuple[np.ndarray, bool]]
 """For each curve, its weights' slopes in some directions, and whether its score is divided by s."""
+Products = Callable[[np.ndarray], np.ndarray]
+"""Sums the products of some columns over pairs of rows, or of cells."""
 
 
 class _Totals(NamedTuple):
@@ -66,21 +68,39 @@ class Dependence:
         features, _, counts, sampling = self.fitter.data.sample
         own = counts if sampling.weights is None else counts * sampling.weights
         size = directions[0][0].shape[1]
-        total, at_rows = np.zeros((size, size)), self.at_rows(directions)
+        # The sums over pairs are quadratic forms. So if there are more directions than features,
+        # it is quicker to sum the features, plain and over s, and to combine those sums after.
+        summed, combinations = directions, None
+        if len(directions) * size > 2 * features.size:
+            summed = [(np.eye(features.size), is_scaled) for is_scaled in (False, True)]
+            combinations = [np.kron(np.eye(2, 1, -int(j)), slopes) for slopes, j in directions]
+
+        def over_pairs(
+            curves: list[np.ndarray], ones: np.ndarray, covariance: np.ndarray, products: Products
+        ) -> np.ndarray:
+            if combinations:
+                sums = products(np.hstack(curves))
+                # The first feature is the constant.
+                curves, ones, products = (
+                    combinations,
+                    np.eye(len(sums), 1),
+                    lambda v: v.T @ sums @ v,
+                )
+            return score_covariance(curves, ones, covariance, constants, products)
+
+        total, at_rows = np.zeros((size, size)), self.at_rows(summed)
         for factor, totals in self.totals.items():
-            in_cells = [
-                _times(features, totals[is_scaled], slopes) for slopes, is_scaled in directions
-            ]
+            in_cells = [_times(features, totals[is_scaled], slopes) for slopes, is_scaled in summed]
             ones = _times(features, totals[0], np.eye(features.size, 1))
-            squares = own * factor_values(features, self.fitter.factors[:, factor]) ** 2
-            summed = np.zeros(kinds.shape[1:])
+            of_one_row = np.zeros(kinds.shape[1:])
             for shape in {s for c in self.correlations for s in c if s.factor == factor}:
                 covariance = self._covariance(shape, kinds)
                 products = partial(self.fitter.cells.products, shape.rate)
-                total += score_covariance(in_cells, ones, covariance, constants, products)
-                summed += covariance
-            alone = partial(_weighted_products, squares)
-            total -= score_covariance(at_rows, np.ones((len(own), 1)), summed, constants, alone)
+                total += over_pairs(in_cells, ones, covariance, products)
+                of_one_row += covariance
+            squares = own * factor_values(features, self.fitter.factors[:, factor]) ** 2
+            alone = partial(weighted_gram, weights=squares)
+            total -= over_pairs(at_rows, np.ones((len(own), 1)), of_one_row, alone)
         return total
 
     def effect_along(self, slopes: np.ndarray, is_scaled: bool, shares: np.ndarray) -> float:
@@ -106,7 +126,7 @@ def score_covariance(
     ones: np.ndarray,
     covariance: np.ndarray,
     constants: np.ndarray | None,
-    products: Callable[[np.ndarray], np.ndarray],
+    products: Products,
 ) -> np.ndarray:
     """Return Σⱼₖ covariance[j, k]·products(curves[j], curves[k]), with the constants' scores too.
 
@@ -125,10 +145,6 @@ def score_covariance(
         rest = covariance[count:, count:] - loadings @ loadings.T
         total += products(ones).item() * (constants.T @ rest @ constants)
     return total
-
-
-def _weighted_products(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return values.T * weights @ values
 
 
 def _times(like: Features, totals: _Totals, weights: np.ndarray) -> np.ndarray:

@@ -14,15 +14,15 @@ from bqr._engines.elbo import (
     Approximation,
     Start,
     Stopping,
+    gain_left,
     maximise_together,
-    promised_gain,
 )
 from bqr._engines.evidence import improve
 from bqr._engines.problem import Estimate, LevelRows, Problem, Problems, conjugate_sigma
 from bqr._likelihoods.expected import Expected, Query
 from bqr._likelihoods.expected_loss import Reach, Sums, Totals, expected_sums, first_sigma
 from bqr._maths.distributions import InverseGamma, Known
-from bqr._maths.gaussian import Gaussian, Sites
+from bqr._maths.gaussian import Gaussian
 
 _SHARE_FOR_A_STEP = 0.25
 """Of the tolerance. The sites, σ and θ move each other, so one step promises less than is left."""
@@ -71,13 +71,11 @@ def fit(
 
 def _estimate(problem: Problem, q: Approximation, stopping: Stopping) -> Estimate:
     """Report a fit. A bound that has stopped rising counts only if little was left to gain."""
-    (_, gradient, precision, *_), converged = q.expected, q.converged
+    converged = q.converged
     is_flat = converged and (np.diff(q.trace[-2:]) < stopping.tolerance).any()
     is_stuck = not converged and len(q.trace) <= stopping.max_iterations and np.isfinite(q.elbo)
     if is_flat or is_stuck:
-        target = Sites(precision, precision.dot(q.posterior.mean) + gradient)
-        left = promised_gain(q.posterior, q.sites, target) + q.expected.promised
-        left -= stopping.tolerance_per_weight * q.update.degrees_of_freedom()
+        left = gain_left(q) - stopping.tolerance_per_weight * q.update.degrees_of_freedom()
         by_theta = improve(q.prior, q.theta, q.update, q.sites, stopping.tolerance).promised
         converged = problem.is_solved(
             q.posterior, max(left, by_theta), stopping.tolerance / _SHARE_FOR_A_STEP

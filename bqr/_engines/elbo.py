@@ -112,16 +112,13 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
     trace = (elbo(prior, theta, fitted, expected),)
     here, step = Approximation(prior, theta, sites, fitted, expected, trace), 1.0
     while np.isfinite(here.elbo):
-        left = promised_gain(here.posterior, here.sites, _sites_at(here, here.expected.precision))
-        left += here.expected.promised
-        allowed = stopping.tolerance_per_weight * here.update.degrees_of_freedom()
         tolerance = stopping.tolerance + here.expected.unresolved
-        is_near = left < tolerance + allowed
+        allowed = tolerance + stopping.tolerance_per_weight * here.update.degrees_of_freedom()
         # On a ridge that the rows cannot see along, a full step promises more than any step gains.
         is_flat = len(here.trace) > _PATIENCE and here.elbo - here.trace[-_PATIENCE] < tolerance
         while True:
             prior, theta, sites, fitted, promised = _move(here, step, stopping.tolerance)
-            converged = (is_near and promised < tolerance) or is_flat
+            converged = is_flat or (promised < tolerance and gain_left(here) < allowed)
             if converged or step < SHORTEST_STEP or len(here.trace) > stopping.max_iterations:
                 return here._replace(converged=converged)
             expected = yield Query(fitted.posterior, here.expected, step)
@@ -207,12 +204,13 @@ def _raised(root: PriorRoot, sites: Sites, here: Approximation) -> Sites | None:
     return sites._replace(precision=Precision(dense + extra, cross, blocks), shift=shift)
 
 
-def promised_gain(q: Gaussian, sites: Sites, target: Sites) -> float:
-    """Return half the ELBO's slope on the way from the sites of q to their target.
+def gain_left(here: Approximation) -> float:
+    """Return what a full step in q promises: half the ELBO's slope along the natural gradient.
 
-    That way is the natural gradient, so the slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in
-    precision and δ = (the change in shift) − Δm. A nuisance parameter's variance is not learnt.
+    That slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in the sites' precision and
+    δ = (the change in their shift) − Δm. A nuisance parameter's variance is not learnt.
     """
+    q, sites, target = here.posterior, here.sites, _sites_at(here, here.expected.precision)
     change = target.precision.plus(sites.precision, -1)
     gradient = target.shift - sites.shift - change.dot(q.mean)
     learnt = replace(q, root=q.root[:, : q.root.shape[1] - len(sites.nuisance_information)])
@@ -223,4 +221,4 @@ def promised_gain(q: Gaussian, sites: Sites, target: Sites) -> float:
         squares = np.sum((q.own.mT @ change.blocks @ q.own) ** 2)
         squares += 2 * np.sum((q.own.mT @ in_groups) ** 2)
     squares += np.vdot(inner, inner)
-    return 0.5 * float(gradient @ q.dot(gradient) + squares / 2)
+    return 0.5 * float(gradient @ q.dot(gradient) + squares / 2) + here.expected.promised

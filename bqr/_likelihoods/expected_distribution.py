@@ -16,11 +16,15 @@ import numpy as np
 
 from bqr._data.partitions import Partitions
 from bqr._data.response import Response
-from bqr._likelihoods.distribution import LOG_SCALE, DistributionModel, limited
+from bqr._likelihoods.distribution import LOG_SCALE, SKEW, DistributionModel, limited
 from bqr._likelihoods.expected import Expected, Query
 from bqr._likelihoods.noise import CENTRES, MOST_LOG_SCALE, MOST_SKEW, Noise
 from bqr._likelihoods.observations import Block, Observations
-from bqr._likelihoods.scores import prior_information, scores_at
+from bqr._likelihoods.scores import (
+    fisher_information,
+    prior_information,
+    scores_at,
+)
 from bqr._maths.cubature import AXES, GRID, curvature, row_cholesky, sigma_points
 from bqr._maths.gaussian import Sites
 from bqr._maths.joint_features import JointFeatures
@@ -89,6 +93,11 @@ class DistributionLikelihood:
             features.add_collected(sums.mT, dense, in_groups)
             features.add_precision(terms.curvature, precision)
             value, products = value + terms.value, products + terms.products
+            if len(ends) == 1 and not self.data.drawn.is_whole:
+                # A sample may have no row in a far tail, of which the table has many. So its
+                # products are averaged with those that the law expects.
+                expected = fisher_information(noise, np.average(means[SKEW], weights=counts))
+                products += (power * counts.sum() * expected - terms.products) / 2
             dense[model.gamma, 0] += terms.by_gamma
             of_shifts[:3, :3] += np.einsum("in,ijn->ij", units, shifted)
         self._add_gamma(precision, products, of_shifts[:3, :3], dense[:, 1:], in_groups[..., 1:])
@@ -198,7 +207,7 @@ def _row_terms(
         both *= np.tile(np.sqrt(weights / few), few)[:, None]
         products += both.T @ both
         np.multiply(scores.by_curves, weights, out=by_curves[..., rows])
-        by_curves[0, :, rows] *= np.exp(-curves[LOG_SCALE])
+        by_curves[0, :, rows] *= scores.per_scale
         # The likelihood is flat in a curve that is held at its limit.
         by_curves[1:, :, rows] *= np.abs(curves[1:]) < _LIMITS
     gradient = by_curves.sum(axis=1) / points
@@ -221,5 +230,5 @@ def _at_mean(noise: Noise, response: Response, weights: np.ndarray, block: Block
             value += scores.log_likelihood[0] @ block.counts[rows]
             by_gamma += scores.gamma_total(block.counts[rows])
             by_curves[:, rows] = scores.by_curves[:, 0] * block.counts[rows]
-    by_curves[0] *= np.exp(-curves[LOG_SCALE])
+            by_curves[0, rows] *= scores.per_scale[0]
     return value, block.features.collect(by_curves.T), by_gamma

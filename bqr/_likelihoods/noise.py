@@ -78,11 +78,12 @@ class Warp(NamedTuple):
 
     @classmethod
     def of(cls, e: np.ndarray, k: np.ndarray) -> "Warp":
-        """Apply the map."""
-        t, sinh_k = np.arcsinh(e), np.sinh(k)
-        root, cosh_k = np.sqrt(1 + t * t), np.sqrt(1 + sinh_k * sinh_k)
+        """Apply the map. NumPy's asinh and sinh take twice as long as a log and an exp."""
+        cosh_t, exp_k = np.sqrt(1 + e * e), np.exp(k)
+        t, cosh_k = np.copysign(np.log(np.abs(e) + cosh_t), e), 0.5 * (exp_k + 1 / exp_k)
+        root, sinh_k = np.sqrt(1 + t * t), exp_k - cosh_k
         warped, stretch = t * cosh_k - (root - 1) * sinh_k, cosh_k - t / root * sinh_k
-        return cls(e, t, np.sqrt(1 + e * e), root, sinh_k, cosh_k, warped, stretch)
+        return cls(e, t, cosh_t, root, sinh_k, cosh_k, warped, stretch)
 
     def by_skew(self) -> np.ndarray:
         """Return ∂t′/∂k."""

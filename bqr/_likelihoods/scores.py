@@ -33,10 +33,11 @@ class Scores(NamedTuple):
     """The log likelihood at some points, and its slopes in g (times s), in log s and in k.
 
     A point has one end or two. `by_cubic` has the slopes in the four coefficients of h in each
-    end's `interval`, with the axes (power, end, points).
+    end's `interval`, with the axes (power, end, points). `per_scale` is 1/s.
     """
 
     noise: Noise
+    per_scale: np.ndarray
     log_likelihood: np.ndarray
     by_curves: np.ndarray
     interval: np.ndarray
@@ -66,31 +67,32 @@ def scores_at(noise: Noise, ends: np.ndarray, curves: np.ndarray) -> Scores:
     `ends` has the shape (1, rows) if the rows are exact, and otherwise (2, rows).
     """
     g, log_s, k = curves
+    per_scale = np.exp(-log_s)
     if len(ends) == 2:
         finite = np.isfinite(ends)[:, None]
-        e = (np.where(finite, ends[:, None], 0) - g) * np.exp(-log_s)
-        return _of_intervals(noise, e, finite, k)
-    scores = _of_values(noise, (ends[0] - g) * np.exp(-log_s), k)
-    return scores._replace(log_likelihood=scores.log_likelihood - log_s)
+        return _of_intervals(noise, np.where(finite, ends[:, None], 0) - g, finite, per_scale, k)
+    return _of_values(noise, ends[0] - g, per_scale, k)
 
 
 def density(noise: Noise, e: np.ndarray, k: np.ndarray) -> np.ndarray:
     """Return the density of e."""
-    return np.exp(_of_values(noise, e, k).log_likelihood)
+    return np.exp(_of_values(noise, e, np.ones(1), k).log_likelihood)
 
 
-def _of_values(noise: Noise, e: np.ndarray, k: np.ndarray) -> Scores:
-    """Score log p(e), where p(t) = F(1 − F)·h′·dt′/dt but for the outliers, and de/dt = cosh t."""
-    warp = _, t, cosh_t, root, sinh_k, cosh_k, _, stretch = Warp.of(e, k)
+def _of_values(noise: Noise, residuals: np.ndarray, per_scale: np.ndarray, k: np.ndarray) -> Scores:
+    """Score log p(y), where p(t) = F(1 − F)·h′·dt′/dt but for outliers, and dy/dt = s·cosh t."""
+    warp = e, t, cosh_t, root, sinh_k, cosh_k, _, stretch = Warp.of(residuals * per_scale, k)
     interval, u = locate(warp.warped)
     h, slope, second = cubic(noise.coefficients(interval), u)
     odds, per_root = np.exp(-np.abs(h)), 1 / root
-    per_square = per_root * per_root
-    share = (1 - OUTLIER_SHARE) * odds / (1 + odds) ** 2 * slope * stretch
+    # The larger of F and 1 − F.
+    larger, per_square = 1 / (1 + odds), per_root * per_root
+    share = (1 - OUTLIER_SHARE) * odds * larger * larger * slope * stretch
     total = share + OUTLIER_SHARE / np.pi * per_square
     share /= total
 
-    by_h, per_slope = np.tanh(-0.5 * h), share / slope
+    # log F(1 − F) has the slope 1 − 2F in h.
+    by_h, per_slope = np.copysign((1 - odds) * larger, -h), share / slope
     by_h *= share
     by_warped, per_stretch, sine = by_h * slope + per_slope * second, share / stretch, t * per_root
     # An outlier's log density has the slope −2t/(1 + t²), and that of −log cosh t is −e/cosh t.
@@ -107,11 +109,16 @@ def _of_values(noise: Noise, e: np.ndarray, k: np.ndarray) -> Scores:
     for power in (1, 2, 3):
         np.add(by_cubic[power - 1] * u, rate, out=by_cubic[power])
         rate *= u
-    return Scores(noise, np.log(total / cosh_t), by_curves, interval[None], by_cubic)
+    return Scores(
+        noise, per_scale, np.log(total * per_scale / cosh_t), by_curves, interval[None], by_cubic
+    )
 
 
-def _of_intervals(noise: Noise, e: np.ndarray, finite: np.ndarray, k: np.ndarray) -> Scores:
-    """Score log P(e[0] < e ≤ e[1]). An end that is not `finite` is open."""
+def _of_intervals(
+    noise: Noise, residuals: np.ndarray, finite: np.ndarray, per_scale: np.ndarray, k: np.ndarray
+) -> Scores:
+    """Score the log probability between two residuals. An end that is not `finite` is open."""
+    e = residuals * per_scale
     warp, sides = Warp.of(e, k), np.array([-1.0, 1.0])[:, None, None]
     interval, u = locate(warp.warped)
     h, slope, _ = cubic(noise.coefficients(interval), u)
@@ -134,14 +141,20 @@ def _of_intervals(noise: Noise, e: np.ndarray, finite: np.ndarray, k: np.ndarray
     by_cubic[0] = by_h
     for power in (1, 2, 3):
         np.multiply(by_cubic[power - 1], u, out=by_cubic[power])
-    return Scores(noise, np.log(total), by_curves, interval, by_cubic)
+    return Scores(noise, per_scale, np.log(total), by_curves, interval, by_cubic)
+
+
+def fisher_information(noise: Noise, k: float) -> np.ndarray:
+    """Return one exact row's information about g (in units of s), log s, k and γ, by quadrature."""
+    logits, skew = np.linspace(-30, 30, 601), np.array([k])
+    e, masses = unwarp(noise.invert(logits), skew), np.cosh(logits / 2) ** -2
+    scores = _of_values(noise, e[None], np.ones(1), skew)
+    both = np.hstack([scores.by_curves[:, 0].T, scores.by_gamma(1)])
+    return both.T * (masses / masses.sum()) @ both
 
 
 @cache
 def prior_information() -> tuple[np.ndarray, np.ndarray]:
     """Return one row's Fisher information about the three curves and about γ, at γ = k = 0."""
-    noise, logits = Noise(np.zeros(len(CENTRES))), np.linspace(-30, 30, 601)
-    e, masses = unwarp(noise.invert(logits), np.zeros(1)), np.cosh(logits / 2) ** -2
-    scores, masses = _of_values(noise, e[None], np.zeros(1)), masses / masses.sum()
-    by_curves, by_gamma = scores.by_curves[:, 0], scores.by_gamma(1)
-    return by_curves**2 @ masses, by_gamma.T * masses @ by_gamma
+    information = fisher_information(Noise(np.zeros(len(CENTRES))), 0.0)
+    return information.diagonal()[:3], information[3:, 3:]

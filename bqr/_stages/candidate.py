@@ -21,6 +21,7 @@ from bqr._stages.start import least_squares_start
 from bqr._terms import foci
 from bqr._terms.design import Design
 from bqr._terms.hyperpriors import Hyperpriors
+from bqr._terms.patterns import Pattern
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
 from bqr._terms.refinement import FittedCurve, kernels_of
 
@@ -58,12 +59,16 @@ class Proposal(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """The `fitted` posterior of a proposal, whose likelihood was raised to a `power`."""
+    """The `fitted` posterior of a proposal, whose likelihood was raised to a `power`.
+
+    The `patterns` in the residuals of g and of log s are kept here once they have been sought.
+    """
 
     proposal: Proposal
     likelihood: DistributionLikelihood
     power: float
     fitted: Approximation
+    patterns: list[dict[str, Pattern]] = field(default_factory=list, init=False)
 
     @property
     def model(self) -> DistributionModel:

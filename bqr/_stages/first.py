@@ -25,7 +25,8 @@ from bqr._terms.hyperpriors import Hyperpriors
 from bqr._terms.refinement import Refiner
 
 _FIRST_ROWS, _FIRST_ROWS_A_WEIGHT, _FIRST_ROWS_A_CELL = 2500, 10, 40
-_LONG_TABLE = 100_000
+_LONG_TABLE = 16_000
+"""With more rows a step is costly, so the ascent stops sooner, and designs are not averaged."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ def fit_distribution(
     for rows in _growing(source, design):
         tick()
         fitter = CandidateFitter(rows, response, hyperpriors, 1 / effect_of_copies(rows))
-        if rows is not source or (candidates and source.rows.total > _LONG_TABLE):
+        is_long = rows is not source or len(source.rows.y) > _LONG_TABLE
+        if is_long:
             fitter = replace(fitter, stopping=LONG_STOPPING)
         earlier, known = candidates[0] if candidates else None, None
         proposal = earlier.unchanged() if earlier else Proposal(design)
@@ -75,9 +77,7 @@ def fit_distribution(
         else:
             best = fitter.fit(proposal, earlier)
         refiner = Refiner(rows.rows)
-        # In a long table, each further design would cost several passes over all the rows.
-        averages = rows is source and best.likelihood.data.drawn.is_whole
-        candidates = select_designs(fitter, refiner, best, tick, averages)
+        candidates = select_designs(fitter, refiner, best, tick, averages=not is_long)
     adjusted = [adjust_for_sampling(candidate, known) for candidate in candidates]
     laws = [
         c.law(with_other_uncertainty(c, q)) for c, (q, _) in zip(candidates, adjusted, strict=True)

@@ -1,7 +1,6 @@
 """The designs to try after a fit: more terms, other foci, larger bases, and finer detail."""
 
 from collections.abc import Iterator
-from functools import cache, partial
 
 import numpy as np
 
@@ -31,10 +30,9 @@ def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[
     """
     yield from extended_designs(candidate)
     # All of g's come first, since a burst in s could pass for a peak in g and then hide it.
-    in_residuals = cache(partial(patterns, candidate, refiner))
     for curve in (LOCATION, LOG_SCALE):
         yield from _other_foci(candidate, refiner, curve, close)
-        found = in_residuals()[curve]
+        found = patterns(candidate, refiner)[curve]
         # A wave takes a large basis, so only the clearest is tried, if any basis can hold it.
         fine = [name for name, p in found.items() if 0 < p.half_cycles < LARGEST_BASIS]
         if name := max(fine, key=lambda name: found[name].excess, default=None):
@@ -49,6 +47,12 @@ def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[
 
 def patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]:
     """Find the one-input terms along which the scores of g, and of log s, hold a pattern."""
+    if not candidate.patterns:
+        candidate.patterns.extend(_find_patterns(candidate, refiner))
+    return candidate.patterns
+
+
+def _find_patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pattern]]:
     rows, data, design = refiner.rows, candidate.likelihood.data, candidate.model.design
     terms = [term for term in design.gp_terms if len(term.numbers) == 1]
     only_location = candidate.model.location_hyperpriors.only_location

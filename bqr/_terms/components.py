@@ -37,17 +37,20 @@ class Stationary(NamedTuple):
 
     def matrix(self, theta: np.ndarray) -> np.ndarray:
         """Return the covariance."""
-        return self._at(distance(self._scaled_gaps(theta).sum(axis=0)), theta)
+        return self._at(self._distances(theta), theta)
 
     def derivatives(self, theta: np.ndarray) -> np.ndarray:
         """Return ∂K/∂log a = 2K, then each ∂K/∂log ℓ = a²·(−k′(r)/r)·gap²/ℓ²."""
-        gaps = self._scaled_gaps(theta)
-        r = distance(gaps.sum(axis=0))
-        gaps *= np.exp(2 * theta[0]) * KERNELS[self.kernel].decay(r)
-        return np.concatenate([2 * self._at(r, theta)[None], gaps])
+        r = self._distances(theta)
+        slopes = np.empty((1 + len(self.squared_gaps), *r.shape))
+        slopes[0] = 2 * self._at(r, theta)
+        np.multiply(self.squared_gaps, KERNELS[self.kernel].decay(r), out=slopes[1:])
+        slopes[1:] *= np.exp(2 * (theta[0] - theta[1 : len(slopes), None, None]))
+        return slopes
 
-    def _scaled_gaps(self, theta: np.ndarray) -> np.ndarray:
-        return np.exp(-2 * theta[1 : 1 + len(self.squared_gaps), None, None]) * self.squared_gaps
+    def _distances(self, theta: np.ndarray) -> np.ndarray:
+        rates = np.exp(-2 * theta[1 : 1 + len(self.squared_gaps)])
+        return distance(np.einsum("d,dij->ij", rates, self.squared_gaps))
 
     def _at(self, r: np.ndarray, theta: np.ndarray) -> np.ndarray:
         return np.exp(2 * theta[0]) * (KERNELS[self.kernel].value(r) + _jitter(len(r)))

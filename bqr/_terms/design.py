@@ -31,8 +31,8 @@ MOST_DENSE_WEIGHTS = 3000
 MOST_FEATURE_ENTRIES = 300_000_000
 MOST_BLOCK_ENTRIES = 100_000_000
 """Of the groups' rows of the precision matrix. A fit needs about 150 bytes for each."""
-_SMALL_MATRIX = 100_000
-"""A feature matrix with fewer entries is quicker to use as an array."""
+_SMALL_MATRIX = 500_000
+"""A feature matrix with fewer entries, or one that is half full, is quicker to use as an array."""
 _SPARSE_SHARE = 0.05
 """A matrix with a smaller share of entries that are not zero is quicker to use as a sparse one."""
 _KINDS: dict[str, type[Term]] = {
@@ -260,7 +260,7 @@ class Design:
                 if term.width < at.shape[1]:
                     at[own, term.width :], found[own, term.width :] = place.columns.start, 0
                 found[self._lacking(term, piece)] = 0
-        if rows * p <= _SMALL_MATRIX and not self._is_sparse:
+        if (rows * p <= _SMALL_MATRIX or 2 * width > p) and not self._is_sparse:
             cells = columns + p * np.arange(rows)[:, None]
             matrix = np.bincount(cells.ravel(), values.ravel(), rows * p).reshape(rows, p)
             return Features(matrix @ self._mixing)
