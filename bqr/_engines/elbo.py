@@ -205,12 +205,17 @@ def _raised(root: PriorRoot, sites: Sites, here: Approximation) -> Sites | None:
 
 
 def gain_left(here: Approximation) -> float:
-    """Return what a full step in q promises: half the ELBO's slope along the natural gradient.
+    """Return what a full step in q, and in the likelihood's own factor, promises to gain."""
+    target = _sites_at(here, here.expected.precision)
+    return promised_gain(here.posterior, here.sites, target) + here.expected.promised
 
-    That slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in the sites' precision and
-    δ = (the change in their shift) − Δm. A nuisance parameter's variance is not learnt.
+
+def promised_gain(q: Gaussian, sites: Sites, target: Sites) -> float:
+    """Return half the ELBO's slope on the way from the sites of q to their target.
+
+    That way is the natural gradient, so the slope is δᵀΣδ + ½ tr (ΣΔ)², where Δ is the change in
+    precision and δ = (the change in shift) − Δm. A nuisance parameter's variance is not learnt.
     """
-    q, sites, target = here.posterior, here.sites, _sites_at(here, here.expected.precision)
     change = target.precision.plus(sites.precision, -1)
     gradient = target.shift - sites.shift - change.dot(q.mean)
     learnt = replace(q, root=q.root[:, : q.root.shape[1] - len(sites.nuisance_information)])
@@ -221,4 +226,4 @@ def gain_left(here: Approximation) -> float:
         squares = np.sum((q.own.mT @ change.blocks @ q.own) ** 2)
         squares += 2 * np.sum((q.own.mT @ in_groups) ** 2)
     squares += np.vdot(inner, inner)
-    return 0.5 * float(gradient @ q.dot(gradient) + squares / 2) + here.expected.promised
+    return 0.5 * float(gradient @ q.dot(gradient) + squares / 2)

@@ -21,6 +21,8 @@ _FEWEST_TO_ADAPT = 8
 _FOCUS_LENGTHSCALE, _AMPLE = 0.4, 0.5
 """Where a new focus's lengthscale starts, and the amplitude of a curve that may have detail."""
 _POINTS_A_HALF_CYCLE = 2.5
+_SLOW = 3
+"""A curve follows so many half cycles from its usual start, so these need no other."""
 
 
 def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[Proposal]:
@@ -34,7 +36,7 @@ def proposals(candidate: Candidate, refiner: Refiner, close: float) -> Iterator[
         yield from _other_foci(candidate, refiner, curve, close)
         found = patterns(candidate, refiner)[curve]
         # A wave takes a large basis, so only the clearest is tried, if any basis can hold it.
-        fine = [name for name, p in found.items() if 0 < p.half_cycles < LARGEST_BASIS]
+        fine = [name for name, p in found.items() if _SLOW < p.half_cycles < LARGEST_BASIS]
         if name := max(fine, key=lambda name: found[name].excess, default=None):
             waves = {name: found[name].half_cycles}
             yield _with_waves(candidate, refiner, curve, waves)
