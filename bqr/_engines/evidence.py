@@ -121,7 +121,7 @@ def improve(
     if not prior.free.size:
         return Step(theta, current, 0.0)
     gradient, root, _ = derivatives(prior, theta, current)
-    direction = root @ (gradient @ root)
+    direction = _limited_step(gradient, root @ root.T)
     promised = 0.5 * float(direction @ gradient)
     if promised < tolerance:
         return Step(theta, current, promised)
@@ -140,6 +140,19 @@ def improve(
         # The top of the parabola that has this slope and this gain, within limits.
         direction *= min(max(0.5 / (1 - gain / rise), 0.2), 0.7)
     return Step(theta, current, promised)
+
+
+def _limited_step(gradient: np.ndarray, inverse_curvature: np.ndarray) -> np.ndarray:
+    """Return Newton's step, with curvature added to each entry of θ that it would move too far.
+
+    The average information vanishes with an amplitude, so the step in a small one is far too long.
+    To shorten the whole step would hold back every other entry.
+    """
+    step = inverse_curvature @ gradient
+    added = np.maximum(np.abs(step) / _LONGEST_STEP - 1, 0) / inverse_curvature.diagonal()
+    if not added.any():
+        return step
+    return np.linalg.solve(np.eye(len(step)) + inverse_curvature * added, step)
 
 
 def proper_update(prior: PriorRoot, sites: Sites, last: Update) -> Update | None:

@@ -4,19 +4,18 @@ A rule is a set of equally weighted points z with mean zero and covariance I. Wi
 covariance V = LLᵀ, the mean of ℓ is taken over the points m + Lz. Arrays have the rows last.
 """
 
-from itertools import product
-
 import numpy as np
 
-_INNER, _OUTER = 0.2**0.5, 1.8**0.5
+_SIGNS = np.array([[1, 1, 1], [-1, 1, -1], [1, -1, -1], [-1, -1, 1]])
+_SIZES = np.sqrt([[49 / 21, 5 / 3, 0], [25 / 21, 0, 3], [9 / 21, 0, 1], [1 / 21, 7 / 3, 0]])
 
-GRID = np.array(list(product([_OUTER, _INNER], [1, -1], [1, -1]))).T[[0, 2, 1]]
-GRID = np.stack([GRID, -GRID], axis=2).reshape(3, -1)
-"""Sixteen points for the median, the log scale and the skew: a grid of 4 by 2 by 2.
+GRID = (_SIZES[:, None] * _SIGNS).reshape(-1, 3).T
+"""Sixteen points for the median, the log scale and the skew.
 
-Where rows are few for each weight, a noise law could grow a ripple that lines up with fewer or less
-evenly spaced values of the median. A rule whose odd mixed moments are not zero would make the mean
-depend on a small sd, and not on its square.
+The median has eight evenly spaced values. Where rows are few for each weight, a noise law could grow
+a ripple that lines up with fewer or less evenly spaced ones. Each value is paired with both signs of
+one other curve, at sizes that give z₁²z₂² and z₁²z₃² the mean 1. A rule whose odd mixed moments are
+not zero would make the mean depend on a small sd, and not on its square.
 """
 AXES = np.stack([np.eye(3), -np.eye(3)], axis=2).reshape(3, -1) * 3**0.5
 """Six points on the axes. Both rules are exact for cubics, and list opposite points in pairs."""
