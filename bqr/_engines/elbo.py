@@ -137,7 +137,7 @@ def _move(
 
     If the new precision would be improper, less of it is taken, while the mean takes its step.
     """
-    precision = _steadied(here, step)
+    precision = _steadied(here, step)._replace(dense=_damped(here))
     prior = here.prior.reweighted(here.theta, here.posterior, step)
     root, share = here.update.prior if prior is here.prior else prior.root(here.theta), 1.0
     while True:
@@ -159,6 +159,21 @@ def _sites_at(here: Approximation, precision: Precision) -> Sites:
     """Return the sites that have this precision, and the likelihood's gradient at the mean."""
     shift = precision.dot(here.posterior.mean) + here.expected.gradient
     return here.sites._replace(precision=precision, shift=shift)
+
+
+def _damped(here: Approximation) -> np.ndarray:
+    """Return the dense curvature, plus the size of the ELBO's gradient in each nuisance parameter.
+
+    Those are logarithms of slopes, which few rows may bear on. This keeps a step in one to about 1,
+    and vanishes at the maximum. The prior's part of the gradient is −K⁻¹m = Hm − η.
+    """
+    dense, sites = here.expected.precision.dense, here.sites
+    if not sites.nuisance_information.size:
+        return dense
+    gradient = here.expected.gradient + sites.precision.dot(here.posterior.mean) - sites.shift
+    dense, own = dense.copy(), np.arange(len(dense) - len(sites.nuisance_information), len(dense))
+    dense[own, own] += np.abs(gradient[own])
+    return dense
 
 
 def _steadied(here: Approximation, step: float) -> Precision:

@@ -108,9 +108,6 @@ class DistributionLikelihood:
                 value += sign * totals[0]
                 model.add_lifted_gradient(sign * totals[1], dense[:, 0], in_groups[..., 0])
                 dense[model.gamma, 0] += sign * totals[2]
-            # The slopes of h are exp(γ), which adds ∓ the gradient to the curvature in γ. With the
-            # safer sign, a tail that the sample misses cannot send γ far.
-            precision.dense[model.gamma, model.gamma] += np.diag(np.abs(dense[model.gamma, 0]))
         root = q.root[model.gamma]
         value -= 0.5 * np.vdot(root, self.gamma_information(power) @ root)
         return Expected(
