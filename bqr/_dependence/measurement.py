@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtri
 
-from bqr._dependence.correlation import HEIGHT, Correlation, CorrelationFitter
+from bqr._dependence.correlation import HEIGHT, CorrelationFitter
 from bqr._dependence.variance import Dependence
 from bqr._likelihoods.distribution import LOG_SCALE, DistributionModel, limited
 from bqr._likelihoods.law import Law
@@ -19,7 +19,6 @@ from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.observations import Block, Observations
 from bqr._likelihoods.residuals import levels, normal_scores
 from bqr._likelihoods.scores import prior_information
-from bqr._maths.distributions import student_factor
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian
 from bqr._maths.linalg import thin
@@ -77,7 +76,7 @@ def measure(fitter: CorrelationFitter, law: Law, *, is_start: bool = False) -> D
     # A cube is that square times `typical` again. Along a decay the near pairs keep more.
     odd = even**2 if fitter.data.sample.sampling.time is None else even
     shares = (first, 1.0), (second, 1.0), (first, odd), (second, even)
-    correlations = [_widened(fitter, *share) for share in shares]
+    correlations = [{shape: share * rho for shape, rho in own.items()} for own, share in shares]
     return Dependence.of(fitter, correlations, law.means[:, LOG_SCALE])
 
 
@@ -98,14 +97,6 @@ def covariances_by_kind(scores: np.ndarray, z: np.ndarray, counts: np.ndarray) -
     mirrored = rest[order[np.minimum(np.searchsorted(z[order], -z), len(z) - 1)]]
     halves = np.array([rest - mirrored, rest + mirrored]) * roots / 2
     return np.concatenate([loadings[1:, :, None] * loadings[1:, None], halves.mT @ halves])
-
-
-def _widened(fitter: CorrelationFitter, correlation: Correlation, share: float) -> Correlation:
-    """Allow for the error of each ρ, as Student's t does for that of a variance."""
-    return {
-        shape: share * rho * student_factor(fitter.degrees_of_freedom(shape) - 1) ** 2
-        for shape, rho in correlation.items()
-    }
 
 
 def _columns(means: np.ndarray, noise: Noise, errors: np.ndarray, block: Block) -> np.ndarray:

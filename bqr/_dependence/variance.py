@@ -6,7 +6,7 @@ covariance Σ over kinds of (the kind's correlation)·(its covariance at one row
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from scipy import sparse
 from bqr._dependence.correlation import Correlation, CorrelationFitter, Shape, factor_values
 from bqr._dependence.pairs import Cells
 from bqr._likelihoods.observations import Block
+from bqr._maths.distributions import student_factor
 from bqr._maths.features import Features, Matrix, weighted_gram
 
 Directions = Sequence[tuple[np.ndarray, bool]]
@@ -36,7 +37,8 @@ class Dependence:
     """Each kind's correlation, and the design effects that they have on a mean.
 
     `totals` has, for each factor of a shape, the cells' totals of count·factor·x, and then the same
-    divided by s. `scales` has s at the sampled rows.
+    divided by s. `scales` has s at the sampled rows. Once it `is_widened`, its variances allow for
+    the error of the correlations, as a band needs.
     """
 
     fitter: CorrelationFitter
@@ -44,6 +46,7 @@ class Dependence:
     effects: np.ndarray
     totals: dict[int, Sequence[_Totals]]
     scales: np.ndarray
+    is_widened: bool = False
 
     @classmethod
     def of(
@@ -56,6 +59,10 @@ class Dependence:
         effects = np.array(list(map(fitter.design_effect, correlations)))
         scales = np.exp(fitter.data.sample.features.dot(log_scale))
         return cls(fitter, correlations, effects, totals, scales)
+
+    def widened(self) -> "Dependence":
+        """Allow for the error of each ρ, as Student's t does for that of a variance."""
+        return replace(self, is_widened=True)
 
     def excess(
         self, directions: Directions, kinds: np.ndarray, constants: np.ndarray | None = None
@@ -118,7 +125,10 @@ class Dependence:
         ]
 
     def _covariance(self, shape: Shape, kinds: np.ndarray) -> np.ndarray:
-        return np.tensordot([own.get(shape, 0.0) for own in self.correlations], kinds, 1)
+        covariance = np.tensordot([own.get(shape, 0.0) for own in self.correlations], kinds, 1)
+        if not self.is_widened:
+            return covariance
+        return covariance * student_factor(self.fitter.degrees_of_freedom(shape) - 1) ** 2
 
 
 def score_covariance(

@@ -135,7 +135,13 @@ class PinballScore:
         )
         kinds *= rate**2 * mean_seen
         return ScoreMoments(
-            curvature, smooth, variance, self.dependence, kinds, is_scaled, mean_seen
+            curvature,
+            smooth,
+            variance,
+            self.dependence and self.dependence.widened(),
+            kinds,
+            is_scaled,
+            mean_seen,
         )
 
     def _kernel_shares(self, tau: float) -> tuple[float, float]:

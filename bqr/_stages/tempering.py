@@ -101,7 +101,7 @@ def adjust_for_sampling(
         elif known.fitter.data is not pairs.data:
             known = Dependence.of(pairs, known.correlations, law.means[:, LOG_SCALE])
         dependence = measure(pairs, candidate.law(sandwich(candidate, known)))
-    return sandwich(candidate, dependence), dependence
+    return sandwich(candidate, dependence and dependence.widened()), dependence
 
 
 def sandwich(candidate: Candidate, dependence: Dependence | None) -> Gaussian:
