@@ -54,7 +54,7 @@ def correlation_fitter(model: DistributionModel, data: Observations) -> Correlat
 
 
 def measure(fitter: CorrelationFitter, law: Law, *, is_start: bool = False) -> Dependence:
-    """Measure the dependence. A start has no curve for s, so only the sign's is measured there."""
+    """Measure the dependence. A start does not yet know its own error, so none is allowed for."""
     errors = np.empty((2, len(law.curves[0].mean), 0))
     if not is_start:
         # As in REML, the products' means are taken over the error of the fit.
@@ -70,7 +70,7 @@ def measure(fitter: CorrelationFitter, law: Law, *, is_start: bool = False) -> D
     total = fitter.overlap(first, {HEIGHT: 1.0})
     typical = min(fitter.overlap(first, first) / total, 1.0) if total > 0 else 0.0
     second = {shape: typical * rho for shape, rho in first.items()}
-    for shape, rho in ({} if is_start else fitter.fit(sums, size, second)).items():
+    for shape, rho in fitter.fit(sums, size, second).items():
         second[shape] = second.get(shape, 0.0) + rho
     even = max(typical, _LEAST_SHARE)
     # A cube is that square times `typical` again. Along a decay the near pairs keep more.
