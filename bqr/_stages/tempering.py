@@ -169,6 +169,8 @@ def _design_effects(candidate: Candidate, dependence: Dependence) -> np.ndarray:
     """
     fitted, rng = candidate.joint, np.random.default_rng(0)
     signs = rng.choice([-1.0, 1.0], (len(fitted.posterior.mean), _PROBES))
+    # To shrink γ only trades it for the level of log s, which changes no row's distribution.
+    signs[candidate.model.gamma] = 0
     moves = fitted.posterior.dot(fitted.prior.solve_root(signs))
     scores, z, _ = _scores(candidate)
     kinds = covariances_by_kind(scores, z, candidate.likelihood.sample.counts)
