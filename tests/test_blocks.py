@@ -119,7 +119,9 @@ def test_the_fit_is_that_of_dense_algebra(monkeypatch, terms, calibrate, toleran
 
 
 @pytest.mark.parametrize("terms", FORMULAS)
-def test_the_first_stage_is_that_of_dense_algebra(terms):
+def test_the_first_stage_is_that_of_dense_algebra(monkeypatch, terms):
+    # Only a block's step is limited, so with the limit the two would stop at different places.
+    monkeypatch.setattr(elbo, "_LEAST_SHARE", -1e9)
     found = []
     for own in layouts(terms, True):
         stage = own._fitter.prepared.first

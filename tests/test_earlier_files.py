@@ -38,7 +38,8 @@ def assert_as_recorded(fit, path):
             del recorded["centile"], recorded["exceedance"]
     for name, columns in recorded.items():
         found, expected = pd.DataFrame(reports[name])[list(columns)], pd.DataFrame(columns)
-        pd.testing.assert_frame_equal(found, expected, rtol=1e-7, obj=name)
+        # An sd that should be zero is the root of a rounding error, which varies by processor.
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-7, atol=1e-7, obj=name)
 
 
 def test_the_current_version_has_its_files():

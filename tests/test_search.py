@@ -111,6 +111,24 @@ def test_row_order_and_dask_change_nothing(found):
     np.testing.assert_allclose(means(fit("y ~ .", shuffled), NEW), means(found, NEW), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "centre",
+    [
+        lambda d: 2.0 * ((d.k == "a") ^ (d.j == "a")),
+        lambda d: d.x + 2.0 * ((d.k == "a") & (d.j == "a")),
+        lambda d: (2 * d.x - 1) * np.where(d.k == "a", 1, -1),
+    ],
+    ids=["either", "both", "crossing lines"],
+)
+def test_an_interaction_is_not_taken_for_noise_with_several_modes(centre):
+    rng = np.random.default_rng(52)
+    data = pd.DataFrame({"x": rng.uniform(size=600), "z": rng.uniform(size=600)})
+    data = data.assign(k=rng.choice([*"ab"], 600), j=rng.choice([*"ab"], 600))
+    noisy = data.assign(y=centre(data) + 0.05 * rng.normal(size=600))
+    median = bqr.Model("y ~ .", noisy).fit().predict(data)["mean"]
+    assert np.abs(median - centre(data)).max() < 0.05
+
+
 def test_an_interaction_can_act_on_the_spread_alone():
     rng = np.random.default_rng(2)
     a, b = rng.uniform(-1, 1, (2, 1500))

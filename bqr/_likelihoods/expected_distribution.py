@@ -76,7 +76,8 @@ class DistributionLikelihood:
         """Evaluate the log likelihood times a `power`."""
         model, q = self.model, query.q
         noise, (p, groups, block) = Noise(q.mean[model.gamma]), model.shape
-        value, unresolved, precision = 0.0, 0.0, Precision.zeros(p, groups, block)
+        value = unresolved = sampling_variance = 0.0
+        precision = Precision.zeros(p, groups, block)
         # The gradient, and then the curvature times a unit shift in each of the three curves.
         dense, in_groups = np.zeros((p, 4)), np.zeros((groups, block, 4))
         products, of_shifts = np.zeros((2, 3 + len(CENTRES), 3 + len(CENTRES)))
@@ -93,6 +94,13 @@ class DistributionLikelihood:
             features.add_collected(sums.mT, dense, in_groups)
             features.add_precision(terms.curvature, precision)
             value, products = value + terms.value, products + terms.products
+            if not self.data.drawn.is_whole:
+                # To average over q adds about −½ tr(covariance·curvature) to a row. The sample's
+                # estimate of the total has this variance, which is large at a hard edge.
+                added = np.einsum("ijn,ijn->n", covariances, terms.curvature) / 2
+                sampling_variance += (
+                    np.maximum(1 - self.data.drawn.mean_count / counts, 0) @ added**2
+                )
             if len(ends) == 1 and not self.data.drawn.is_whole:
                 # A sample may have no row in a far tail, of which the table has many. So its
                 # products are averaged with those that the law expects.
@@ -108,6 +116,7 @@ class DistributionLikelihood:
                 value += sign * totals[0]
                 model.add_lifted_gradient(sign * totals[1], dense[:, 0], in_groups[..., 0])
                 dense[model.gamma, 0] += sign * totals[2]
+        unresolved += sampling_variance**0.5
         root = q.root[model.gamma]
         value -= 0.5 * np.vdot(root, self.gamma_information(power) @ root)
         return Expected(

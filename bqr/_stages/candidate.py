@@ -36,13 +36,15 @@ class Proposal(NamedTuple):
     """A design to fit, with entries of θ by label from which to start.
 
     `waves` names the curves and terms that were started at the short lengthscale of a wave.
-    A `fresh` fit starts by least squares, and does not take far rows for outliers at first.
+    A `fresh` fit starts by least squares. If it `keeps_outliers`, it does not pull far rows in
+    at first, since they may be a peak.
     """
 
     design: Design
     theta: Mapping[str, float] = {}
     waves: frozenset[tuple[int, str]] = frozenset()
     fresh: bool = False
+    keeps_outliers: bool = False
 
     @property
     def key(self) -> tuple:
@@ -161,7 +163,9 @@ class CandidateFitter:
         """Maximise the ELBO, starting from the curves of an `earlier` fit if there is one."""
         likelihood, known = self._likelihood(proposal.design, earlier), dict(proposal.theta)
         if earlier is None or proposal.fresh:
-            curves, learnt = least_squares_start(likelihood, known, keep_outliers=proposal.fresh)
+            curves, learnt = least_squares_start(
+                likelihood, known, keep_outliers=proposal.keeps_outliers
+            )
             curves[LOG_SCALE] *= not self.hyperpriors.only_location
             known, gamma = known | learnt, np.zeros(len(CENTRES))
         else:

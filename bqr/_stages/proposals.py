@@ -127,7 +127,7 @@ def _with_peaks(
                 theta = np.log([_AMPLE, 1.0, *[_FOCUS_LENGTHSCALE] * (1 + len(own))])
                 chosen[term.name] = FociChoice((*own, peaks[term.name]), theta)
     for proposal in _refocused(candidate, refiner, j, chosen):
-        yield proposal._replace(fresh=j == LOCATION)
+        yield proposal._replace(fresh=j == LOCATION, keeps_outliers=j == LOCATION)
 
 
 def _refocused(
@@ -174,4 +174,4 @@ def _with_waves(candidate: Candidate, refiner: Refiner, j: int, waves: dict[str,
             theta[f"{term.name} {name}lengthscale"] = -np.log(max(waves[term.name], 10))
             theta[f"{term.name} {name}amplitude"] = np.log(_AMPLE)
     found = candidate.proposal.waves | {(j, name) for name in waves}
-    return Proposal(changed, theta, found, fresh=j == LOCATION)
+    return Proposal(changed, theta, found, fresh=j == LOCATION, keeps_outliers=j == LOCATION)

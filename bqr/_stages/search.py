@@ -23,7 +23,7 @@ from bqr._data.variables import Frame, take
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
-from bqr._likelihoods.residuals import row_scores
+from bqr._likelihoods.residuals import levels, normal_scores, row_scores
 from bqr._maths.features import Features
 from bqr._maths.gaussian import Gaussian, PriorRoot, update
 from bqr._maths.linalg import chunks
@@ -41,6 +41,7 @@ _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
 _SHARES_OF_ROOM = 8
 _OWN_SHARE, _OWN_SHARE_IN_G = 0.5, 0.1
+_MOST_NORMAL_SCORE = 3.5
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
 _WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (220, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
@@ -206,7 +207,10 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
     if sum(choice.log_odds for choice in chosen) > worth * (1 + (found / _COSTLY_WEIGHTS) ** 2):
         larger = extensions.extended(design, [choice[:2] for choice in chosen])
         if not larger.refusal(len(source.rows.y)):
-            yield Proposal(larger, {}, candidate.proposal.waves)
+            # The law and the scale have adapted to what was missing, so they are no start.
+            written, entries = {t.name for t in design.gp_terms}, candidate.model.hyperparameters
+            theta = {h.label: candidate.theta[h.label] for h in entries if h.term in written}
+            yield Proposal(larger, theta, candidate.proposal.waves, fresh=True)
 
 
 def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
@@ -217,9 +221,17 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
     if np.median(curves[LOG_SCALE]) < np.log(10 * LEAST_SD):
         # Residuals this small are the error of the basis.
         return
-    scores = row_scores(Noise(candidate.gamma), data.response.widen_heaps(ends), curves)
+    noise, ends = Noise(candidate.gamma), data.response.widen_heaps(ends)
+    scores, has_scale = (
+        row_scores(noise, ends, curves),
+        not model.location_hyperpriors.only_location,
+    )
+    if has_scale:
+        # A missing interaction can give the law several modes. Its own score then pulls each row to
+        # the nearest, and hides the interaction. A normal score always rises with y.
+        z = normal_scores(levels(noise, ends, curves)).mean(axis=0)
+        scores[:, LOCATION] = np.clip(z, -_MOST_NORMAL_SCORE, _MOST_NORMAL_SCORE)
     units = [np.exp(-curves[LOG_SCALE]), np.ones(len(counts))]
-    has_scale = not model.location_hyperpriors.only_location
     for j, curve in enumerate(model.curves[: 1 + has_scale]):
         # A row's own squared score is a noisy estimate of its information. Mixed with the mean, it
         # keeps a few far rows from passing for evidence. Bounded scores need less of it.
@@ -230,7 +242,13 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
         information = weights * units[j] ** 2 * squares
         shift = weights * units[j] * scores[:, j] + information * curves[j]
         own = features.transformed(*curve.lift) if curve.lift else features.multiplied_out()
-        prior = curve.prior.root(candidate.fitted.theta[curve.entries])
+        # An interaction may show only beside its main effects, so these are not left shrunk away.
+        theta, entries = candidate.fitted.theta[curve.entries].copy(), curve.prior.entries
+        main = [
+            k for t in model.design.auto_terms for k in entries.get((t.name, "amplitude"), [])[:1]
+        ]
+        theta[main] = np.maximum(theta[main], curve.prior.start[main])
+        prior = curve.prior.root(theta)
         yield WorkingModel.fit(rows, own, prior, shift, information, can_shrink)
 
 
