@@ -98,17 +98,18 @@ def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(terms, noise, cal
 @pytest.mark.parametrize(
     ("terms", "noise", "rare", "shift", "width"),
     [
-        ("gp(x) + g", "skewed", 8, 0.2, 0.25),
+        ("gp(x) + g", "skewed", 500, 0.5, 0.3),
         ("gp(x) + (1 | g)", "normal", 8, 0.1, 0.03),
         ("x + g", "normal", 3, 0.01, 0.25),
     ],
 )
 def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, noise, rare, shift, width):
-    """The mean reads every row, so two fits differ only by where their ascents stop.
+    """The mean reads every row, so two fits differ mostly by where their ascents stop.
 
     Each may stop √(2·0.003) = 0.08 sds from the maximum. The curvature comes from 8,000 rows, of
     which a tenth bear on one point of a curve, so an sd has the relative error ½/√800 = 0.018.
-    Where the noise has an edge, only the few rows beside it give the curvature.
+    Where the noise has an edge, only the 25 or so beside it give the curvature, to ½/√25 = 0.1.
+    They also give the slope of what the average over q adds, which moves the mean by 1/√25 sds.
     """
     monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
     data = table(26_000, rare, noise)

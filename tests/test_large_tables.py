@@ -16,7 +16,8 @@ from scipy import signal
 import bqr
 from bqr._data import dask_table, sampler, source
 from bqr._dependence import pairs
-from bqr._stages import candidate, first
+from bqr._engines.elbo import Stopping
+from bqr._stages import candidate
 from bqr._terms import design
 
 ROWS, TAUS = 9000, [0.1, 0.7]
@@ -111,7 +112,9 @@ def test_sums_over_partitions_give_the_fit_of_all_rows(monkeypatch, formula, arg
     ½/√200 = 0.035. Under sampling weights the score's variance is sampled too, which doubles the
     squared error. It needs more rows, and at the ends of a curve half as many bear on it.
     """
-    monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
+    # Both fits go on to the maximum, so that they differ by the sample alone.
+    tight = Stopping(tolerance=0.01, max_iterations=200)
+    monkeypatch.setattr(candidate.CandidateFitter, "_stopping_for", lambda *_: tight)
     if "sampling_weights" in arguments:
         monkeypatch.setattr(source, "ROWS_AT_HAND", 3000)
     with warnings.catch_warnings():

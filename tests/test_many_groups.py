@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bqr
-from bqr._maths import gaussian
+from bqr._maths import cubature, gaussian
 from bqr._posterior import weights
 from bqr._terms import design
 
@@ -110,3 +110,13 @@ def test_too_many_groups_are_refused_before_the_fit(monkeypatch):
     monkeypatch.setattr(design, "MOST_BLOCK_ENTRIES", 3 * GROUPS - 1)
     with pytest.raises(ValueError, match=r"1,200 groups.* 2 other weights"):
         bqr.Model("y ~ x + (1 | g)", table())
+
+
+def test_the_noise_law_does_not_fit_the_sigma_points():
+    """A ripple in the law gains on each row as (u·φ(u))², and loses as 1.
+
+    φ is the rule's characteristic function in the median, which a normal's would make negligible.
+    u is the ripple's frequency times the median's sd, and reaches about 7 for groups of two rows.
+    """
+    u = np.linspace(0, 7, 100)
+    assert np.abs(u * np.cos(np.outer(u, cubature.GRID[0])).mean(axis=1)).max() < 1

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import signal, stats
 
 import bqr
 from bqr._dependence import pairs
@@ -83,3 +84,12 @@ def test_a_series_in_bins_of_time_has_nearly_the_exact_sums(monkeypatch, rows_in
     monkeypatch.setattr(pairs, "_MOST_TIMES", 4500)
     binned, _ = sum_over_pairs(data, values, rate, serial="t")
     assert 0 < np.abs(binned.diagonal() / exact.diagonal() - 1).max() < 0.05
+
+
+def test_a_slow_drift_does_not_run_away_with_the_design_effect():
+    rng = np.random.default_rng(0)
+    drift = signal.lfilter([(1 - 0.995**2) ** 0.5], [1, -0.995], rng.normal(size=5000))[2000:]
+    y = stats.expon.ppf(stats.norm.cdf(0.3 * drift + 0.954 * rng.normal(size=3000)))
+    data = pd.DataFrame({"t": np.arange(3000), "y": y})
+    fit = bqr.Model("y ~ 1", data, 0.95, link="log", serial="t").fit()
+    assert fit.predict(data[:1])["mean"].item() == pytest.approx(np.quantile(y, 0.95), rel=0.25)

@@ -41,12 +41,14 @@ class Stopping(NamedTuple):
 
     It has also converged if 20 steps together have gained less than that.
     The weights are allowed a further `tolerance_per_weight` for each degree of freedom, which is
-    half the mean square of the distance that they may have left to go, in posterior sds.
+    half the mean square of the distance that they may have left to go, in posterior sds. The
+    tolerance grows by so many `standard_errors` of an ELBO that is partly estimated from a sample.
     """
 
     tolerance: float
     max_iterations: int
     tolerance_per_weight: float = 0.0
+    standard_errors: float = 0.0
 
 
 class Approximation(NamedTuple):
@@ -113,6 +115,7 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
     here, step = Approximation(prior, theta, sites, fitted, expected, trace), 1.0
     while np.isfinite(here.elbo):
         tolerance = stopping.tolerance + here.expected.unresolved
+        tolerance += stopping.standard_errors * here.expected.standard_error
         allowed = tolerance + stopping.tolerance_per_weight * here.update.degrees_of_freedom()
         # On a ridge that the rows cannot see along, a full step promises more than any step gains.
         is_flat = len(here.trace) > _PATIENCE and here.elbo - here.trace[-_PATIENCE] < tolerance

@@ -13,7 +13,8 @@ class Expected(NamedTuple):
 
     A likelihood may have a variational `factor` of its own, such as q(σ). `promised` is then what a
     full step in that factor would gain. A gain below `unresolved` is within the likelihood's own
-    numerical limits, and is not worth a step.
+    numerical limits, and is not worth a step. If a sample of rows gives part of the `value`, that
+    has a `standard_error`.
     """
 
     value: float
@@ -22,6 +23,7 @@ class Expected(NamedTuple):
     factor: Any = None
     promised: float = 0.0
     unresolved: float = 0.0
+    standard_error: float = 0.0
 
 
 class Query(NamedTuple):

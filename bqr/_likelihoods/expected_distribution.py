@@ -116,12 +116,10 @@ class DistributionLikelihood:
                 value += sign * totals[0]
                 model.add_lifted_gradient(sign * totals[1], dense[:, 0], in_groups[..., 0])
                 dense[model.gamma, 0] += sign * totals[2]
-        unresolved += sampling_variance**0.5
         root = q.root[model.gamma]
         value -= 0.5 * np.vdot(root, self.gamma_information(power) @ root)
-        return Expected(
-            value, np.append(dense[:, 0], in_groups[..., 0]), precision, unresolved=unresolved
-        )
+        gradient, error = np.append(dense[:, 0], in_groups[..., 0]), sampling_variance**0.5
+        return Expected(value, gradient, precision, unresolved=unresolved, standard_error=error)
 
     def gamma_information(self, power: float) -> np.ndarray:
         """Return the information about γ that the objective takes the rows to hold."""

@@ -12,10 +12,10 @@ _SIZES = np.sqrt([[49 / 21, 5 / 3, 0], [25 / 21, 0, 3], [9 / 21, 0, 1], [1 / 21,
 GRID = (_SIZES[:, None] * _SIGNS).reshape(-1, 3).T
 """Sixteen points for the median, the log scale and the skew.
 
-The median has eight evenly spaced values. Where rows are few for each weight, a noise law could grow
-a ripple that lines up with fewer or less evenly spaced ones. Each value is paired with both signs of
-one other curve, at sizes that give z₁²z₂² and z₁²z₃² the mean 1. A rule whose odd mixed moments are
-not zero would make the mean depend on a small sd, and not on its square.
+The median has eight evenly spaced values. Where rows are few for each weight, a noise law could
+grow a ripple that lines up with fewer or less evenly spaced ones. Each value is paired with both
+signs of one other curve, at sizes that give z₁²z₂² and z₁²z₃² the mean 1. A rule whose odd mixed
+moments are not zero would make the mean depend on a small sd, and not on its square.
 """
 AXES = np.stack([np.eye(3), -np.eye(3)], axis=2).reshape(3, -1) * 3**0.5
 """Six points on the axes. Both rules are exact for cubics, and list opposite points in pairs."""

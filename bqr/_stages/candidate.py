@@ -25,8 +25,12 @@ from bqr._terms.patterns import Pattern
 from bqr._terms.prior import GROUP_DEGREES_OF_FREEDOM
 from bqr._terms.refinement import FittedCurve, kernels_of
 
-STOPPING = Stopping(tolerance=0.1, max_iterations=200, tolerance_per_weight=0.003)
-LONG_STOPPING = Stopping(tolerance=0.5, max_iterations=200, tolerance_per_weight=0.01)
+STOPPING = Stopping(
+    tolerance=0.1, max_iterations=200, tolerance_per_weight=0.003, standard_errors=0.1
+)
+LONG_STOPPING = Stopping(
+    tolerance=0.5, max_iterations=200, tolerance_per_weight=0.01, standard_errors=1.0
+)
 """For a long table, where a step is a pass over all the rows. It leaves about 0.15 sds to go."""
 _PRICE_OF_A_WAVE = 5.0
 """The log prior odds against a wave: about 1 curve in 150 is taken to have one."""
