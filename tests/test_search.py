@@ -129,6 +129,15 @@ def test_an_interaction_is_not_taken_for_noise_with_several_modes(centre):
     assert np.abs(median - centre(data)).max() < 0.05
 
 
+def test_a_dominant_interaction_does_not_bend_the_link():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.uniform(size=1000), "k": rng.choice([*"ab"], 1000)})
+    data["j"] = rng.choice([*"abc"], 1000)
+    mean = np.where((data.k == "a") ^ (data.j == "a"), 20, 2) * np.exp(data.x)
+    median = bqr.Model("y ~ .", data.assign(y=rng.poisson(mean))).fit().predict(data)["mean"]
+    assert np.sqrt(np.mean((median - mean) ** 2 / mean)) < 0.3
+
+
 def test_an_interaction_can_act_on_the_spread_alone():
     rng = np.random.default_rng(2)
     a, b = rng.uniform(-1, 1, (2, 1500))

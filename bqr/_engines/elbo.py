@@ -154,7 +154,8 @@ def _move(
         if share < SHORTEST_STEP:
             return here.prior, here.theta, here.sites, here.update, np.inf
         share /= 2
-    theta, fitted, promised = improve(prior, here.theta, fitted, sites, tolerance, step)
+    # θ's step is sure to ascend only once the sites have settled, so it shortens faster.
+    theta, fitted, promised = improve(prior, here.theta, fitted, sites, tolerance, step**2)
     return prior, theta, sites, fitted, promised
 
 

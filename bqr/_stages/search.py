@@ -12,6 +12,7 @@ over a prior for a. So one pass over the rows scores many extensions, and needs 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ _GAIN_A_ROW, _LEAST_GAINS = 0.001, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
 _COSTLY_WEIGHTS = 70
 """Once so many weights have been found, a fit costs twice as much, and must promise that."""
-_FIRST_ROWS, _FIRST_NOISE = 2500, 0.3
+_FIRST_ROWS, _FIRST_NOISE, _DOMINANT_SHARE = 2500, 0.3, 0.25
 _VALUES_A_CHUNK = 2**21
 
 
@@ -173,9 +174,30 @@ def first_design(design: Design, source: RowSource) -> Design:
     listed = _shortlist(ranked, odds, _FIRST_SCORED_WEIGHTS)
     chosen = _forward(model, listed, odds, np.inf, squares=float(model.scores @ z))
     design = extensions.extended(design, [choice[:2] for choice in chosen])
+    design = _with_dominant_pairs(design, rows, z)
     if refusal := design.refusal(len(source.rows.y)):
         raise ValueError(refusal)
     return extensions.with_first_spreads(design)
+
+
+def _with_dominant_pairs(design: Design, rows: Rows, z: np.ndarray) -> Design:
+    """Add the pairs that explain much of what the columns leave of the normal scores `z`.
+
+    The link is chosen next, and would otherwise be bent to make up for them. Weaker pairs may be
+    only the doing of this scale, so they wait for the link.
+    """
+    prior = design.prior(main_hyperpriors(rows.scale, {}, True))
+    features = design.features(rows.frame, len(z), training=True).multiplied_out()
+    information, odds = rows.counts / _FIRST_NOISE, Odds(design, LOCATION)
+    model = WorkingModel.fit(
+        rows, features, prior.root(flexible_theta(prior)), information * z, information
+    )
+    listed = _shortlist(
+        list(islice(model.likeliest_pairs(design, LOCATION), 3)), odds, _FIRST_SCORED_WEIGHTS
+    )
+    chosen = _forward(model, listed, odds, _WEIGHTS_A_ROUND, squares=float(model.scores @ z))
+    least = -rows.total / 2 * np.log1p(-_DOMINANT_SHARE)
+    return extensions.extended(design, [c[:2] for c in chosen if c.log_odds > least])
 
 
 def extended_designs(candidate: Candidate) -> Iterator[Proposal]:

@@ -20,9 +20,9 @@ def select_designs(
     """Fit what the best candidate proposes, until it has no more. Returns those to average.
 
     Candidates with one key are one model, so a later one replaces an earlier one if its ELBO is
-    higher, or if it only has larger bases. Only those with the best one's ``auto()`` terms are
-    averaged, since a term in doubt enters by degrees through its amplitude. Unless the caller
-    `averages` them, designs that seem no better are not fitted at all.
+    higher, or if it only has larger bases. One with more ``auto()`` terms replaces them all: it
+    holds the others as special cases, and a term in doubt enters by degrees through its amplitude.
+    Unless the caller `averages` them, designs that seem no better are not fitted at all.
     """
     pool, close = {first.proposal.key: first}, AVERAGING_MARGIN * averages
     pending: dict[tuple, Iterator[Proposal]] = {
@@ -39,9 +39,10 @@ def select_designs(
             found, rival, fits = fitter.fit(proposal, pool[key]), pool.get(proposal.key), fits + 1
             # The way back would lead to the same fit.
             tried |= {(key, proposal.key), (proposal.key, key)}
+            if proposal.extent != pool[key].proposal.extent:
+                pool.clear()
             if rival is None or found.log_odds > rival.log_odds or not proposal.theta:
                 pool[proposal.key] = found
                 pending[proposal.key] = proposals(found, refiner, close)
     ranked = sorted(pool.values(), key=lambda candidate: -candidate.log_odds)
-    ranked = [c for c in ranked if c.proposal.extent == ranked[0].proposal.extent]
     return [c for c in ranked if c.log_odds >= ranked[0].log_odds - AVERAGING_MARGIN] or ranked[:1]
