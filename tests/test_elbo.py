@@ -168,8 +168,8 @@ def test_to_widen_one_row_by_a_millionth_changes_nothing():
 def test_spreads_that_differ_a_thousandfold_are_reached(seed):
     rng = np.random.default_rng(700 + seed)
     x, sd = rng.uniform(size=800), rng.choice([0.002, 2.0], 800)
-    data = pd.DataFrame({"x": x, "k": sd.astype(str), "y": np.sin(4 * x) + rng.normal(0, sd)})
+    data = pd.DataFrame({"x": x, "k": np.where(sd < 1, "a", "b"), "y": np.sin(4 * x) + rng.normal(0, sd)})
     fit = bqr.Model("y ~ gp(x) + k", data, [0.16, 0.84]).fit()
-    low, high = fit.predict({"x": 0.5, "k": ["0.002", "2.0"]})["mean"].to_numpy().reshape(2, 2)
+    low, high = fit.predict({"x": 0.5, "k": ["a", "b"]})["mean"].to_numpy().reshape(2, 2)
     assert fit.converged
     np.testing.assert_allclose((high - low) / 2, [0.002, 2.0], rtol=0.25)

@@ -165,6 +165,15 @@ def test_it_chooses_its_columns_and_says_so():
         bqr.Model("y ~ . - lek", table)
 
 
+def test_a_second_set_of_labels_is_left_out():
+    rng = np.random.default_rng(4)
+    site, other = rng.integers(12, size=(2, 200))
+    labels = {"site": site, "code": 20 - site, "other": other}
+    table = pd.DataFrame({name: [f"s{k}" for k in own] for name, own in labels.items()})
+    with pytest.warns(bqr.BqrWarning, match=r"leaves out 'code' \(other labels for 'site'\)\."):
+        fit("y ~ .", table.assign(y=site + rng.normal(size=200)))
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_date_gets_a_trend_and_its_cycles(as_text):
     days, rng = pd.date_range("2020-01-01", periods=1200), np.random.default_rng(4)

@@ -41,9 +41,13 @@ def check_column_count(count: int) -> None:
 def choose_columns(table: pd.DataFrame, used: Collection[str], keeps_gaps: bool) -> Columns:
     """Sort the columns that are not `used`. The table has only the rows that will be fitted."""
     names = [name for name in dict.fromkeys(map(str, table.columns)) if name not in used]
-    factors, left_out = {}, dict[str, list[str]]()
+    factors, left_out, groupings = {}, dict[str, list[str]](), dict[bytes, str]()
     for name in names:
         found = _classify(name, column(table, name), keeps_gaps, is_alone=len(names) == 1)
+        if not isinstance(found, str) and found[1] >= _FEWEST_LABELS:
+            # A name and its code split the rows alike, and so are numbered alike.
+            first = groupings.setdefault(pd.factorize(column(table, name))[0].tobytes(), name)
+            found = found if first == name else f"other labels for {first!r}"
         if isinstance(found, str):
             left_out.setdefault(found, []).append(name)
         else:

@@ -23,7 +23,7 @@ from bqr._terms.prior import Prior
 
 SHORTEST_STEP = 1e-4
 _LENGTHENING = 1.5
-_PATIENCE = 20
+_PATIENCE = 10
 _LEAST_SHARE = 0.5
 """A step leaves each group at least this share of its precision, in every direction."""
 
@@ -39,7 +39,6 @@ class Start(NamedTuple):
 class Stopping(NamedTuple):
     """Stop when a full step promises to gain less than `tolerance`, or after so many iterations.
 
-    It has also converged if 20 steps together have gained less than that.
     The weights are allowed a further `tolerance_per_weight` for each degree of freedom, which is
     half the mean square of the distance that they may have left to go, in posterior sds. The
     tolerance grows by so many `standard_errors` of an ELBO that is partly estimated from a sample.
@@ -117,8 +116,7 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
         tolerance = stopping.tolerance + here.expected.unresolved
         tolerance += stopping.standard_errors * here.expected.standard_error
         allowed = tolerance + stopping.tolerance_per_weight * here.update.degrees_of_freedom()
-        # On a ridge that the rows cannot see along, a full step promises more than any step gains.
-        is_flat = len(here.trace) > _PATIENCE and here.elbo - here.trace[-_PATIENCE] < tolerance
+        is_flat = _is_flat(here, tolerance, allowed)
         while True:
             prior, theta, sites, fitted, promised = _move(here, step, stopping.tolerance)
             converged = is_flat or (promised < tolerance and gain_left(here) < allowed)
@@ -131,6 +129,21 @@ def _ascent(start: Start, stopping: Stopping) -> Generator[Query, Expected, Appr
         here = Approximation(prior, theta, sites, fitted, expected, (*here.trace, value))
         step = min(_LENGTHENING * step, 1.0)
     return here
+
+
+def _is_flat(here: Approximation, tolerance: float, allowed: float) -> bool:
+    """Say whether the steps have stopped gaining, though a full one still promises to.
+
+    That happens on a ridge that the rows cannot see along, and at a hard edge of the noise. Steps
+    that each gain less than is `allowed` count only if little is promised, since they may be short.
+    """
+
+    def gain(steps: int) -> float:
+        return here.elbo - here.trace[-steps - 1] if len(here.trace) > steps else np.inf
+
+    if gain(2 * _PATIENCE) < tolerance:
+        return True
+    return gain(_PATIENCE) < _PATIENCE * allowed and gain_left(here) < _PATIENCE * allowed
 
 
 def _move(

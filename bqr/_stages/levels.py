@@ -13,6 +13,7 @@ from bqr._data.partitions import Partitions
 from bqr._engines.problem import LevelRows, Problem, Problems
 from bqr._likelihoods.censored import CensoredRows
 from bqr._likelihoods.distribution import limited
+from bqr._likelihoods.expected_distribution import LEAST_SD
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.observations import Block, Observations
 from bqr._likelihoods.quantile_rows import QuantileRows
@@ -61,7 +62,8 @@ class Locator:
         if self.means is None or self.noise is None:
             return Located.of(block, sd)
         curves = g, s, k = limited(block.features.dot(self.means).T.copy())
-        np.exp(s, out=s)
+        # Inside its interval a row is likelier the smaller s is, so s can fall without limit.
+        s[:] = np.maximum(np.exp(s), LEAST_SD)
         if self.inflate:
             block = block._replace(ends=without_leverage(block.ends, g, sd / s))
         rows = Located.of(block, sd)

@@ -43,13 +43,16 @@ _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 _SHARES_OF_ROOM = 8
 _OWN_SHARE, _OWN_SHARE_IN_G = 0.5, 0.1
 _MOST_NORMAL_SCORE = 3.5
+_LEAST_LOG_SCALE = np.log(10 * LEAST_SD)
+"""Residuals that are smaller than this are the error of the basis."""
 _SCREENED_DEGREE, _SCREENED_FUNCTIONS = 3, 300
 _WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (220, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
 _GAIN_A_ROW, _LEAST_GAINS = 0.001, (1.0, 10.0)
 """A round must promise so much for each row, within these limits, to be worth another fit."""
-_COSTLY_WEIGHTS = 70
-"""Once so many weights have been found, a fit costs twice as much, and must promise that."""
+_COSTLY_WEIGHTS, _USUAL_STEPS = 70, 10
+"""A fit costs twice as much once so many weights have been found, or if it takes twice the steps.
+It must then promise twice as much."""
 _FIRST_ROWS, _FIRST_NOISE, _DOMINANT_SHARE = 2500, 0.3, 0.25
 _VALUES_A_CHUNK = 2**21
 
@@ -226,7 +229,8 @@ def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
         ranked = [pair for pair in ranked if pair[1].size <= left]
         chosen += _forward(model, _shortlist(ranked, odds, _SCORED_WEIGHTS[curve]), odds, left)
     worth = np.clip(_GAIN_A_ROW * source.rows.total, *_LEAST_GAINS)
-    if sum(choice.log_odds for choice in chosen) > worth * (1 + (found / _COSTLY_WEIGHTS) ** 2):
+    cost = (1 + (found / _COSTLY_WEIGHTS) ** 2) * max(len(candidate.fitted.trace) / _USUAL_STEPS, 1)
+    if sum(choice.log_odds for choice in chosen) > worth * cost:
         larger = extensions.extended(design, [choice[:2] for choice in chosen])
         if not larger.refusal(len(source.rows.y)):
             # The law and the scale have adapted to what was missing, so they are no start.
@@ -240,8 +244,7 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
     data, model = candidate.likelihood.data, candidate.model
     rows, (features, ends, counts, _) = data.source.rows, data.at_hand()
     curves = candidate.curves_at(features)
-    if np.median(curves[LOG_SCALE]) < np.log(10 * LEAST_SD):
-        # Residuals this small are the error of the basis.
+    if np.median(curves[LOG_SCALE]) < _LEAST_LOG_SCALE:
         return
     noise, ends = Noise(candidate.gamma), data.response.widen_heaps(ends)
     scores, has_scale = (
@@ -253,7 +256,7 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
         # the nearest, and hides the interaction. A normal score always rises with y.
         z = normal_scores(levels(noise, ends, curves)).mean(axis=0)
         scores[:, LOCATION] = np.clip(z, -_MOST_NORMAL_SCORE, _MOST_NORMAL_SCORE)
-    units = [np.exp(-curves[LOG_SCALE]), np.ones(len(counts))]
+    units = [np.exp(-np.maximum(curves[LOG_SCALE], _LEAST_LOG_SCALE)), np.ones(len(counts))]
     for j, curve in enumerate(model.curves[: 1 + has_scale]):
         # A row's own squared score is a noisy estimate of its information. Mixed with the mean, it
         # keeps a few far rows from passing for evidence. Bounded scores need less of it.
