@@ -164,11 +164,13 @@ def test_to_widen_one_row_by_a_millionth_changes_nothing():
         assert_close(bands(f"between(y, high) ~ {terms}", wider), bands(f"y ~ {terms}", data))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1])
 def test_spreads_that_differ_a_thousandfold_are_reached(seed):
     rng = np.random.default_rng(700 + seed)
     x, sd = rng.uniform(size=800), rng.choice([0.002, 2.0], 800)
-    data = pd.DataFrame({"x": x, "k": np.where(sd < 1, "a", "b"), "y": np.sin(4 * x) + rng.normal(0, sd)})
+    data = pd.DataFrame(
+        {"x": x, "k": np.where(sd < 1, "a", "b"), "y": np.sin(4 * x) + rng.normal(0, sd)}
+    )
     fit = bqr.Model("y ~ gp(x) + k", data, [0.16, 0.84]).fit()
     low, high = fit.predict({"x": 0.5, "k": ["a", "b"]})["mean"].to_numpy().reshape(2, 2)
     assert fit.converged

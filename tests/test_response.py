@@ -13,6 +13,8 @@ from scipy import stats
 from scipy.special import expit
 
 import bqr
+from bqr._data.link import Link
+from bqr._stages.trial_fit import TrialFit
 
 pytestmark = pytest.mark.filterwarnings("error::bqr.BqrWarning")
 
@@ -276,3 +278,15 @@ def test_mistakes_are_named(kind, options, message):
 def test_a_response_that_cannot_be_fitted_is_refused(formula, link, message):
     with pytest.raises(ValueError, match=message):
         bqr.Model(formula, table("counts").eval("flag = 1 * (y > 2)"), link=link)
+
+
+@pytest.mark.parametrize("power", [0.0, 0.01, 0.1])
+def test_counts_are_standardised_alike_under_powers_near_zero(monkeypatch, power):
+    monkeypatch.setattr(TrialFit, "best_power", lambda _, low, high: Link(low, high, power))
+    rng = np.random.default_rng(0)
+    x = rng.exponential(size=1000)
+    data = pd.DataFrame({"x": x, "y": rng.poisson(0.2 * x * rng.exponential(size=1000))})
+    found = bqr.Model("y ~ gp(x)", data, 0.9).fit().predict({"x": [2.0, 4.0]})
+    # The counts are geometric, so these are 1 and 2.
+    np.testing.assert_allclose(found["mean"], [1, 2], atol=1)
+    assert (found["upper"] <= 10).all()

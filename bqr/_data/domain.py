@@ -103,10 +103,14 @@ class Domain:
         if self.is_only_cut and not np.isfinite(self.limits).any():
             return rows, inner
         rows = rows.where(inner)
-        ends = self.latent_intervals(rows.intervals) - self.offset(rows.frame)
+        ends, offset = self.latent_intervals(rows.intervals), self.offset(rows.frame)
         # An open interval has its stand-in at its finite end, or at zero if it has none.
-        y, is_exact = np.nan_to_num(stand_in(ends)), (ends[0] == ends[1]).all()
-        return replace(rows, y=y, ends=None if is_exact else ends), inner
+        y, is_exact = np.nan_to_num(stand_in(ends)), ends[0] == ends[1]
+        # A closed one has it at its middle in y. Under a power near zero, the middle in u of an
+        # interval from 0 lies far below every other row, and would set the scale of the priors.
+        is_closed = np.isfinite(ends).all(axis=0) & ~is_exact
+        y[is_closed] = self.link(self.link.inverse(ends[:, is_closed]).mean(axis=0))
+        return replace(rows, y=y - offset, ends=None if is_exact.all() else ends - offset), inner
 
     def latent_intervals(self, ends: np.ndarray) -> np.ndarray:
         """Map intervals of y, of shape (2, rows), to those of u with any offset."""
