@@ -410,3 +410,12 @@ def test_a_curve_that_all_but_meets_the_rows_keeps_some_noise():
     y = np.sin(12 * x) + 0.05 * np.random.default_rng(5).normal(size=30)
     low, high = bqr.Model("y ~ gp(x)", {"x": x, "y": y}, [0.1, 0.9]).fit().predict().groupby("tau")
     assert 0.04 < np.median(high[1]["mean"].to_numpy() - low[1]["mean"].to_numpy()) < 0.4
+
+
+def test_inputs_that_differ_only_by_rounding_give_the_fit_of_equal_ones():
+    rng = np.random.default_rng(0)
+    x = rng.integers(30, size=2000) / 29
+    data = pd.DataFrame({"x": x, "y": np.sin(6 * x) + 0.3 * rng.normal(size=2000)})
+    rounded = data.assign(x=x * (1 + 1e-15 * rng.integers(3, size=2000)))
+    a, b = (bqr.Model("y ~ gp(x, basis=50)", d).fit().predict(GRID) for d in (data, rounded))
+    assert (np.abs(a["mean"] - b["mean"]) < 0.3 * a["sd"]).all()

@@ -141,6 +141,10 @@ class SplineBasis(Basis):
         middles = (position[1:] + position[:-1]) / 2
         # The offset keeps rounding noise from choosing between two inputs of a regular grid.
         chosen = np.unique(np.searchsorted(middles, np.linspace(0, 2, size) + 1e-11))
+        # Two knots that differ only by rounding would give the spline a huge slope between them.
+        knots = distinct[chosen, 0]
+        (twins,) = np.nonzero(np.diff(knots) < 1e-10 * np.maximum(np.abs(knots[1:]), 1e-3))
+        chosen = np.delete(chosen, np.maximum(twins, 1))
         return cls(geometry, distinct[chosen], np.diff(chosen) > 1)
 
     @property
