@@ -290,3 +290,12 @@ def test_counts_are_standardised_alike_under_powers_near_zero(monkeypatch, power
     # The counts are geometric, so these are 1 and 2.
     np.testing.assert_allclose(found["mean"], [1, 2], atol=1)
     assert (found["upper"] <= 10).all()
+
+
+def test_censored_rows_that_may_be_negative_show_no_bound_at_zero():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=600)
+    y = 2 * x - 0.3 + 0.5 * rng.normal(size=600)
+    data = {"x": x, "value": np.maximum(y, 0.1), "status": np.where(y < 0.1, "left", "none")}
+    found = bqr.Model("censored(value, status) ~ x", data, 0.5).fit().predict({"x": [0.0]})
+    assert found["mean"].item() == pytest.approx(-0.3, abs=0.15)

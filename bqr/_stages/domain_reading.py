@@ -251,12 +251,18 @@ class _Reader:
         return bound if is_kept and self._presses(bound) else _OPEN[side]
 
     def _presses(self, bound: float) -> bool:
-        """Say whether a fit with no bounds expects several rows past one that no row passes."""
+        """Say whether a fit with no bounds expects several rows past one that no row passes.
+
+        Censored rows that may lie past it are set against those that are expected.
+        """
         rows = self.source.rows
         # No curve is much nearer than the nearest row, and the noise is no wider than y itself.
         if np.abs(np.array(self._range) - bound).min() > 2 * rows.scale:
             return False
-        return self._trial.expected_beyond(bound) * rows.total >= _SEVERAL * self._sample.total
+        low, high = rows.intervals
+        may_pass = rows.counts @ (low < bound if bound <= self._range[LOWER] else high > bound)
+        expected = self._trial.expected_beyond(bound) * rows.total / self._sample.total
+        return bool(expected - may_pass >= _SEVERAL)
 
     def _inwards(self, side: int) -> tuple[np.ndarray, np.ndarray]:
         values, counts = self._tally
