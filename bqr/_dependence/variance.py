@@ -80,20 +80,22 @@ class Dependence:
         summed, combinations = directions, None
         if len(directions) * size > 2 * features.size:
             summed = [(np.eye(features.size), is_scaled) for is_scaled in (False, True)]
-            combinations = [np.kron(np.eye(2, 1, -int(j)), slopes) for slopes, j in directions]
+            combinations = [
+                np.vstack([slopes * (not is_scaled), slopes * is_scaled])
+                for slopes, is_scaled in directions
+            ]
 
         def over_pairs(
             curves: list[np.ndarray], ones: np.ndarray, covariance: np.ndarray, products: Products
         ) -> np.ndarray:
-            if combinations:
-                sums = products(np.hstack(curves))
-                # The first feature is the constant.
-                curves, ones, products = (
-                    combinations,
-                    np.eye(len(sums), 1),
-                    lambda v: v.T @ sums @ v,
-                )
-            return score_covariance(curves, ones, covariance, constants, products)
+            if combinations is None:
+                return score_covariance(curves, ones, covariance, constants, products)
+            # The first feature is the constant.
+            sums = products(np.hstack(curves))
+            first = np.eye(len(sums), 1)
+            return score_covariance(
+                combinations, first, covariance, constants, lambda v: v.T @ sums @ v
+            )
 
         total, at_rows = np.zeros((size, size)), self.at_rows(summed)
         for factor, totals in self.totals.items():

@@ -20,11 +20,7 @@ from bqr._likelihoods.distribution import LOG_SCALE, SKEW, DistributionModel, li
 from bqr._likelihoods.expected import Expected, Query
 from bqr._likelihoods.noise import CENTRES, MOST_LOG_SCALE, MOST_SKEW, Noise
 from bqr._likelihoods.observations import Block, Observations
-from bqr._likelihoods.scores import (
-    fisher_information,
-    prior_information,
-    scores_at,
-)
+from bqr._likelihoods.scores import fisher_information, prior_information, scores_at
 from bqr._maths.cubature import AXES, GRID, curvature, row_cholesky, sigma_points
 from bqr._maths.gaussian import Sites
 from bqr._maths.joint_features import JointFeatures
@@ -98,9 +94,8 @@ class DistributionLikelihood:
                 # To average over q adds about −½ tr(covariance·curvature) to a row. The sample's
                 # estimate of the total has this variance, which is large at a hard edge.
                 added = np.einsum("ijn,ijn->n", covariances, terms.curvature) / 2
-                sampling_variance += (
-                    np.maximum(1 - self.data.drawn.mean_count / counts, 0) @ added**2
-                )
+                unseen = np.maximum(1 - self.data.drawn.mean_count / counts, 0)
+                sampling_variance += unseen @ added**2
             if len(ends) == 1 and not self.data.drawn.is_whole:
                 # A sample may have no row in a far tail, of which the table has many. So its
                 # products are averaged with those that the law expects.
