@@ -108,7 +108,8 @@ def test_other_levels_join_the_fitted_ones_and_never_cross(far, simultaneous):
 
 def test_a_far_band_is_skewed_as_its_draws_are(far):
     table = far.predict(NEW, quantiles=[0.998, 0.9999])
-    assert (table["upper"] - table["mean"] > 1.1 * (table["mean"] - table["lower"])).all()
+    ratios = (table["upper"] - table["mean"]) / (table["mean"] - table["lower"])
+    assert (ratios > np.repeat([1, 1.5], len(NEW))).all()
     draws = far.predict_draws(NEW, draws=20_000, quantiles=[0.998, 0.9999])
     values = draws.to_numpy().reshape(20_000, -1)
     outside = [values < table["lower"].to_numpy(), values > table["upper"].to_numpy()]

@@ -95,25 +95,33 @@ def test_the_near_rows_give_the_bound_and_the_step_of_all_rows(terms, noise, cal
     assert_allclose(features.variance(a), features.variance(b), rtol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("terms", "noise", "rare", "shift", "width"),
-    [
-        ("gp(x) + g", "skewed", 500, 0.5, 0.3),
-        ("gp(x) + (1 | g)", "normal", 8, 0.1, 0.03),
-        ("x + g", "normal", 3, 0.01, 0.25),
-    ],
-)
-def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, noise, rare, shift, width):
-    """The mean reads every row, so two fits differ mostly by where their ascents stop.
-
-    Each may stop √(2·0.003) = 0.08 sds from the maximum. The curvature comes from 8,000 rows, of
-    which a tenth bear on one point of a curve, so an sd has the relative error ½/√800 = 0.018.
-    Where the noise has an edge, only the 25 or so beside it give the curvature, to ½/√25 = 0.1.
-    They also give the slope of what the average over q adds, which moves the mean by 1/√25 sds.
-    """
+def on_a_sample_and_on_all(monkeypatch, terms, data):
     monkeypatch.setattr(first, "LONG_STOPPING", candidate.STOPPING)
-    data = table(26_000, rare, noise)
     assert len(data) > 2 * observations._SAMPLE_ROWS
     fast = predict(terms, data)
     monkeypatch.setattr(observations, "_SAMPLE_ROWS", len(data))
-    assert_agree(fast, predict(terms, data), shift, width)
+    return fast, predict(terms, data)
+
+
+@pytest.mark.parametrize(
+    ("terms", "rare", "shift", "width"),
+    [("gp(x) + (1 | g)", 8, 0.1, 0.03), ("x + g", 3, 0.01, 0.25)],
+)
+def test_subsamples_give_the_fit_of_all_rows(monkeypatch, terms, rare, shift, width):
+    """The mean reads every row, so two fits differ only by where their ascents stop.
+
+    Each may stop √(2·0.003) = 0.08 sds from the maximum. The curvature comes from 8,000 rows, of
+    which a tenth bear on one point of a curve, so an sd has the relative error ½/√800 = 0.018.
+    """
+    assert_agree(*on_a_sample_and_on_all(monkeypatch, terms, table(26_000, rare)), shift, width)
+
+
+def test_a_subsample_is_less_precise_at_a_hard_edge(monkeypatch):
+    """Only the 25 or so sampled rows beside the edge then bear on one point of a curve.
+
+    They give its sd to ½/√25 = 0.1, and the slope of what the average over q adds to 1/√25 = 0.2
+    sds. About ten points are independent, so a root mean square is within 1.6 times those.
+    """
+    fast, plain = on_a_sample_and_on_all(monkeypatch, "gp(x) + g", table(26_000, 500, "skewed"))
+    errors = (fast["mean"] - plain["mean"]) / plain["sd"], np.log(fast["sd"] / plain["sd"])
+    assert (np.sqrt(np.mean(np.square(errors), axis=1)) < 1.6 * np.array([0.2, 0.1])).all()

@@ -138,6 +138,14 @@ def test_a_dominant_interaction_does_not_bend_the_link():
     assert np.sqrt(np.mean((median - mean) ** 2 / mean)) < 0.3
 
 
+@pytest.mark.parametrize("inverse_link", [np.asarray, np.exp])
+def test_strong_effects_that_add_up_on_some_scale_get_no_pair(inverse_link):
+    flag, a, b, noise = np.random.default_rng(0).normal(size=(4, 300))
+    data = pd.DataFrame({"flag": 1.0 * (flag > 0), "a": a, "b": b})
+    data["y"] = inverse_link(3 * data["flag"] + 0.6 * a + 0.3 * b + 0.1 * noise)
+    assert not pairs(bqr.Model("y ~ .", data).fit())
+
+
 def test_an_interaction_can_act_on_the_spread_alone():
     rng = np.random.default_rng(2)
     a, b = rng.uniform(-1, 1, (2, 1500))

@@ -18,7 +18,7 @@ from bqr._stages.screening import Choice, WorkingModel, select_forward, shortlis
 from bqr._stages.start import flexible_theta
 from bqr._terms import extensions
 from bqr._terms.design import Design
-from bqr._terms.extensions import Odds
+from bqr._terms.extensions import Extension, Odds
 from bqr._terms.hyperpriors import main_hyperpriors
 
 _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
@@ -63,7 +63,7 @@ def first_design(design: Design, source: RowSource) -> Design:
 
 
 def _least_squares(design: Design, rows: Rows, z: np.ndarray) -> WorkingModel:
-    """Fit a design's terms to the rows' normal scores `z`, under a flexible prior."""
+    """Fit a design's terms to values `z` of unit variance, under a flexible prior."""
     prior = design.prior(main_hyperpriors(rows.scale, {}, True))
     features = design.features(rows.frame, len(z), training=True).multiplied_out()
     root, information = prior.root(flexible_theta(prior)), rows.counts / _FIRST_NOISE
@@ -73,16 +73,28 @@ def _least_squares(design: Design, rows: Rows, z: np.ndarray) -> WorkingModel:
 def _with_dominant_pairs(design: Design, rows: Rows, z: np.ndarray) -> Design:
     """Add the pairs that explain much of what the columns leave of the normal scores `z`.
 
-    The link is chosen next, and would otherwise be bent to make up for them. Weaker pairs may be
-    only the doing of this scale, so they wait for the link.
+    The link is chosen next, and would otherwise be bent to make up for them. A pair may be only the
+    doing of one scale, so it must also explain that much of y and of its logarithm.
     """
-    model, odds = _least_squares(design, rows, z), Odds(design, LOCATION)
-    ranked = list(islice(model.likeliest_pairs(design, LOCATION), _FIRST_PAIRS))
-    listed = shortlist(ranked, odds, _FIRST_SCORED_WEIGHTS)
-    chosen = select_forward(model, listed, odds, _WEIGHTS_A_ROUND, squares=float(model.scores @ z))
+    scales = [z, np.clip(rows.y, *rows.fences)]
+    if rows.y.min() >= 0 and rows.y.any():
+        scales.append(np.log(np.maximum(rows.y, rows.y[rows.y > 0].min() / 2)))
     # To explain a share R² gains −(n/2)·log(1 − R²).
     least = -rows.total / 2 * np.log1p(-_DOMINANT_SHARE)
-    return extensions.extended(design, [c[:2] for c in chosen if c.log_odds > least])
+    listed: list[Extension] = []
+    chosen: list[Choice] = []
+    for scale in (own for own in scales if np.ptp(own)):
+        values = (scale - scale.mean()) / scale.std()
+        model = _least_squares(design, rows, values)
+        listed = listed or [
+            pair for _, pair in islice(model.likeliest_pairs(design, LOCATION), _FIRST_PAIRS)
+        ]
+        odds, squares = Odds(design, LOCATION), float(model.scores @ values)
+        chosen = select_forward(model, listed, odds, _WEIGHTS_A_ROUND, squares)
+        chosen = [choice for choice in chosen if choice.log_odds > least]
+        if not (listed := [choice.extension for choice in chosen]):
+            break
+    return extensions.extended(design, [choice[:2] for choice in chosen])
 
 
 def extended_designs(candidate: Candidate) -> Iterator[Proposal]:
