@@ -492,7 +492,8 @@ def small():
 
 def test_nuts_with_w_agrees_with_gibbs(small):
     model, gibbs = small
-    nuts = model.fit("nuts", latent=True, draws=600, **QUIET)
+    # At the default step size, some seeds diverge too often on these 40 rows, and say so.
+    nuts = model.fit("nuts", latent=True, target_accept=0.98, **QUIET)
     row = bqr.compare_posteriors([gibbs, nuts]).loc["nuts"]
     assert nuts.converged
     assert (row["shift"] < 4 * row["shift_mcse"]).all()
