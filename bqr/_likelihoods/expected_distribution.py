@@ -29,6 +29,8 @@ from bqr._maths.precision import Precision
 
 LEAST_SD = 1e-4
 """Added to each curve's sd at a row, so noise below this share of y's spread is not resolved."""
+NOISELESS_LOG_SCALE = np.log(10 * LEAST_SD)
+"""Residuals on a smaller log scale are the error of the basis, which is smooth, and not noise."""
 _MANY_ROWS_A_WEIGHT = 25
 """With more, a row's curves vary so little that six sigma points do as well as sixteen."""
 _LIMITS = np.reshape([MOST_LOG_SCALE, MOST_SKEW], (2, 1, 1))

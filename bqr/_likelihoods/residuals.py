@@ -42,6 +42,11 @@ def normal_scores(found: np.ndarray) -> np.ndarray:
     return ndtri(found)
 
 
+def quantile_residuals(noise: Noise, ends: np.ndarray, curves: np.ndarray) -> np.ndarray:
+    """Return each row's normal score, averaged over its interval."""
+    return normal_scores(levels(noise, ends, curves)).mean(axis=0)
+
+
 def spread_scores(found: np.ndarray) -> np.ndarray:
     """Turn levels into standard normals that are high where y is far from its median."""
     return ndtri(np.maximum(np.abs(2 * found - 1), _NEAREST_END))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, scale_basis_size
-from bqr._likelihoods.expected_distribution import LEAST_SD
+from bqr._likelihoods.expected_distribution import NOISELESS_LOG_SCALE
 from bqr._likelihoods.noise import Noise
 from bqr._likelihoods.residuals import levels, normal_scores, spread_scores, without_leverage
 from bqr._stages.candidate import Candidate, Proposal
@@ -63,8 +63,7 @@ def _find_patterns(candidate: Candidate, refiner: Refiner) -> list[dict[str, Pat
         return [{}, {}]
     block = data.at_hand()
     curves = candidate.curves_at(block.features)
-    if np.median(curves[LOG_SCALE]) < np.log(10 * LEAST_SD):
-        # Residuals this small are the error of the basis.
+    if np.median(curves[LOG_SCALE]) < NOISELESS_LOG_SCALE:
         return [{}, {}]
     ends = data.response.widen_heaps(block.ends)
     if block.features.group_count:

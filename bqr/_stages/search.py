@@ -9,9 +9,9 @@ from scipy.special import ndtri
 from bqr._data.rows import Rows
 from bqr._data.source import RowSource
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE, Curve
-from bqr._likelihoods.expected_distribution import LEAST_SD
+from bqr._likelihoods.expected_distribution import NOISELESS_LOG_SCALE
 from bqr._likelihoods.noise import Noise
-from bqr._likelihoods.residuals import levels, normal_scores, row_scores
+from bqr._likelihoods.residuals import quantile_residuals, row_scores
 from bqr._maths.gaussian import PriorRoot
 from bqr._stages.candidate import Candidate, Proposal
 from bqr._stages.screening import Choice, WorkingModel, select_forward, shortlist
@@ -25,8 +25,6 @@ _SCORED_WEIGHTS, _FIRST_SCORED_WEIGHTS = (400, 150), 900
 """Of the extensions that a rough score puts first, so many weights are scored in full."""
 _OWN_SHARE, _OWN_SHARE_IN_G = 0.5, 0.1
 _MOST_NORMAL_SCORE = 3.5
-_LEAST_LOG_SCALE = np.log(10 * LEAST_SD)
-"""Residuals that are smaller than this are the error of the basis."""
 _WEIGHTS_A_ROUND, _ROWS_A_FOUND_WEIGHT, _FOUND_WEIGHTS = 200, 10, (220, 600)
 """A fit costs the cube of its weights, so a search adds one for so many rows, within limits."""
 _GAIN_A_ROW, _LEAST_GAINS = 0.001, (1.0, 10.0)
@@ -138,7 +136,7 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
     data, model = candidate.likelihood.data, candidate.model
     rows, (features, ends, counts, _) = data.source.rows, data.at_hand()
     curves = candidate.curves_at(features)
-    if np.median(curves[LOG_SCALE]) < _LEAST_LOG_SCALE:
+    if np.median(curves[LOG_SCALE]) < NOISELESS_LOG_SCALE:
         return
     noise, ends = Noise(candidate.gamma), data.response.widen_heaps(ends)
     scores = row_scores(noise, ends, curves)
@@ -146,9 +144,9 @@ def _working_models(candidate: Candidate) -> Iterator[WorkingModel]:
     if has_scale:
         # A missing interaction can give the law several modes. Its own score then pulls each row to
         # the nearest, and hides the interaction. A normal score always rises with y.
-        z = normal_scores(levels(noise, ends, curves)).mean(axis=0)
+        z = quantile_residuals(noise, ends, curves)
         scores[:, LOCATION] = np.clip(z, -_MOST_NORMAL_SCORE, _MOST_NORMAL_SCORE)
-    units = [np.exp(-np.maximum(curves[LOG_SCALE], _LEAST_LOG_SCALE)), np.ones(len(counts))]
+    units = [np.exp(-np.maximum(curves[LOG_SCALE], NOISELESS_LOG_SCALE)), np.ones(len(counts))]
     for j, curve in enumerate(model.curves[: 1 + has_scale]):
         # A row's own squared score is a noisy estimate of its information. Mixed with the mean, it
         # keeps a few far rows from passing for evidence. Bounded scores need less of it.

@@ -18,7 +18,7 @@ from bqr._dependence.measurement import correlation_fitter, covariances_by_kind,
 from bqr._dependence.variance import Dependence, score_covariance
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
 from bqr._likelihoods.noise import Noise
-from bqr._likelihoods.residuals import levels, normal_scores, row_scores
+from bqr._likelihoods.residuals import quantile_residuals, row_scores
 from bqr._maths.gaussian import Gaussian, quadratic_form
 from bqr._maths.linalg import with_eigenvalues
 from bqr._stages.candidate import STOPPING, Candidate, CandidateFitter, Proposal
@@ -157,7 +157,7 @@ def _scores(candidate: Candidate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the sampled rows' scores for the curves and γ, their normal scores, and their s."""
     features, ends, _, _ = candidate.likelihood.sample
     noise, curves = Noise(candidate.gamma), candidate.curves_at(features)
-    z = normal_scores(levels(noise, ends, curves)).mean(axis=0)
+    z = quantile_residuals(noise, ends, curves)
     return row_scores(noise, ends, curves), z, np.exp(curves[LOG_SCALE])
 
 

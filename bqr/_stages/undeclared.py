@@ -13,9 +13,9 @@ from scipy.special import chdtrc, ndtr
 
 from bqr._data.candidates import FEWEST_LEVELS, Candidate
 from bqr._likelihoods.distribution import LOCATION, LOG_SCALE
-from bqr._likelihoods.expected_distribution import LEAST_SD
+from bqr._likelihoods.expected_distribution import NOISELESS_LOG_SCALE
 from bqr._likelihoods.observations import Block
-from bqr._likelihoods.residuals import levels, normal_scores
+from bqr._likelihoods.residuals import quantile_residuals
 from bqr._maths.linalg import thin
 from bqr._stages.first import FirstStage
 
@@ -24,8 +24,6 @@ _FALSE_ALARMS = 0.004
 _TIME = re.compile(r"(\b|_)(t|time|date|year|month|week|day)s?(\b|_)", re.IGNORECASE)
 _MOST_INPUTS = 6
 _MOST_SCORE = 2.5
-_NO_NOISE = 10 * LEAST_SD
-"""Residuals this small are the error of the basis, which is smooth."""
 _FEWEST_TIMES = 24
 _LEAST_EXCESS = 0.2
 """A long table shows dependence that adds less than this share to the variance of a mean."""
@@ -61,9 +59,7 @@ def undeclared(first: FirstStage) -> dict[str, str]:
         candidates = [c._replace(rows=np.searchsorted(used, c.rows)) for c in candidates]
         block = Block.of(design, data.response, rows := rows.take(used))
     curves = law.at(block.features)
-    scores = normal_scores(levels(law.noise, data.response.widen_heaps(block.ends), curves)).mean(
-        axis=0
-    )
+    scores = quantile_residuals(law.noise, data.response.widen_heaps(block.ends), curves)
     # A survey's scores have mean zero only with their weights.
     weights, scores = rows.counts / rows.total, np.clip(scores, -_MOST_SCORE, _MOST_SCORE)
     scores = len(scores) * weights * (scores - scores @ weights)
@@ -85,7 +81,7 @@ def undeclared(first: FirstStage) -> dict[str, str]:
             own = data.response.standardise(rows.y) - block.features.dot(others)
             if (p := _redness(candidate, rows.frame[factor], own)) < _FALSE_REDNESS / len(inputs):
                 found[candidate.name] = p, "serial"
-    if found and np.median(curves[LOG_SCALE]) < np.log(_NO_NOISE):
+    if found and np.median(curves[LOG_SCALE]) < NOISELESS_LOG_SCALE:
         return {}
     # Each argument takes one column, so name the clearest.
     best = {found[name][1]: name for name in sorted(found, key=found.__getitem__, reverse=True)}
